@@ -1,0 +1,3 @@
+from tokenloom.cli.main import main
+
+main()

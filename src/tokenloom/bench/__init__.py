@@ -1,0 +1,1 @@
+"""Device ceilings, kernel checks and timings, workloads and reports."""

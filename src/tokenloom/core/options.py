@@ -1,0 +1,90 @@
+"""The engine's settings: one definition gives the CLI's flags and `LLM`'s keywords."""
+
+import difflib
+import logging
+import os
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from tokenloom.core.errors import ConfigError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+logger = logging.getLogger(__name__)
+
+
+def _flag(text: str, *short: str) -> Meta:
+    return Meta(description=text, extra={"short": short})
+
+
+Count = Annotated[int, Meta(ge=1)]
+
+
+class EngineOptions(msgspec.Struct, frozen=True, kw_only=True):
+    """Names follow vLLM's. Build it with `engine_options`, which checks the values."""
+
+    model: str
+    revision: Annotated[str | None, _flag("A branch, tag or commit of the model.")] = None
+    load_format: Annotated[Literal["auto", "dummy"], _flag("dummy: random weights, from a config alone.")] = "auto"
+    hf_overrides: Annotated[dict[str, Any] | None, _flag("JSON that overrides keys of config.json.")] = None
+    device: Annotated[str, _flag("auto, cpu, cuda or cuda:N.")] = "auto"
+    dtype: Annotated[str, _flag("auto, bfloat16, float16 or float32.")] = "auto"
+    seed: Annotated[int | None, _flag("Seeds the requests that bring no seed of their own.")] = None
+
+    max_model_len: Annotated[Count | None, _flag("The context. Default: the model's, or what fits.")] = None
+    max_num_seqs: Annotated[Count | None, _flag("The most requests that run at once.")] = None
+    max_num_batched_tokens: Annotated[Count | None, _flag("The most tokens in one step.")] = None
+    gpu_memory_utilization: Annotated[float, Meta(gt=0, le=1), _flag("The share of a GPU's memory to use.")] = 0.9
+    block_size: Annotated[Count, _flag("Tokens in a page of the cache; a power of two.")] = 16
+    num_gpu_blocks_override: Annotated[Count | None, _flag("The pool's size in pages, on any device.")] = None
+    enable_prefix_caching: Annotated[bool, _flag("Reuse the cache of earlier requests.")] = True
+    enforce_eager: Annotated[bool, _flag("Use no CUDA graphs.")] = False
+    kernels: Annotated[dict[str, str] | None, _flag('JSON that names an op\'s kernel: {"linear": "torch"}.')] = None
+
+    tensor_parallel_size: Annotated[Count, _flag("Ranks that share each request's attention heads.", "-tp")] = 1
+    data_parallel_size: Annotated[Count, _flag("Groups of ranks that hold different requests.", "-dp")] = 1
+    dense_tp_size: Annotated[Count | None, _flag("Ranks that share a dense MLP. Default: the -tp size.")] = None
+    step_timeout: Annotated[float, Meta(gt=0), _flag("Seconds of silence after which a rank counts as hung.")] = 120.0
+
+    tokenizer: Annotated[str | None, _flag("Take the tokeniser from another name or folder.")] = None
+    skip_tokenizer_init: Annotated[bool, _flag("Work on token ids alone.")] = False
+    chat_template: Annotated[str | None, _flag("A Jinja template, or its file, in place of the model's.")] = None
+    tool_call_parser: Annotated[str | None, _flag("The tool-call format. Default: detected.")] = None
+    reasoning_parser: Annotated[str | None, _flag("The reasoning format. Default: detected.")] = None
+    trust_remote_code: Annotated[bool, _flag("Does nothing: a checkpoint's code never runs.")] = False
+    enable_auto_tool_choice: Annotated[bool, _flag("Does nothing: tool calls are always parsed.")] = False
+
+    @property
+    def world_size(self) -> int:
+        return self.tensor_parallel_size * self.data_parallel_size
+
+
+_IGNORED = {"trust_remote_code": "a checkpoint's code never runs", "enable_auto_tool_choice": "it is always on"}
+
+
+def engine_options(model: str | os.PathLike[str], **settings: Any) -> EngineOptions:
+    """Check a user's settings. None stands for the default."""
+    for name in settings.keys() - set(EngineOptions.__struct_fields__):
+        close = difflib.get_close_matches(name, EngineOptions.__struct_fields__, n=1)
+        raise ConfigError(f"{name} is not an engine option." + (f" Did you mean {close[0]}?" if close else ""))
+    given = {name: _plain(name, value) for name, value in settings.items() if value is not None}
+    try:
+        options = msgspec.convert({"model": os.fspath(model), **given}, EngineOptions)
+    except msgspec.ValidationError as error:
+        problem, _, where = str(error).partition(" - at `$.")
+        raise ConfigError(f"Bad value for {where.rstrip('`')}: {problem}.") from None
+    if options.block_size & (options.block_size - 1):
+        raise ConfigError(f"block_size must be a power of two, not {options.block_size}.")
+    for name, reason in _IGNORED.items():
+        if getattr(options, name):
+            logger.warning("%s does nothing: %s.", name, reason)
+    return options
+
+
+def _plain(name: str, value: Any) -> Any:
+    """Paths, torch dtypes and torch devices travel as their names."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return str(value).removeprefix("torch.") if name in ("dtype", "device") else value

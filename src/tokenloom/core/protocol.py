@@ -1,0 +1,113 @@
+"""What a front end and an engine say to each other. Only token ids cross: text stays with the front end."""
+
+from typing import Literal, Protocol
+
+import msgspec
+
+FinishReason = Literal["stop", "length", "error"]
+
+
+class Sampling(msgspec.Struct, frozen=True, kw_only=True):
+    """How one request's next token is chosen, with every default filled in."""
+
+    temperature: float = 1.0  # 0 is greedy
+    top_p: float = 1.0
+    top_k: int = 0  # 0 keeps every token
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: dict[int, float] = {}
+    seed: int | None = None
+
+
+class Constraint(msgspec.Struct, frozen=True):
+    """An llguidance grammar for the reply. With `after_token_ids`, text is free until one of those ids has come."""
+
+    grammar: str
+    after_token_ids: list[int] = []
+
+
+class Vocabulary(msgspec.Struct, frozen=True):
+    """What grammars need of the tokeniser."""
+
+    tokenizer_json: str
+    eos_token_ids: list[int]
+
+
+class EngineRequest(msgspec.Struct, frozen=True, kw_only=True):
+    """One sequence to generate, already checked by `admit`."""
+
+    id: str
+    prompt_token_ids: list[int]
+    max_tokens: int
+    sampling: Sampling = Sampling()
+    min_tokens: int = 0
+    stop_token_ids: list[int] = []  # the end-of-sequence ids too, unless they are ignored
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    cache_salt: str = ""
+    constraint: Constraint | None = None
+
+
+class TokenLogprobs(msgspec.Struct, array_like=True):
+    """One position's log-probabilities, from the raw logits: the token that stands there, then the likeliest."""
+
+    logprob: float
+    rank: int
+    top_token_ids: list[int]
+    top_logprobs: list[float]
+
+
+class RequestEvent(msgspec.Struct, array_like=True):
+    """New tokens of one request. A stop token is the last of `token_ids`; a cancelled request gets no last event."""
+
+    request_id: str
+    token_ids: list[int]
+    num_cached_tokens: int = 0
+    finish_reason: FinishReason | None = None
+    logprobs: list[TokenLogprobs] | None = None
+    prompt_logprobs: list[TokenLogprobs] | None = None  # in the first event, from the prompt's second token on
+    error: str | None = None
+
+
+class EngineStats(msgspec.Struct, array_like=True):
+    """The queue and the pool now; the other counts since the start."""
+
+    running: int = 0
+    waiting: int = 0
+    total_pages: int = 0
+    used_pages: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    preemptions: int = 0
+
+
+class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):
+    """What a front end must know to check requests."""
+
+    vocab_size: int
+    max_model_len: int  # a request of this length always fits the pool
+    eos_token_ids: list[int] = []
+    default_sampling: Sampling = Sampling()
+
+
+class EngineClient(Protocol):
+    """An engine in this process or in others. For the latter, one thread may poll while another sends."""
+
+    info: EngineInfo
+    stats: EngineStats  # as of the last poll
+
+    def submit(self, request: EngineRequest) -> None: ...
+
+    def cancel(self, request_id: str) -> None:
+        """End a request and free its pages. An unknown id is ignored; events already under way may still come."""
+
+    def set_vocabulary(self, vocabulary: Vocabulary) -> None:
+        """Needed once, before the first request with a constraint."""
+
+    def poll(self) -> list[RequestEvent]:
+        """The next events, perhaps none. Waits a second at most; raises EngineDeadError once a rank died or hung."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,106 @@
+"""How a user asks for tokens to be chosen."""
+
+import math
+from typing import Any
+
+import msgspec
+
+from tokenloom.core.errors import InvalidRequestError
+
+MAX_LOGPROBS = 20
+
+
+class StructuredOutputsParams(msgspec.Struct, kw_only=True):
+    """A constraint on the reply's form. Exactly one field is set."""
+
+    json: dict[str, Any] | str | None = None
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+
+    def __post_init__(self) -> None:
+        given = [name for name in self.__struct_fields__ if getattr(self, name) not in (None, False)]
+        if len(given) != 1:
+            raise InvalidRequestError(
+                f"structured_outputs needs exactly one of {', '.join(self.__struct_fields__)}.", "structured_outputs"
+            )
+
+
+class SamplingParams(msgspec.Struct, kw_only=True):
+    """Sampling settings, named as in vLLM. Those left at None come from the model's generation_config.json."""
+
+    n: int = 1
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: dict[int, float] | None = None
+    seed: int | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
+    min_tokens: int = 0
+    max_tokens: int | None = 16
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    detokenize: bool = True
+    skip_special_tokens: bool = True
+    structured_outputs: StructuredOutputsParams | None = None
+
+    def __post_init__(self) -> None:
+        self.validate()
+
+    @property
+    def stop_strings(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else list(self.stop or ())
+
+    def validate(self) -> None:
+        for name, low, high in _WHOLE_RANGES:
+            _check_range(name, getattr(self, name), low, high, whole=True)
+        for name, low, high in _REAL_RANGES:
+            _check_range(name, getattr(self, name), low, high)
+        for name in ("top_p", "repetition_penalty"):
+            if getattr(self, name) == 0:
+                raise InvalidRequestError(f"{name} must be above 0.", name)
+        for bias in (self.logit_bias or {}).values():
+            _check_range("logit_bias", bias, -100, 100)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise InvalidRequestError(
+                f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens}).", "min_tokens"
+            )
+        if not all(isinstance(text, str) and text for text in self.stop_strings):
+            raise InvalidRequestError("Each stop must be a string that is not empty.", "stop")
+
+
+_WHOLE_RANGES = (
+    ("n", 1, math.inf),
+    ("top_k", -1, math.inf),
+    ("seed", -math.inf, math.inf),
+    ("min_tokens", 0, math.inf),
+    ("max_tokens", 0, math.inf),
+    ("logprobs", 0, MAX_LOGPROBS),
+    ("prompt_logprobs", 0, MAX_LOGPROBS),
+)
+_REAL_RANGES = (
+    ("temperature", 0, 1e6),
+    ("top_p", 0, 1),
+    ("min_p", 0, 1),
+    ("repetition_penalty", 0, 1e6),
+    ("presence_penalty", -2, 2),
+    ("frequency_penalty", -2, 2),
+)
+
+
+def _check_range(name: str, value: Any, low: float, high: float, whole: bool = False) -> None:
+    if value is None:
+        return
+    if not hasattr(value, "__index__" if whole else "__float__"):
+        raise InvalidRequestError(f"{name} must be a {'whole ' if whole else ''}number, not {value!r}.", name)
+    if not low <= value <= high:  # NaN fails here too
+        bounds = f"at least {low:g}" if high == math.inf else f"between {low:g} and {high:g}"
+        raise InvalidRequestError(f"{name} must be {bounds}, not {value}.", name)

@@ -1,0 +1,1 @@
+"""Scheduling, the page pool, the step runner, sampling and worker processes."""

@@ -1,0 +1,1 @@
+"""Ops, each with a reference, inputs, a cost and fast kernels."""

@@ -1,0 +1,1 @@
+"""Sharding of ONNX graphs."""

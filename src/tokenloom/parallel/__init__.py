@@ -1,0 +1,1 @@
+"""Placements, the compiler that writes all communication, and the collectives."""

@@ -1,0 +1,98 @@
+"""Starts and watches the processes of one host's ranks. Light to import: the parent needs no torch."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import msgspec
+
+_SEAT_VARIABLE = "TOKENLOOM_SEAT"
+
+
+class Seat(msgspec.Struct, frozen=True):
+    """One process's place among the ranks."""
+
+    rank: int = 0
+    world_size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    store_path: str | None = None  # where ranks of one host meet; under torchrun they meet at its address
+    parent_pid: int | None = None
+
+
+def torchrun_seat(environ: Mapping[str, str]) -> Seat | None:
+    """The seat that torchrun gave this process, if it started it."""
+    if "TORCHELASTIC_RUN_ID" not in environ:
+        return None
+    return Seat(*(int(environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")))
+
+
+def take_seat() -> Seat:
+    """In a process that `RankProcesses` started: its seat. From here on it ends when its parent does."""
+    seat = msgspec.json.decode(os.environ[_SEAT_VARIABLE], type=Seat)
+
+    def exit_with_parent() -> None:
+        while os.getppid() == seat.parent_pid:
+            time.sleep(0.2)
+        os._exit(1)
+
+    threading.Thread(target=exit_with_parent, daemon=True).start()
+    return seat
+
+
+class RankProcesses:
+    """Runs `python -m module` for each rank. Being new programs, not forks, they need no `__main__` guard here."""
+
+    def __init__(self) -> None:
+        self._folder = tempfile.TemporaryDirectory(prefix="tokenloom-", ignore_cleanup_errors=True)
+        self.folder = Path(self._folder.name)  # only this user can enter it
+        self._processes: dict[int, subprocess.Popen[bytes]] = {}
+
+    def local_seats(self, world_size: int) -> list[Seat]:
+        store = str(self.folder / "store")
+        return [Seat(rank, world_size, rank, world_size, store) for rank in range(world_size)]
+
+    def start(self, module: str, arguments: Sequence[str], seats: Sequence[Seat]) -> None:
+        for seat in seats:
+            seat = msgspec.structs.replace(seat, parent_pid=os.getpid())
+            environ = {
+                **os.environ,
+                _SEAT_VARIABLE: msgspec.json.encode(seat).decode(),
+                "PYTHONPATH": os.pathsep.join(entry for entry in sys.path if entry),
+            }
+            if seat.store_path is not None:
+                loopback = "lo0" if sys.platform == "darwin" else "lo"
+                environ |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+            # Its own session keeps the terminal's Ctrl-C away: the parent decides when ranks end.
+            self._processes[seat.rank] = subprocess.Popen(
+                [sys.executable, "-P", "-m", module, *arguments],
+                env=environ,
+                stdin=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+
+    def exit_codes(self) -> dict[int, int]:
+        """By rank, for those that have ended."""
+        return {rank: code for rank, process in self._processes.items() if (code := process.poll()) is not None}
+
+    def stop(self, grace_seconds: float = 0.0) -> None:
+        """Wait that long for the ranks to end by themselves, kill the rest, and remove the folder."""
+        deadline = time.monotonic() + grace_seconds
+        for process in self._processes.values():
+            try:
+                process.wait(max(0.0, deadline - time.monotonic()))
+            except subprocess.TimeoutExpired:
+                process.kill()
+                process.wait()
+        self._folder.cleanup()
+
+
+def describe_exit(rank: int, code: int) -> str:
+    how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+    return f"Rank {rank} {how}"

@@ -1,0 +1,52 @@
+"""Joins the ranks and makes their groups."""
+
+import os
+from collections.abc import Sequence
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from tokenloom.parallel.collectives import Communicator
+from tokenloom.parallel.launch import Seat
+
+# Ranks load at their own pace; a hung step is for the caller's shorter watchdog to find.
+_TIMEOUT = timedelta(hours=1)
+
+
+class World:
+    """All ranks. `control` joins them on the CPU; `groups` makes communicators for tensors on `backend`."""
+
+    def __init__(self, seat: Seat, backend: str = "gloo") -> None:
+        self.seat = seat
+        self._backend = backend
+        self._made: dict[tuple[tuple[int, ...], ...], Communicator] = {}
+        self.control = Communicator()
+        if seat.world_size > 1:
+            address = "env://" if seat.store_path is None else f"file://{seat.store_path}"
+            dist.init_process_group("gloo", address, _TIMEOUT, seat.world_size, seat.rank)
+            self.control = Communicator(dist.group.WORLD)
+
+    def groups(self, partition: Sequence[Sequence[int]]) -> Communicator:
+        """This rank's group among disjoint ones. Every rank must ask for the same partitions in the same order."""
+        key = tuple(tuple(ranks) for ranks in partition)
+        if key not in self._made:
+            self._made[key] = Communicator()
+            for ranks in key:
+                if len(ranks) > 1:
+                    group = dist.new_group(list(ranks), _TIMEOUT, self._backend)
+                    if self.seat.rank in ranks:
+                        self._made[key] = Communicator(group)
+        return self._made[key]
+
+    def leave(self) -> None:
+        if self.seat.world_size > 1:
+            dist.destroy_process_group()
+
+
+def share_cores(seat: Seat, spare: int = 0) -> None:
+    """Split this host's cores among its ranks, less `spare` for other processes: oversubscribed threads crawl."""
+    if seat.local_size == 1 and not spare:
+        return
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    torch.set_num_threads(max(1, min(torch.get_num_threads(), (cores - spare) // seat.local_size)))

@@ -1,0 +1,1 @@
+"""Tokeniser, chat templates, detokeniser and parsers."""
