@@ -31,6 +31,8 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True):
     hf_overrides: Annotated[dict[str, Any] | None, _flag("JSON that overrides keys of config.json.")] = None
     device: Annotated[str, _flag("auto, cpu, cuda or cuda:N.")] = "auto"
     dtype: Annotated[str, _flag("auto, bfloat16, float16 or float32.")] = "auto"
+    quantization: Annotated[str | None, _flag("fp8 or int8: quantise a 16-bit checkpoint at load.")] = None
+    kv_cache_dtype: Annotated[Literal["auto", "fp8", "fp8_e4m3"], _flag("auto or fp8.")] = "auto"
     seed: Annotated[int | None, _flag("Seeds the requests that bring no seed of their own.")] = None
 
     max_model_len: Annotated[Count | None, _flag("The context. Default: the model's, or what fits.")] = None
@@ -46,6 +48,8 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True):
     tensor_parallel_size: Annotated[Count, _flag("Ranks that share each request's attention heads.", "-tp")] = 1
     data_parallel_size: Annotated[Count, _flag("Groups of ranks that hold different requests.", "-dp")] = 1
     dense_tp_size: Annotated[Count | None, _flag("Ranks that share a dense MLP. Default: the -tp size.")] = None
+    enable_expert_parallel: Annotated[bool, _flag("Give each rank whole experts, not a slice of each.")] = False
+    expert_parallel_size: Annotated[Count | None, _flag("Sets of experts; each is cut over its share of ranks.")] = None
     step_timeout: Annotated[float, Meta(gt=0), _flag("Seconds of silence after which a rank counts as hung.")] = 120.0
 
     tokenizer: Annotated[str | None, _flag("Take the tokeniser from another name or folder.")] = None

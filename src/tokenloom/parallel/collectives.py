@@ -43,6 +43,11 @@ class Communicator:
             return gathered
         return torch.cat([block[:count] for block, count in zip(gathered.split(most), counts, strict=True)])
 
+    def all_gather_columns(self, x: Tensor, widths: Sequence[int]) -> Tensor:
+        """Every rank's columns of the same rows, side by side."""
+        blocks = self.all_gather(torch.nn.functional.pad(x, (0, max(widths) - x.shape[1]))[None])
+        return torch.cat([block[:, :width] for block, width in zip(blocks, widths, strict=True)], 1)
+
     def reduce_scatter(self, x: Tensor, counts: Sequence[int] | None = None, reduction: Reduction = "sum") -> Tensor:
         """This rank's rows of the reduction. `counts` gives each rank's rows where they differ."""
         counts = counts or [len(x) // self.size] * self.size

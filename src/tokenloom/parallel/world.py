@@ -20,21 +20,22 @@ class World:
     def __init__(self, seat: Seat, backend: str = "gloo") -> None:
         self.seat = seat
         self._backend = backend
-        self._made: dict[tuple[tuple[int, ...], ...], Communicator] = {}
+        self._made: dict[object, Communicator] = {}
         self.control = Communicator()
         if seat.world_size > 1:
             address = "env://" if seat.store_path is None else f"file://{seat.store_path}"
             dist.init_process_group("gloo", address, _TIMEOUT, seat.world_size, seat.rank)
             self.control = Communicator(dist.group.WORLD)
 
-    def groups(self, partition: Sequence[Sequence[int]]) -> Communicator:
+    def groups(self, partition: Sequence[Sequence[int]], backend: str | None = None) -> Communicator:
         """This rank's group among disjoint ones. Every rank must ask for the same partitions in the same order."""
-        key = tuple(tuple(ranks) for ranks in partition)
+        backend = backend or self._backend
+        key = (backend, tuple(tuple(ranks) for ranks in partition))
         if key not in self._made:
             self._made[key] = Communicator()
-            for ranks in key:
+            for ranks in partition:
                 if len(ranks) > 1:
-                    group = dist.new_group(list(ranks), _TIMEOUT, self._backend)
+                    group = dist.new_group(list(ranks), _TIMEOUT, backend)
                     if self.seat.rank in ranks:
                         self._made[key] = Communicator(group)
         return self._made[key]

@@ -1,0 +1,110 @@
+"""Everything that one forward step needs to know, as one explicit argument."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+QUERY_TILE = 128
+
+
+class Span(NamedTuple):
+    """Consecutive prompt tokens of one request."""
+
+    slot: int
+    first_row: int
+    first_position: int
+    length: int
+
+
+class Read(NamedTuple):
+    """Requests with equally many rows, and the cache locations that they attend to, padded to one length."""
+
+    rows: slice | Tensor
+    locations: Tensor  # [requests, context]; padding repeats a written location, since others may hold NaN
+    visible: Tensor | None  # [requests, 1, rows of one request, context]; None where all is visible
+
+
+@dataclass
+class Rows:
+    """Some of a step's tokens, as one cache group sees them. Derived indexes are shared by the group's layers."""
+
+    positions: Tensor  # [tokens] int32
+    slots: Tensor  # [tokens] int32, the row of `page_table` for each token
+    page_table: Tensor  # [slots, pages] int32
+    page_size: int
+    window: int | None
+
+    @cached_property
+    def locations(self) -> Tensor:
+        """Where in the cache each token is written."""
+        return self._locate(self.slots, self.positions)
+
+    def _locate(self, slots: Tensor, positions: Tensor) -> Tensor:
+        pages = self.page_table[slots, positions // self.page_size]
+        return pages.long() * self.page_size + positions % self.page_size
+
+    def _read(self, rows: slice | Tensor, requests: int) -> Read:
+        positions = self.positions[rows].view(requests, -1)
+        first = (positions[:, :1] + 1 - self.window).clamp(min=0) if self.window else 0
+        last = positions[:, -1:]
+        keys = first + torch.arange(int((last - first).max()) + 1, device=positions.device)
+        distance = positions[:, None, :, None] - keys.expand(requests, -1)[:, None, None, :]
+        visible = (distance >= 0) & (distance < self.window) if self.window else distance >= 0
+        locations = self._locate(self.slots[rows].view(requests, -1)[:, :1], torch.minimum(keys, last))
+        return Read(rows, locations, None if visible.all() else visible)
+
+
+@dataclass
+class DecodeRows(Rows):
+    """`step` consecutive tokens of each request."""
+
+    step: int = 1
+
+    @cached_property
+    def reads(self) -> list[Read]:
+        """Requests are batched with those of similar length, so that one long context pads no others."""
+        by_length = defaultdict(list)
+        for row, position in enumerate(self.positions[:: self.step].repeat_interleave(self.step).tolist()):
+            by_length[max(position, 127).bit_length()].append(row)
+        if len(by_length) == 1:
+            return [self._read(slice(None), len(self.positions) // self.step)]
+        device = self.positions.device
+        return [self._read(torch.tensor(rows, device=device), len(rows) // self.step) for rows in by_length.values()]
+
+
+@dataclass
+class PrefillRows(Rows):
+    """A chunk of each of some prompts."""
+
+    spans: Sequence[Span]
+    tiles: Tensor  # [tiles, 4] int32: `query_tiles(spans)` on the device
+
+    @cached_property
+    def reads(self) -> list[Read]:
+        return [self._read(slice(span.first_row, span.first_row + span.length), 1) for span in self.spans]
+
+
+def query_tiles(spans: Sequence[Span]) -> list[Span]:
+    """The spans in pieces of at most QUERY_TILE rows, the longest context first, so that the chip drains evenly."""
+    tiles = [
+        Span(span.slot, span.first_row + at, span.first_position + at, min(QUERY_TILE, span.length - at))
+        for span in spans
+        for at in range(0, span.length, QUERY_TILE)
+    ]
+    return sorted(tiles, key=lambda tile: -tile.first_position)
+
+
+@dataclass
+class Batch:
+    """One attention group's tokens: those that decode first, then the prompts' chunks."""
+
+    token_ids: Tensor
+    decode: Sequence[DecodeRows]  # one for each cache group, or none
+    prefill: Sequence[PrefillRows]
+    group_tokens: Sequence[int]  # the tokens of every data-parallel group, padding included
+    live: Tensor | None = None  # bool over all groups' tokens, false for padding; None where there is none

@@ -1,0 +1,21 @@
+"""What a layer declares of the cache that it needs."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+NULL_PAGE = 0  # takes the writes of padding, and stands in for pages that have left a window
+
+
+@dataclass(frozen=True)
+class PagedCache:
+    """`token_shape` values for every token, or for the last `window` of them. Stored as [locations, *token_shape]."""
+
+    token_shape: tuple[int, ...]
+    dtype: torch.dtype
+    window: int | None = None
+
+    @property
+    def token_bytes(self) -> int:
+        return math.prod(self.token_shape) * self.dtype.itemsize

@@ -1,0 +1,141 @@
+"""One rank's step loop. Each step is launched before the results of the one before are read."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from tokenloom.core.protocol import EngineInfo, EngineRequest, RequestEvent, TokenLogprobs
+from tokenloom.engine.constraints import Constraints
+from tokenloom.engine.logprobs import pack_logprobs, unpack_logprobs
+from tokenloom.engine.runner import Forward, Runner, StepShape
+from tokenloom.engine.sampler import Sampler
+from tokenloom.engine.scheduler import Chunk, Limits, Scheduler, StepPlan
+from tokenloom.engine.transfer import Download, Transfers
+from tokenloom.parallel.collectives import Communicator
+
+
+@dataclass
+class _Launched:
+    plan: StepPlan
+    prompt_scores: Sequence[tuple[Chunk, Download]]
+    token_ids: Download | None = None
+    logprobs: Download | None = None
+
+
+class Engine:
+    """The ranks of an attention group get the same requests and draw the same tokens, so they make the same plans."""
+
+    def __init__(
+        self,
+        info: EngineInfo,
+        limits: Limits,
+        runner: Runner,
+        sampler: Sampler,
+        transfers: Transfers,
+        peers: Communicator,
+    ) -> None:
+        """`peers` holds one rank of each data-parallel group, on the CPU."""
+        self.info = info
+        self.scheduler = Scheduler(limits)
+        self.constraints = Constraints(info.vocab_size)
+        self.runner = runner
+        self.device = transfers.device
+        self._sampler = sampler
+        self._transfers = transfers
+        self._peers = peers
+        self._launched: _Launched | None = None
+        self._prompt_logprobs: dict[str, list[TokenLogprobs]] = {}
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.scheduler.sequences) or self._launched is not None
+
+    def add(self, request: EngineRequest) -> None:
+        self.scheduler.add(request)
+        self.constraints.add(request)
+        if request.prompt_logprobs is not None:
+            self._prompt_logprobs[request.id] = []
+
+    def cancel(self, request_id: str) -> None:
+        self.scheduler.cancel(request_id)
+        self.constraints.remove(request_id)
+        self._prompt_logprobs.pop(request_id, None)
+
+    def reset(self) -> None:
+        """Forget every request and every cached prefix."""
+        abandoned = list(self.scheduler.sequences)
+        self.scheduler = Scheduler(self.scheduler.limits)
+        self._launched = None
+        for request_id in abandoned:
+            self.cancel(request_id)
+
+    @torch.inference_mode()
+    def step(self) -> list[RequestEvent]:
+        """Launch one step, and return the events of the step before it."""
+        events = self._end_failed_grammars()
+        plan = self.scheduler.plan_step()
+        shape = self._agree(plan)
+        launched = None
+        if any(shape.group_tokens):
+            self._sampler.admit(plan.admitted)
+            forward = self.runner.forward(plan, shape)
+            masks = None
+            if self.constraints.apply_to(plan.draws):  # a mask needs the last token; the forward pass runs meanwhile
+                events += self._collect()
+                masks = self.constraints.masks(plan.draws)
+            launched = self._sample(plan, forward, masks)
+        events += self._collect()
+        self._launched = launched
+        return events
+
+    def _agree(self, plan: StepPlan) -> StepShape:
+        if self._peers.size == 1:
+            return StepShape([plan.tokens], bool(plan.chunks))
+        tokens, chunks = self._peers.all_gather(torch.tensor([[plan.tokens, len(plan.chunks)]])).T.tolist()
+        return StepShape(tokens, any(chunks))
+
+    def _sample(self, plan: StepPlan, forward: Forward, masks: np.ndarray | None) -> _Launched:
+        launched = _Launched(plan, forward.prompt_scores)
+        if plan.draws:
+            allowed = None if masks is None else self._transfers.upload(masks, np.int32)
+            token_ids = self._sampler.sample(plan.draws, forward.logits, forward.slots, forward.positions, allowed)
+            launched.token_ids = self._transfers.download(token_ids)
+            self.runner.advance(forward, token_ids)
+            wanted = [top for draw in plan.draws if (top := draw.sequence.request.logprobs) is not None]
+            if wanted:
+                launched.logprobs = self._transfers.download(pack_logprobs(forward.logits, token_ids, max(wanted)))
+        return launched
+
+    def _collect(self) -> list[RequestEvent]:
+        launched, self._launched = self._launched, None
+        if launched is None:
+            return []
+        for chunk, scores in launched.prompt_scores:
+            request = chunk.sequence.request
+            if request.id in self._prompt_logprobs:  # by position, since preemption repeats chunks
+                entries = [unpack_logprobs(row, request.prompt_logprobs or 0) for row in scores.tolist()]
+                self._prompt_logprobs[request.id][chunk.start :] = entries
+        token_ids = launched.token_ids.tolist() if launched.token_ids else []
+        logprobs = launched.logprobs.tolist() if launched.logprobs else []
+        events = []
+        for sequence, draw, new_ids, finish_reason in self.scheduler.commit(launched.plan, token_ids):
+            request = sequence.request
+            event = RequestEvent(request.id, new_ids, sequence.cached_tokens or 0, finish_reason)
+            if request.logprobs is not None:
+                event.logprobs = [] if draw is None else [unpack_logprobs(logprobs[draw], request.logprobs)]
+            if request.prompt_logprobs is not None:
+                event.prompt_logprobs = self._prompt_logprobs.pop(request.id, None)
+            if finish_reason:
+                self.constraints.remove(request.id)
+            elif request.constraint is not None:
+                self.constraints.accept(request.id, new_ids)
+            events.append(event)
+        return events
+
+    def _end_failed_grammars(self) -> list[RequestEvent]:
+        failures = list(self.constraints.failures.items())
+        for request_id, _ in failures:
+            self.cancel(request_id)
+        return [RequestEvent(request_id, [], finish_reason="error", error=error) for request_id, error in failures]

@@ -1,0 +1,66 @@
+"""Runs every kind of step once before serving: nothing compiles later, and the memory that steps take is known."""
+
+import numpy as np
+import torch
+
+from tokenloom.core.protocol import EngineRequest, Sampling
+from tokenloom.core.sampling_params import MAX_LOGPROBS
+from tokenloom.engine.logprobs import pack_logprobs
+from tokenloom.engine.pool import PagePool
+from tokenloom.engine.runner import Runner, StepShape
+from tokenloom.engine.sampler import Sampler
+from tokenloom.engine.scheduler import Chunk, Draw, Limits, StepPlan
+from tokenloom.engine.sequence import SequenceState
+from tokenloom.engine.transfer import Transfers
+from tokenloom.kernels.registry import Registry
+
+
+@torch.inference_mode()
+def warm_up(
+    runner: Runner,
+    sampler: Sampler,
+    transfers: Transfers,
+    kernels: Registry,
+    limits: Limits,
+    max_length: int,
+    groups: int,
+) -> None:
+    """The page tables are still blank, so every key goes to the null page."""
+    most = limits.max_step_tokens
+    # Kernels specialise on powers of two of tokens at most, and only while they are few or the choice changes.
+    sizes = {2**power for power in range(8)} | kernels.turning_points()
+    for tokens in [most, *sorted((size for size in sizes if size < most), reverse=True)]:
+        plan = _made_up_step(tokens, limits, max_length, scored=tokens == most)
+        sampler.admit(plan.admitted)
+        forward = runner.forward(plan, StepShape([plan.tokens] * groups, prefills=True))
+        if tokens == most:
+            words = -(-forward.logits.shape[1] // 32)
+            allowed = transfers.upload(np.full((len(plan.draws), words), -1), np.int32)
+            sampler.sample(plan.draws, forward.logits, forward.slots, forward.positions, allowed)
+        token_ids = sampler.sample(plan.draws, forward.logits, forward.slots, forward.positions, None)
+        transfers.download(pack_logprobs(forward.logits, token_ids, MAX_LOGPROBS)).tolist()
+
+
+def _made_up_step(tokens: int, limits: Limits, max_length: int, scored: bool) -> StepPlan:
+    """As many requests as fit, the first with the most tokens. The largest step also asks for all that costs memory."""
+    requests = min(tokens, limits.max_num_seqs)
+    plan = StepPlan()
+    for slot in range(requests):
+        length = min(max_length, tokens - (requests - slot - 1))
+        tokens -= length
+        request = EngineRequest(
+            id=str(slot),
+            prompt_token_ids=[0] * length,
+            max_tokens=1,
+            sampling=Sampling(presence_penalty=float(scored and slot == 0)),
+            prompt_logprobs=MAX_LOGPROBS if scored and slot == 0 else None,
+        )
+        sequence = SequenceState(request, PagePool(0), limits.paging)
+        sequence.slot = slot
+        plan.admitted.append(sequence)
+        if slot == requests - 1 > 0:
+            plan.decodes.append(Draw(sequence, slot, 0))
+        else:
+            plan.chunks.append(Chunk(sequence, slot, 0, length, samples=True))
+    plan.draws = plan.decodes + [Draw(chunk.sequence, chunk.slot, 0) for chunk in plan.chunks]
+    return plan

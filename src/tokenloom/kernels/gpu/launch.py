@@ -1,0 +1,55 @@
+"""What the kernels share: the card's traits, and programmatic dependent launch (PDL).
+
+Under PDL a kernel starts while those before it still run. Until `wait_for_inputs` it may read only what no kernel of
+this step writes (weights, older cache entries, the batch's positions and page tables), and must write nothing. Every
+program must reach that call, or the next kernel could overtake the one before.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+
+class Card(NamedTuple):
+    multiprocessors: int
+    shared_memory: int  # bytes that one program may take
+    has_pdl: bool
+
+
+@functools.cache
+def card_of(device: torch.device) -> Card:
+    if device.type != "cuda":  # the interpreter
+        return Card(multiprocessors=4, shared_memory=227 * 1024, has_pdl=False)
+    traits = torch.cuda.get_device_properties(device)
+    return Card(traits.multi_processor_count, traits.shared_memory_per_block_optin, traits.major >= 9)
+
+
+def chained(device: torch.device) -> dict[str, Any]:
+    """Launch keywords for a kernel that has a `PDL` parameter."""
+    has_pdl = card_of(device).has_pdl
+    return {"PDL": has_pdl, "launch_pdl": has_pdl}
+
+
+def power_of_two(n: int) -> int:
+    """The least that is not below n. Triton's own helper costs microseconds a call."""
+    return 1 << (n - 1).bit_length()
+
+
+def blocks(n: int, size: int) -> int:
+    return -(-n // size)
+
+
+@triton.jit
+def wait_for_inputs(PDL: tl.constexpr) -> None:
+    if PDL:
+        tl.extra.cuda.gdc_launch_dependents()
+        tl.extra.cuda.gdc_wait()
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor) -> None:
+    """Ask for these addresses' lines to be brought into L2, without waiting or spending registers."""
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, is_pure=False, pack=1)

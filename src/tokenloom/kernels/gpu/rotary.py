@@ -1,0 +1,106 @@
+"""QK-norm, rotary embedding and the cache write."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tokenloom.core.batch import Rows
+from tokenloom.kernels.gpu.fp8 import to_fp8
+from tokenloom.kernels.gpu.launch import blocks, chained, power_of_two, wait_for_inputs
+from tokenloom.kernels.ops.attention import Rotation
+
+_TOKENS = 8
+
+
+@triton.jit
+def rotation_factors(
+    table: tl.tensor, norm: tl.tensor, positions: tl.tensor,
+    SIZE: tl.constexpr, ROTARY: tl.constexpr, BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """What each element, and its partner in the other half, is multiplied by: [rows, BLOCK] each."""
+    d = tl.arange(0, BLOCK)[None, :]
+    at = table + positions[:, None].to(tl.int64) * (2 * ROTARY) + d
+    own = tl.load(at, d < ROTARY, 1.0)
+    other = tl.load(at + ROTARY, d < ROTARY, 0.0)
+    if norm is not None:
+        own *= tl.load(norm + d, d < SIZE, 0.0).to(tl.float32)
+        other *= tl.load(norm + _partner(d, ROTARY), d < ROTARY, 0.0).to(tl.float32)
+    return own, other
+
+
+@triton.jit
+def _partner(d: tl.tensor, ROTARY: tl.constexpr) -> tl.tensor:
+    return (d + ROTARY // 2) % ROTARY
+
+
+@triton.jit
+def rotate(
+    heads: tl.tensor, own: tl.tensor, other: tl.tensor, eps: tl.tensor,
+    SIZE: tl.constexpr, ROTARY: tl.constexpr, NORMS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Loads the heads that start at `heads` [rows], normed and rotated, in their own dtype."""
+    d = tl.arange(0, own.shape[1])[None, :]
+    x = tl.load(heads[:, None] + d, d < SIZE, 0.0).to(tl.float32)
+    y = x * own + tl.load(heads[:, None] + _partner(d, ROTARY), d < ROTARY, 0.0).to(tl.float32) * other
+    if NORMS:
+        y *= tl.rsqrt(tl.sum(x * x, 1) / SIZE + eps)[:, None]
+    return y.to(heads.dtype.element_ty)
+
+
+@triton.jit
+def as_cached(x: tl.tensor, cache: tl.tensor) -> tl.tensor:
+    if cache.dtype.element_ty.is_fp8():
+        x = to_fp8(x)
+    return x
+
+
+@triton.jit
+def locate(pages: tl.tensor, positions: tl.tensor, PAGE: tl.constexpr) -> tl.tensor:
+    """Cache locations, given a request's row of the page table. In int64: offsets pass 2**31."""
+    return tl.load(pages + positions // PAGE).to(tl.int64) * PAGE + positions % PAGE
+
+
+@triton.jit(do_not_specialize=["tokens", "table_width", "positions", "slots", "page_table"])
+def _rotate_and_cache(
+    qkv: tl.tensor, cache: tl.tensor, out: tl.tensor, positions: tl.tensor, slots: tl.tensor, page_table: tl.tensor,
+    table: tl.tensor, query_norm: tl.tensor, key_norm: tl.tensor, eps: tl.tensor,
+    tokens: tl.tensor, table_width: tl.tensor,
+    GROUP: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, ROTARY: tl.constexpr, PAGE: tl.constexpr,
+    TOKENS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    kv_head = tl.program_id(0) % KV_HEADS
+    # Rows past the end repeat the last token, and store the same values again.
+    token = tl.minimum(tl.program_id(0) // KV_HEADS * TOKENS + tl.arange(0, TOKENS), tokens - 1).to(tl.int64)
+    d = tl.arange(0, BLOCK)[None, :]
+    position = tl.load(positions + token)
+    location = locate(page_table + tl.load(slots + token) * table_width, position, PAGE)
+    row = qkv + token * ((GROUP + 2) * KV_HEADS * SIZE)
+    wait_for_inputs(PDL)
+
+    own, other = rotation_factors(table, key_norm, position, SIZE, ROTARY, BLOCK)
+    new_keys = row + (GROUP * KV_HEADS + kv_head) * SIZE
+    keys = rotate(new_keys, own, other, eps, SIZE, ROTARY, key_norm is not None)
+    values = tl.load(new_keys[:, None] + KV_HEADS * SIZE + d, d < SIZE)
+    entry = cache + (location[:, None] * 2 * KV_HEADS + kv_head) * SIZE + d
+    tl.store(entry, as_cached(keys, cache), d < SIZE)
+    tl.store(entry + KV_HEADS * SIZE, as_cached(values, cache), d < SIZE)
+
+    own, other = rotation_factors(table, query_norm, position, SIZE, ROTARY, BLOCK)
+    for member in range(GROUP):
+        head = kv_head * GROUP + member
+        queries = rotate(row + head * SIZE, own, other, eps, SIZE, ROTARY, query_norm is not None)
+        tl.store(out + (token[:, None] * GROUP * KV_HEADS + head) * SIZE + d, queries, d < SIZE)
+
+
+def rotate_and_cache(qkv: Tensor, cache: Tensor, rows: Rows, rotation: Rotation) -> Tensor:
+    """A program takes a few tokens of one KV head and of its query heads, which share the angles."""
+    tokens, _, size = qkv.shape
+    kv_heads = cache.shape[2]
+    heads = qkv.shape[1] - 2 * kv_heads
+    out = qkv.new_empty(tokens, heads, size)
+    _rotate_and_cache[(blocks(tokens, _TOKENS) * kv_heads,)](
+        qkv, cache, out, rows.positions, rows.slots, rows.page_table, *rotation, tokens, rows.page_table.stride(0),
+        heads // kv_heads, kv_heads, size, rotation.table.shape[2], rows.page_size, _TOKENS, power_of_two(size),
+        **chained(qkv.device),
+    )  # fmt: skip
+    return out

@@ -1,0 +1,235 @@
+"""Attention over a paged cache of shape [locations, 2, kv heads, head size]: each token's keys, then its values."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tokenloom.core.batch import DecodeRows, PrefillRows, Read, Rows, Span, query_tiles
+from tokenloom.kernels.op import Case, Cost, Inputs, Kernel, Op, Platform, Random
+from tokenloom.kernels.ops.norm import rms_norm
+
+FP8 = torch.float8_e4m3fn
+FP8_MAX = 448.0
+
+
+class Rotation(NamedTuple):
+    """What happens to each query and key head ahead of attention: an optional norm, then the rotary embedding."""
+
+    table: Tensor  # [positions, 2, rotary size] float32: cosines, and sines with the first half negated
+    query_norm: Tensor | None = None
+    key_norm: Tensor | None = None
+    eps: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionCase(Case):
+    heads: int
+    kv_heads: int
+    head_size: int
+    rotary_size: int | None = None
+    window: int | None = None
+    qk_norm: bool = False
+    sinks: bool = False
+    cache_dtype: torch.dtype | None = None
+    page_size: int = 16
+    requests: int = 1  # `tokens` are shared out evenly
+    past: int = 0  # cached tokens of the longest request
+    ragged: bool = False  # each further request has a third of the past of the one before
+
+
+def rotate_and_cache(qkv: Tensor, cache: Tensor, rows: Rows, rotation: Rotation) -> Tensor:
+    """Splits qkv [tokens, heads + 2 * kv heads, head size], caches keys and values, and returns the queries."""
+    kv_heads = cache.shape[2]
+    heads = qkv.shape[1] - 2 * kv_heads
+    qk = qkv[:, :-kv_heads]
+    if rotation.query_norm is not None and rotation.key_norm is not None:
+        weight = torch.cat([rotation.query_norm.expand(heads, -1), rotation.key_norm.expand(kv_heads, -1)])
+        qk = rms_norm(qk.float(), weight, rotation.eps)
+    cos, sin = rotation.table.index_select(0, rows.positions).chunk(2, 1)
+    size = cos.shape[-1]
+    turning = qk if size == qk.shape[-1] else qk[..., :size]
+    turned = (turning * cos).addcmul_(turning.roll(size // 2, -1), sin)
+    qk = (turned if turning is qk else torch.cat([turned, qk[..., size:]], -1)).to(qkv.dtype)
+    kv = torch.stack([qk[:, heads:], qkv[:, -kv_heads:]], 1)
+    if cache.dtype == FP8:
+        cache, kv = cache.view(torch.uint8), kv.clamp(-FP8_MAX, FP8_MAX).to(FP8).view(torch.uint8)
+    cache.index_copy_(0, rows.locations, kv)
+    return qk[:, :heads]
+
+
+def prefill_attention(
+    q: Tensor, cache: Tensor, rows: PrefillRows | DecodeRows, scale: float, sinks: Tensor | None = None
+) -> Tensor:
+    """Causal attention of q [tokens, heads, head size] over the cache, which already holds these tokens."""
+    if len(rows.reads) == 1:
+        return _attend(q, cache, rows.reads[0], scale, sinks)
+    out = q.new_empty(q.shape)
+    for read in rows.reads:
+        out[read.rows] = _attend(q[read.rows], cache, read, scale, sinks)
+    return out
+
+
+def decode_attention(
+    qkv: Tensor, cache: Tensor, rows: DecodeRows, rotation: Rotation, scale: float, sinks: Tensor | None = None
+) -> Tensor:
+    """`rotate_and_cache` and attention in one, for a few tokens a request."""
+    return prefill_attention(rotate_and_cache(qkv, cache, rows, rotation), cache, rows, scale, sinks)
+
+
+def _attend(q: Tensor, cache: Tensor, read: Read, scale: float, sinks: Tensor | None) -> Tensor:
+    requests, context = read.locations.shape
+    _, heads, size = q.shape
+    kv = cache.index_select(0, read.locations.view(-1)).to(q.dtype).view(requests, context, 2, -1, size)
+    keys, values = kv.permute(2, 0, 3, 1, 4).unbind()
+    mask = read.visible
+    if len(q) == requests and sinks is None:
+        # A KV head's queries stand in for rows, so that its keys are read once.
+        grouped = q.view(requests, keys.shape[1], -1, size)
+        return F.scaled_dot_product_attention(grouped, keys, values, mask, scale=scale).reshape(q.shape)
+    queries = q.view(requests, -1, heads, size).transpose(1, 2)
+    if sinks is not None:
+        # A sink is one more key, with a fixed score and a value of zero.
+        keys, values = F.pad(keys, (0, 0, 0, 1)), F.pad(values, (0, 0, 0, 1))
+        bias = q.new_zeros(*queries.shape[:3], context + 1)
+        if mask is not None:
+            bias[..., :-1].masked_fill_(~mask, -torch.inf)
+        bias[..., -1] = sinks[:, None]
+        mask = bias
+    out = F.scaled_dot_product_attention(queries, keys, values, mask, scale=scale, enable_gqa=True)
+    return out.transpose(1, 2).reshape(q.shape)
+
+
+def _paged_inputs(case: AttentionCase, random: Random, decodes: bool, written: bool) -> Inputs:
+    """Shuffled pages, with NaN in every location that holds no token."""
+    step, page_size = case.tokens // case.requests, case.page_size
+    pasts = [case.past // 3**index if case.ragged else case.past for index in range(case.requests)]
+    width = -(-(case.past + step) // page_size)
+    page_table = random.permutation(case.requests * width).view(case.requests, width) + 1
+    slots = random.permutation(case.requests)
+    spans = [Span(slot, at * step, pasts[at], step) for at, slot in enumerate(slots.tolist())]
+    positions = torch.tensor([past + at for past in pasts for at in range(step)], dtype=torch.int32)
+    common = (positions.to(random.device), slots.repeat_interleave(step), page_table, page_size, case.window)
+    tiles = torch.tensor(query_tiles(spans), dtype=torch.int32, device=random.device)
+    cache = random.normal((page_table.numel() + 1) * page_size, 2, case.kv_heads, case.head_size, dtype=case.dtype)
+    unused = torch.ones(len(cache), dtype=torch.bool, device=random.device)
+    for span in spans:
+        first = max(0, span.first_position + 1 - case.window) if case.window else 0
+        held = torch.arange(first, span.first_position + written * step, device=random.device)
+        unused[page_table[span.slot, held // page_size] * page_size + held % page_size] = False
+    cache[unused] = torch.nan
+    rows = DecodeRows(*common, step) if decodes else PrefillRows(*common, spans, tiles)
+    return {"cache": cache.to(case.cache_dtype or case.dtype), "rows": rows}
+
+
+def _rotation_inputs(case: AttentionCase, random: Random) -> Inputs:
+    half = (case.rotary_size or case.head_size) // 2
+    angles = random.normal(case.past + case.tokens, half, dtype=torch.float32, std=2.0)
+    norms = [random.normal(case.head_size, dtype=case.dtype, mean=1.0, std=0.3) for _ in range(2)]
+    table = rotary_table(angles.cos(), angles.sin())
+    return {
+        "qkv": random.normal(case.tokens, case.heads + 2 * case.kv_heads, case.head_size, dtype=case.dtype),
+        "rotation": Rotation(table, norms[0], norms[1], 1e-2) if case.qk_norm else Rotation(table),
+    }
+
+
+def rotary_table(cos: Tensor, sin: Tensor) -> Tensor:
+    """`Rotation.table` from [positions, rotary size / 2] cosines and sines."""
+    return torch.stack([torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)], 1)
+
+
+def _score_inputs(case: AttentionCase, random: Random) -> Inputs:
+    sinks = random.normal(case.heads, dtype=case.dtype, mean=2.0) if case.sinks else None
+    return {"scale": 2 * case.head_size**-0.5, "sinks": sinks}
+
+
+def _rotate_inputs(case: AttentionCase, random: Random) -> Inputs:
+    return _rotation_inputs(case, random) | _paged_inputs(case, random, decodes=False, written=False)
+
+
+def _prefill_inputs(case: AttentionCase, random: Random) -> Inputs:
+    q = random.normal(case.tokens, case.heads, case.head_size, dtype=case.dtype)
+    return {"q": q} | _paged_inputs(case, random, decodes=False, written=True) | _score_inputs(case, random)
+
+
+def _decode_inputs(case: AttentionCase, random: Random) -> Inputs:
+    paged = _paged_inputs(case, random, decodes=True, written=False)
+    return _rotation_inputs(case, random) | paged | _score_inputs(case, random)
+
+
+def _rotate_cost(case: AttentionCase) -> Cost:
+    elements = case.tokens * (case.heads + 2 * case.kv_heads) * case.head_size
+    return Cost(activation_bytes=2 * elements * case.dtype.itemsize)
+
+
+def _attention_cost(case: AttentionCase) -> Cost:
+    step = case.tokens // case.requests
+    reach = case.window or case.past + step
+
+    def pairs_up_to(length: int) -> int:
+        rising = min(length, reach)
+        return rising * (rising + 1) // 2 + (length - rising) * reach
+
+    pairs = case.requests * (pairs_up_to(case.past + step) - pairs_up_to(case.past))
+    keys = case.requests * (min(case.past, reach - 1) + step)
+    return Cost(
+        4 * pairs * case.heads * case.head_size,
+        2 * keys * case.kv_heads * case.head_size * (case.cache_dtype or case.dtype).itemsize,
+        2 * case.tokens * case.heads * case.head_size * case.dtype.itemsize,
+    )
+
+
+def _refuses(platform: Platform, case: AttentionCase) -> str | None:
+    if case.cache_dtype == FP8 and platform.device_type == "cuda" and platform.capability < (8, 9):
+        return "an fp8 cache needs compute capability 8.9"
+    return "takes head sizes up to 256" if case.head_size > 256 else None
+
+
+def _awkward(tokens: tuple[int, int, int, int]) -> list[AttentionCase]:
+    return [
+        AttentionCase(tokens=3 * tokens[0], requests=3, past=300, ragged=True, heads=6, kv_heads=2, head_size=64),
+        AttentionCase(
+            tokens=2 * tokens[1], requests=2, past=200, ragged=True, heads=2, kv_heads=2, head_size=32, window=70,
+            sinks=True, page_size=4,
+        ),
+        AttentionCase(tokens=tokens[2], heads=5, kv_heads=1, head_size=80, rotary_size=40, qk_norm=True, window=4),
+        AttentionCase(tokens=tokens[3], past=130, heads=4, kv_heads=1, head_size=128, qk_norm=True, cache_dtype=FP8),
+    ]  # fmt: skip
+
+
+def _like_8b(tokens: int, requests: int, past: int) -> AttentionCase:
+    return AttentionCase(tokens=tokens, requests=requests, past=past, heads=32, kv_heads=8, head_size=128)
+
+
+ROTATE_AND_CACHE = Op(
+    name="rotate_and_cache",
+    reference=rotate_and_cache,
+    inputs=_rotate_inputs,
+    cost=_rotate_cost,
+    kernels=[Kernel("triton", "tokenloom.kernels.gpu.rotary:rotate_and_cache", refuses=_refuses)],
+    checks=_awkward((1, 5, 12, 3)),
+    benchmarks=[_like_8b(8192, 1, 0)],
+    mutates=["cache"],
+)
+PREFILL_ATTENTION = Op(
+    name="prefill_attention",
+    reference=prefill_attention,
+    inputs=_prefill_inputs,
+    cost=_attention_cost,
+    kernels=[Kernel("triton", "tokenloom.kernels.gpu.prefill_attention:prefill_attention", refuses=_refuses)],
+    checks=_awkward((7, 150, 12, 1)),
+    benchmarks=[_like_8b(8192, 16, 0), _like_8b(8192, 1, 0), _like_8b(1024, 1, 32768)],
+)
+DECODE_ATTENTION = Op(
+    name="decode_attention",
+    reference=decode_attention,
+    inputs=_decode_inputs,
+    cost=_attention_cost,
+    kernels=[Kernel("triton", "tokenloom.kernels.gpu.decode_attention:decode_attention", refuses=_refuses)],
+    checks=_awkward((1, 3, 6, 1)),
+    benchmarks=[_like_8b(1, 1, 512), _like_8b(1, 1, 32768), _like_8b(16, 16, 8192), _like_8b(128, 128, 2048)],
+    mutates=["cache"],
+    reference_is_capturable=False,
+)

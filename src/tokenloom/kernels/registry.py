@@ -1,0 +1,152 @@
+"""Picks each op's kernel at load, by device, dtype, shape and priority, and can say why."""
+
+import importlib.metadata
+import importlib.util
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from tokenloom.core.errors import ConfigError
+from tokenloom.kernels.catalog import OPS
+from tokenloom.kernels.op import Case, CaseT, Function, Kernel, Op, Platform
+
+REFERENCE = "torch"
+PLUGIN_GROUP = "tokenloom.kernels"  # an entry point is named for its op, and points at a Kernel
+
+# A kernel is chosen for each power of two of tokens; the last bucket takes all that is larger.
+TOKEN_BUCKETS = [2**power for power in range(15)]
+
+
+def bucket_index(tokens: int) -> int:
+    return min((tokens - 1).bit_length(), len(TOKEN_BUCKETS) - 1)
+
+
+def detect_platform(device: torch.device) -> Platform:
+    has_triton = importlib.util.find_spec("triton") is not None
+    capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
+    return Platform(device.type, capability, has_triton, has_triton and os.environ.get("TRITON_INTERPRET") == "1")
+
+
+@dataclass(frozen=True)
+class Choice:
+    kernel: Kernel[Any]
+    passed_over: dict[str, str]  # every other kernel's name, and why not
+
+    @property
+    def is_reference(self) -> bool:
+        return self.kernel.name == REFERENCE
+
+
+class Chosen:
+    """An op's kernels for one shape: `chosen[tokens]` is the function to call."""
+
+    def __init__(self, choices: list[Choice]) -> None:
+        self.choices = choices
+        self._functions = [choice.kernel.function for choice in choices]
+
+    def __getitem__(self, tokens: int) -> Function:
+        return self._functions[bucket_index(tokens)]
+
+
+class Registry:
+    """One engine's kernel choices. `overrides` puts an op's named kernel first, for the shapes that it takes."""
+
+    def __init__(self, platform: Platform, overrides: Mapping[str, str] | None = None) -> None:
+        self.platform = platform
+        self._overrides = dict(overrides or {})
+        self._plugins = importlib.metadata.entry_points(group=PLUGIN_GROUP)
+        self._kernels: dict[str, list[Kernel[Any]]] = {}
+        self.bound: dict[tuple[Op[Any], Case], Chosen] = {}
+        for op_name, kernel_name in self._overrides.items():
+            if op_name not in OPS:
+                raise ConfigError(f"There is no op {op_name!r}. The ops are {', '.join(OPS)}.")
+            names = [kernel.name for kernel in self.kernels(OPS[op_name])]
+            if kernel_name not in names:
+                raise ConfigError(f"The op {op_name} has no kernel {kernel_name!r}. It has {', '.join(names)}.")
+
+    def kernels(self, op: Op[CaseT]) -> list[Kernel[CaseT]]:
+        """All of an op's kernels, the most preferred first."""
+        if op.name not in self._kernels:
+            reference: Kernel[CaseT] = Kernel(
+                REFERENCE, op.reference, priority=0, needs_triton=False, capturable=op.reference_is_capturable
+            )
+            found = [*op.kernels, *map(_load_plugin, self._plugins.select(name=op.name)), reference]
+            named = self._overrides.get(op.name)
+            self._kernels[op.name] = sorted(found, key=lambda kernel: (kernel.name != named, -kernel.priority))
+        return self._kernels[op.name]
+
+    def refusal(self, kernel: Kernel[CaseT], case: CaseT) -> str | None:
+        """Why the kernel cannot run this case here, or None if it can."""
+        platform = self.platform
+        if kernel.needs_triton:
+            if platform.device_type != "cuda" and not platform.interprets_triton:
+                return "needs a CUDA device"
+            if not platform.has_triton:
+                return "needs Triton"
+            if platform.device_type == "cuda" and platform.capability < (8, 0):
+                return "needs compute capability 8.0"
+            if platform.interprets_triton and case.dtype == torch.bfloat16:
+                return "Triton's interpreter gets bfloat16 wrong"
+        return kernel.refuses(platform, case)
+
+    def choose(self, op: Op[CaseT], case: CaseT) -> Choice:
+        named = self._overrides.get(op.name)
+        chosen = None
+        passed_over = {}
+        for kernel in self.kernels(op):
+            reason = self.refusal(kernel, case)
+            if reason is None and kernel.needs_triton and self.platform.interprets_triton and kernel.name != named:
+                reason = "interpreted kernels run only when named"
+            if reason is None and chosen is not None:
+                reason = f"{chosen.name} was named" if chosen.name == named else f"{chosen.name} has priority"
+            if reason is None:
+                chosen = kernel
+            else:
+                passed_over[kernel.name] = reason
+        assert chosen is not None, "the reference refuses nothing"
+        return Choice(chosen, passed_over)
+
+    def bind(self, op: Op[CaseT], case: CaseT) -> Chosen:
+        """Choose for every token count; the case's own is ignored."""
+        if (op, case) not in self.bound:
+            choices = [self.choose(op, replace(case, tokens=tokens)) for tokens in TOKEN_BUCKETS]
+            self.bound[op, case] = Chosen(choices)
+        return self.bound[op, case]
+
+    def turning_points(self) -> set[int]:
+        """The token buckets at which some op's kernel differs from the bucket before."""
+        return {
+            tokens
+            for chosen in self.bound.values()
+            for tokens, before, choice in zip(TOKEN_BUCKETS[1:], chosen.choices, chosen.choices[1:], strict=False)
+            if choice.kernel is not before.kernel
+        }
+
+    def uncapturable(self, most_tokens: int) -> list[str]:
+        """The ops whose chosen kernels keep a step of that size out of CUDA graphs."""
+        return sorted(
+            {
+                op.name
+                for (op, _), chosen in self.bound.items()
+                if not all(choice.kernel.capturable for choice in chosen.choices[: bucket_index(most_tokens) + 1])
+            }
+        )
+
+    def check_overrides_apply(self) -> None:
+        for op_name, named in self._overrides.items():
+            choices = [c for (op, _), chosen in self.bound.items() if op.name == op_name for c in chosen.choices]
+            if choices and all(choice.kernel.name != named for choice in choices):
+                raise ConfigError(f"The {op_name} kernel {named} cannot run here: {choices[0].passed_over[named]}.")
+
+
+def _load_plugin(entry_point: importlib.metadata.EntryPoint) -> Kernel[Any]:
+    try:
+        kernel = entry_point.load()
+    except Exception as error:
+        raise ConfigError(f"The kernel plug-in {entry_point.value} failed to load: {error!r}.") from error
+    if not isinstance(kernel, Kernel):
+        raise ConfigError(f"The kernel plug-in {entry_point.value} is not a tokenloom.kernels.Kernel.")
+    return kernel

@@ -1,0 +1,27 @@
+"""RMS norm."""
+
+from torch import Tensor
+
+from tokenloom.kernels.op import Cost
+from tokenloom.kernels.ops.norm import ADD_RMS_NORM, NormCase
+from tokenloom.layers.base import Layer, Site, Weights, Work
+from tokenloom.parallel.placement import Fusion, ModuleKind, ModuleSpec
+
+
+class RMSNorm(Layer):
+    spec = ModuleSpec(kind=ModuleKind.NORM, fusion=Fusion.REDUCE_NORM)
+
+    def __init__(self, site: Site, width: int, eps: float) -> None:
+        super().__init__()
+        self.weight = site.parameter(width)
+        self.eps = float(eps)
+        self._kernel = site.kernels.bind(ADD_RMS_NORM, NormCase(width=width, dtype=site.dtype))
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return self._kernel[x.shape[0]](x, self.weight, self.eps, residual)
+
+    def load(self, weights: Weights, name: str) -> None:
+        self.weight.copy_(weights.read(f"{name}.weight", len(self.weight), mean=1.0, std=0.1))
+
+    def cost(self, work: Work) -> Cost:
+        return ADD_RMS_NORM.cost(NormCase(tokens=work.rows, width=len(self.weight), dtype=self.weight.dtype))

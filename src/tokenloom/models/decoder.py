@@ -1,0 +1,83 @@
+"""The frame that the families share. Modules run in the order in which they are assigned, under transformers' names."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import nn
+
+from tokenloom.core.errors import ModelError
+from tokenloom.layers.attention import AttentionShape
+from tokenloom.layers.base import Site
+from tokenloom.layers.embedding import Embedding, Head
+from tokenloom.layers.norm import RMSNorm
+
+Config = Any  # a transformers config
+Family = Callable[[Site, Config], nn.Module]
+
+
+class Block(nn.Module):
+    """Attention, then an MLP, each behind a norm and added to the residual."""
+
+    def __init__(self, site: Site, config: Config, attention: nn.Module, mlp: nn.Module) -> None:
+        super().__init__()
+        self.input_layernorm = RMSNorm(site, config.hidden_size, config.rms_norm_eps)
+        self.self_attn = attention
+        self.post_attention_layernorm = RMSNorm(site, config.hidden_size, config.rms_norm_eps)
+        self.mlp = mlp
+
+
+class Decoder(nn.Module):
+    def __init__(
+        self,
+        site: Site,
+        config: Config,
+        blocks: Iterable[nn.Module],
+        *,
+        embedding_multiplier: float = 1.0,
+        logits_multiplier: float = 1.0,
+    ) -> None:
+        super().__init__()
+        embedding = Embedding(site, config.vocab_size, config.hidden_size, embedding_multiplier)
+        self.model = nn.Module()
+        self.model.embed_tokens = embedding
+        self.model.layers = nn.ModuleList(blocks)
+        self.model.norm = RMSNorm(site, config.hidden_size, config.rms_norm_eps)
+        self.lm_head = Head(site, embedding, tied=config.tie_word_embeddings, multiplier=logits_multiplier)
+
+
+def attention_shape(config: Config, **options: Any) -> AttentionShape:
+    """The sizes that every config names alike, and the family's own options."""
+    rope = dict(config.rope_parameters)
+    if "rope_theta" not in rope:
+        raise ModelError("rope_parameters that differ by layer type are not supported.")
+    if rope.get("partial_rotary_factor", 1.0) != 1.0 and "rotary_size" not in options:
+        raise ModelError(f"partial_rotary_factor is not supported for {config.model_type} models.")
+    if rope.get("rope_type") == "yarn" and rope.get("factor") is None:
+        rope["factor"] = config.max_position_embeddings / rope["original_max_position_embeddings"]
+    return AttentionShape(
+        hidden_size=config.hidden_size,
+        heads=config.num_attention_heads,
+        kv_heads=config.num_key_value_heads,
+        head_size=getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
+        rope=rope,
+        **options,
+    )
+
+
+def window_of(config: Config, layer: int) -> int | None:
+    """By `layer_types` where the config has them; otherwise every layer has its `sliding_window`."""
+    layer_types = getattr(config, "layer_types", None)
+    if not layer_types:
+        return config.sliding_window
+    if layer_types[layer] == "full_attention":
+        return None
+    if layer_types[layer] != "sliding_attention":
+        raise ModelError(f"layer_types names {layer_types[layer]!r}, which {config.model_type} models do not have.")
+    if not config.sliding_window:
+        raise ModelError("layer_types names sliding_attention, but sliding_window is not set or not turned on.")
+    return config.sliding_window
+
+
+def require_silu(config: Config) -> None:
+    if config.hidden_act not in ("silu", "swish"):
+        raise ModelError(f"hidden_act {config.hidden_act!r} is not supported; only silu is.")

@@ -1,0 +1,28 @@
+"""Which function builds which architecture."""
+
+import importlib.metadata
+import pkgutil
+
+from tokenloom.core.errors import ModelError
+from tokenloom.models.decoder import Family
+
+PLUGIN_GROUP = "tokenloom.models"  # an entry point is named for its architecture, and points at a Family
+
+_BUILT_IN = {
+    "LlamaForCausalLM": "llama:llama",
+    "MistralForCausalLM": "llama:mistral",
+    "MinistralForCausalLM": "llama:mistral",
+    "Qwen2ForCausalLM": "llama:qwen2",
+    "Qwen3ForCausalLM": "llama:qwen3",
+    "GraniteForCausalLM": "llama:granite",
+}
+
+
+def find_family(architecture: str) -> Family:
+    plugins = importlib.metadata.entry_points(group=PLUGIN_GROUP)
+    if architecture in plugins.names:
+        return plugins[architecture].load()
+    if architecture in _BUILT_IN:
+        return pkgutil.resolve_name(f"tokenloom.models.{_BUILT_IN[architecture]}")
+    known = ", ".join(sorted(name.removesuffix("ForCausalLM") for name in {*_BUILT_IN, *plugins.names}))
+    raise ModelError(f"The architecture {architecture} is not supported. These are: {known}.")

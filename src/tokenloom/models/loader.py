@@ -1,0 +1,54 @@
+"""Builds one rank's part of a model, and streams its weights to the device."""
+
+import logging
+import re
+
+import torch
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
+from torch import nn
+
+from tokenloom.core.options import EngineOptions
+from tokenloom.layers.base import Layer, Site, Weights, load_whole
+from tokenloom.models import hub
+from tokenloom.models.config import ModelDescription
+from tokenloom.models.weights import Checkpoint, RandomWeights
+
+logger = logging.getLogger(__name__)
+
+_NEVER_NEEDED = re.compile(r"rotary_emb\.")
+
+
+def load_model(description: ModelDescription, site: Site, options: EngineOptions) -> nn.Module:
+    weights: Weights
+    if options.load_format == "dummy":
+        weights = RandomWeights(site.device, site.dtype)
+    else:
+        weights = Checkpoint(options.model, hub.weight_files(options.model, options.revision))
+    model = description.family(site, description.config)
+    _fill(model, weights, show_progress=site.rank == 0)
+    # With several ranks, each leaves out what the others hold.
+    if isinstance(weights, Checkpoint) and site.layout.world_size == 1:
+        unused = sorted(name for name in weights.unread if not _NEVER_NEEDED.search(name))
+        if unused:
+            logger.warning(
+                "The config has no use for %d of the checkpoint's tensors, such as %s.", len(unused), unused[0]
+            )
+    return model
+
+
+@torch.no_grad()
+def _fill(model: nn.Module, weights: Weights, show_progress: bool) -> None:
+    console = Console(stderr=True)
+    columns = ("Loading weights", BarColumn(), DownloadColumn(binary_units=True), TimeRemainingColumn())
+    sizes = {name: sum(p.nbytes for p in module.parameters(recurse=False)) for name, module in model.named_modules()}
+    with Progress(
+        *columns, console=console, transient=True, disable=not (show_progress and console.is_terminal)
+    ) as bar:
+        task = bar.add_task("", total=sum(sizes.values()))
+        for name, module in model.named_modules():
+            if isinstance(module, Layer):
+                module.load(weights, name)
+            else:
+                load_whole(module, weights, name)
+            bar.advance(task, sizes[name])

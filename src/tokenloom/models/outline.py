@@ -1,0 +1,50 @@
+"""A model with no storage behind it: enough for its plan, its memory and its cost, from a config alone."""
+
+import torch
+
+from tokenloom.core.cache import PagedCache
+from tokenloom.core.options import EngineOptions
+from tokenloom.kernels.op import Cost, Platform
+from tokenloom.kernels.registry import Registry
+from tokenloom.layers.attention import CachingLayer
+from tokenloom.layers.base import Layer, Site, Work
+from tokenloom.models.config import ModelDescription
+from tokenloom.parallel.compiler import compile_plan
+from tokenloom.parallel.layout import Layout
+from tokenloom.parallel.plan import Plan, stages_of
+
+
+def site_for(
+    description: ModelDescription, options: EngineOptions, kernels: Registry, device: torch.device, rank: int = 0
+) -> Site:
+    return Site(
+        layout=Layout.of(options),
+        rank=rank,
+        device=device,
+        dtype=description.dtype(options.dtype, kernels.platform.device_type),
+        kernels=kernels,
+        max_positions=options.max_model_len or description.max_context,
+        page_size=options.block_size,
+    )
+
+
+class Outline:
+    """One rank's part of a model, as it would be on that kind of device."""
+
+    def __init__(self, description: ModelDescription, options: EngineOptions, device_type: str, rank: int = 0) -> None:
+        self.site = site_for(description, options, Registry(Platform(device_type)), torch.device("meta"), rank)
+        self.model = description.family(self.site, description.config)
+
+    def plan(self) -> Plan:
+        return compile_plan(list(stages_of(self.model)), self.site.layout)
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in (*self.model.parameters(), *self.site.shared.values()))
+
+    @property
+    def caches(self) -> list[PagedCache]:
+        return [layer.declared_cache for layer in self.model.modules() if isinstance(layer, CachingLayer)]
+
+    def cost(self, work: Work) -> Cost:
+        return sum((layer.cost(work) for layer in self.model.modules() if isinstance(layer, Layer)), Cost())

@@ -1,0 +1,67 @@
+"""Where weights come from: safetensors files, or a seeded generator."""
+
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from tokenloom.core.errors import ModelError
+from tokenloom.layers.base import Slice, Weights
+
+_PLAIN_DTYPES = ("F64", "F32", "F16", "BF16")
+
+
+def _shape_and_index(dimensions: Sequence[Slice | int]) -> tuple[list[int], tuple[slice, ...]]:
+    slices = [Slice.whole(size) if isinstance(size, int) else size for size in dimensions]
+    return [part.total for part in slices], tuple(slice(part.own.start, part.own.stop) for part in slices)
+
+
+class Checkpoint(Weights):
+    """The files are mapped, not read: only the slices that a rank copies ever leave the disk."""
+
+    def __init__(self, model: str, files: Sequence[Path]) -> None:
+        self._model = model
+        self._files: dict[str, Any] = {}
+        for path in files:
+            try:
+                file = safe_open(path, "pt")
+            except (SafetensorError, OSError) as error:
+                raise ModelError(f"{path} is truncated or damaged ({error}). Download it again.") from None
+            self._files |= dict.fromkeys(file.keys(), file)
+        self.unread = set(self._files)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    def read(self, name: str, *dimensions: Slice | int, mean: float = 0.0, std: float = 0.02) -> Tensor:
+        if name not in self:
+            raise ModelError(f"{self._model} lacks the tensor {name}, which its config calls for.")
+        shape, index = _shape_and_index(dimensions)
+        stored = self._files[name].get_slice(name)
+        if stored.get_shape() != shape:
+            raise ModelError(f"{name} has the shape {stored.get_shape()}, and the config calls for {shape}.")
+        if stored.get_dtype() not in _PLAIN_DTYPES:
+            raise ModelError(f"{name} is stored as {stored.get_dtype()}, but the config names no quantisation.")
+        self.unread.discard(name)
+        return self._files[name].get_tensor(name)[index]
+
+
+class RandomWeights(Weights):
+    """A tensor depends only on its name, so every layout runs the same model."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self._generator = torch.Generator(device)
+        self._dtype = dtype
+
+    def __contains__(self, name: str) -> bool:
+        return False
+
+    def read(self, name: str, *dimensions: Slice | int, mean: float = 0.0, std: float = 0.02) -> Tensor:
+        shape, index = _shape_and_index(dimensions)
+        self._generator.manual_seed(zlib.crc32(name.encode()))
+        whole = torch.empty(shape, dtype=self._dtype, device=self._generator.device)
+        return whole.normal_(mean, std, generator=self._generator)[index]

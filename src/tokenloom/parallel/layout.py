@@ -1,0 +1,72 @@
+"""How the ranks are grouped, and the one rule for cutting things that do not divide."""
+
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+from tokenloom.core.errors import ConfigError
+from tokenloom.core.options import EngineOptions
+from tokenloom.parallel.placement import Group
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Every group is a run of consecutive ranks, so its size says all about it."""
+
+    tensor_parallel: int = 1
+    data_parallel: int = 1
+    dense_parallel: int | None = None  # by default, as attention
+
+    def __post_init__(self) -> None:
+        if self.world_size % self.size(Group.DENSE):
+            raise ConfigError(
+                f"--dense-tp-size {self.dense_parallel} must divide the number of ranks, {self.world_size} "
+                "(--tensor-parallel-size times --data-parallel-size)."
+            )
+
+    @classmethod
+    def of(cls, options: EngineOptions) -> "Layout":
+        return cls(options.tensor_parallel_size, options.data_parallel_size, options.dense_tp_size)
+
+    @property
+    def world_size(self) -> int:
+        return self.tensor_parallel * self.data_parallel
+
+    def size(self, group: Group) -> int:
+        if group is Group.MOE:
+            return self.world_size
+        return self.dense_parallel if group is Group.DENSE and self.dense_parallel else self.tensor_parallel
+
+    def partition(self, size: int) -> list[range]:
+        return [range(first, first + size) for first in range(0, self.world_size, size)]
+
+    def flags(self) -> str:
+        """The command-line flags that ask for this layout."""
+        flags = [f"--tensor-parallel-size {self.tensor_parallel}"] * (self.tensor_parallel > 1)
+        flags += [f"--data-parallel-size {self.data_parallel}"] * (self.data_parallel > 1)
+        flags += [f"--dense-tp-size {self.dense_parallel}"] * (self.size(Group.DENSE) != self.tensor_parallel)
+        return " ".join(flags)
+
+
+def cut(total: int, parts: int, block: int = 1) -> list[range]:
+    """Consecutive ranges of whole blocks, as even as can be, the longer first. The last ones may be empty."""
+    each, extra = divmod(-(-total // block), parts)
+    ends = accumulate((block * (each + (part < extra)) for part in range(parts)), initial=0)
+    return [range(min(start, total), min(end, total)) for start, end in pairwise(ends)]
+
+
+def cut_heads(heads: int, kv_heads: int, ranks: int) -> list[tuple[range, range]]:
+    """Each rank's query heads and KV heads. Up to the KV-head count, ranks take whole KV groups; beyond it, each
+    rank serves one KV head, and shares that head's queries with the others that do."""
+    if ranks > heads:
+        raise ConfigError(
+            f"--tensor-parallel-size {ranks} is above the model's {heads} query heads. "
+            "Use --data-parallel-size for further ranks."
+        )
+    group = heads // kv_heads
+    if ranks <= kv_heads:
+        return [(range(kv.start * group, kv.stop * group), kv) for kv in cut(kv_heads, ranks)]
+    return [
+        (range(kv * group + queries.start, kv * group + queries.stop), range(kv, kv + 1))
+        for kv, sharers in enumerate(cut(ranks, kv_heads))
+        for queries in cut(group, len(sharers))
+    ]

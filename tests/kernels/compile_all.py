@@ -1,0 +1,61 @@
+"""Compiles every Triton kernel for a card that is not there: python compile_all.py CAPABILITY [OP ...]
+
+Each kernel is called as the engine calls it, on a stand-in driver, so the compiler sees the real specialisations.
+"""
+
+import sys
+from dataclasses import replace
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from tokenloom.kernels.catalog import OPS
+from tokenloom.kernels.gpu import launch
+from tokenloom.kernels.op import Platform, Random
+from tokenloom.kernels.registry import Registry
+
+CARDS = {
+    80: launch.Card(108, 163 * 1024, False),
+    86: launch.Card(82, 99 * 1024, False),
+    90: launch.Card(132, 227 * 1024, True),
+}
+
+
+def compile_instead_of_launching(capability, compiled):
+    target = GPUTarget("cuda", capability, 32)
+    driver = SimpleNamespace(
+        get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda device: 0
+    )
+    triton.runtime.driver.set_active(driver)
+    launch.card_of = lambda device: CARDS[capability]
+    run = JITFunction.run
+
+    def compile_only(self, *args, grid, warmup, **kwargs):
+        kernel = run(self, *args, grid=grid, warmup=True, **kwargs)
+        assert kernel.asm["cubin"]
+        assert kernel.metadata.shared <= CARDS[capability].shared_memory, (kernel.name, kernel.metadata.shared)
+        compiled.append(kernel)
+
+    JITFunction.run = compile_only
+
+
+def main(capability, names):
+    compiled = []
+    compile_instead_of_launching(capability, compiled)
+    registry = Registry(Platform("cuda", divmod(capability, 10), has_triton=True))
+    for op in (OPS[name] for name in names or OPS):
+        for kernel in (kernel for kernel in registry.kernels(op) if kernel.needs_triton):
+            cases = [replace(case, dtype=torch.bfloat16) for case in op.checks]
+            cases = [case for case in cases if registry.refusal(kernel, case) is None]
+            compiled.clear()
+            for case in cases[-2:]:
+                kernel.function(**op.inputs(case, Random(torch.device("cpu"))))
+            assert compiled or not cases, f"{op.name} {kernel.name} launched nothing"
+            print(op.name, kernel.name, "compiled" if cases else "refused", flush=True)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), sys.argv[2:])

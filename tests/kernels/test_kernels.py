@@ -1,0 +1,63 @@
+"""On a GPU these run the real kernels; elsewhere, Triton's interpreter."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tokenloom.bench.kernel_check import check_kernel, check_op
+from tokenloom.kernels.catalog import OPS
+from tokenloom.kernels.op import Kernel
+from tokenloom.kernels.ops.activation import SILU_AND_MUL, silu_and_mul
+from tokenloom.kernels.registry import Registry, detect_platform
+
+pytest.importorskip("triton")
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def triton_kernels(op):
+    return {kernel.name for kernel in op.kernels if kernel.needs_triton}
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's numpy, on infinities
+@pytest.mark.parametrize("name", OPS)
+def test_every_kernel_matches_its_reference(name):
+    verdicts = list(check_op(OPS[name], Registry(detect_platform(DEVICE)), DEVICE))
+    assert {verdict.kernel for verdict in verdicts} >= triton_kernels(OPS[name])
+    assert [verdict for verdict in verdicts if not verdict.passed] == []
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", OPS)
+def test_the_chosen_kernels_match_at_real_sizes(name):
+    op, registry = OPS[name], Registry(detect_platform(DEVICE))
+    verdicts = [check_kernel(op, registry.choose(op, case).kernel, case, DEVICE) for case in op.benchmarks]
+    assert verdicts
+    assert [verdict for verdict in verdicts if not verdict.passed] == []
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_every_kernel_compiles(capability):
+    environ = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    script = [sys.executable, str(Path(__file__).with_name("compile_all.py")), str(capability)]
+    done = subprocess.run(script, env=environ | {"CUDA_VISIBLE_DEVICES": ""}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    outcomes = {(op, kernel): outcome for op, kernel, outcome in map(str.split, done.stdout.splitlines())}
+    assert outcomes.keys() == {(op.name, kernel) for op in OPS.values() for kernel in triton_kernels(op)}
+    # Only Hopper must take them all; an older card may be refused by name, as for fp8.
+    assert set(outcomes.values()) <= ({"compiled"} if capability == 90 else {"compiled", "refused"})
+
+
+def leaves_an_element_unwritten(x):
+    out = x.new_empty(x.shape[0], x.shape[1] // 2)
+    out[:, 1:] = silu_and_mul(x)[:, 1:]
+    return out
+
+
+@pytest.mark.parametrize("wrong", [leaves_an_element_unwritten, lambda x: silu_and_mul(x) * 1.05, lambda x: x])
+def test_the_check_fails_a_wrong_kernel(wrong):
+    assert not check_kernel(SILU_AND_MUL, Kernel("wrong", wrong), SILU_AND_MUL.checks[0], DEVICE).passed
