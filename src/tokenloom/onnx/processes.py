@@ -1,0 +1,60 @@
+"""Runs a sharded model with one process a rank."""
+
+import os
+import time
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from tokenloom.core.errors import ConfigError
+from tokenloom.onnx.errors import ShardingError
+from tokenloom.onnx.feeds import conform
+from tokenloom.onnx.files import Arrays, load_arrays, save_arrays
+from tokenloom.onnx.graphs import name_of
+from tokenloom.onnx.ranks import ShardedModel
+from tokenloom.parallel.launch import RankProcesses, describe_exit, torchrun_seat
+
+INPUTS_FILE, OUTPUTS_FILE, ERROR_SUFFIX = "inputs.npz", "outputs.npz", ".error"
+
+
+def run_ranks(sharded: ShardedModel, inputs: Arrays, output: Path | None) -> Arrays:
+    """Starts the ranks, or under torchrun is one of them. Only rank 0 writes `output`."""
+    feeds = conform(sharded.graph, inputs)
+    if others := [value.name for value in sharded.graph.outputs if isinstance(value.type, ir.SequenceType)]:
+        raise ConfigError(f"The outputs {others} are sequences, and only tensors can be returned.")
+    seat = torchrun_seat(os.environ)
+    if seat is None:
+        outputs = _run_in_children(sharded, feeds)
+    elif seat.world_size != sharded.nb_rank:
+        raise ConfigError(f"The model is sharded for {sharded.nb_rank} ranks, and torchrun started {seat.world_size}.")
+    else:
+        from tokenloom.onnx.rank_process import run_rank  # only a rank needs torch
+
+        outputs = run_rank(sharded, feeds, seat)
+    for value in sharded.graph.outputs:
+        if value.dtype == ir.DataType.FLOAT16:  # bfloat16 stays float32: .npz has no such type
+            outputs[name_of(value)] = outputs[name_of(value)].astype(np.float16)
+    if output is not None and (seat is None or seat.rank == 0):
+        save_arrays(outputs, output)
+    return outputs
+
+
+def _run_in_children(sharded: ShardedModel, feeds: Arrays) -> Arrays:
+    processes = RankProcesses()
+    try:
+        folder = processes.folder
+        save_arrays(feeds, folder / INPUTS_FILE)
+        arguments = [str(sharded.files[0].path.absolute()), str(folder)]
+        processes.start("tokenloom.onnx.rank_process", arguments, processes.local_seats(sharded.nb_rank))
+        while len(codes := processes.exit_codes()) < sharded.nb_rank and not any(codes.values()):
+            time.sleep(0.05)
+        for report in sorted(folder.glob(f"*{ERROR_SUFFIX}")):
+            raise ShardingError(f"Rank {report.stem} failed: {report.read_text(encoding='utf-8')}")
+        # A rank that was killed is the cause; the others then lose their connection to it.
+        for rank, code in sorted(codes.items(), key=lambda item: item[1]):
+            if code:
+                raise ShardingError(f"{describe_exit(rank, code)}.")
+        return load_arrays(folder / OUTPUTS_FILE)
+    finally:
+        processes.stop()

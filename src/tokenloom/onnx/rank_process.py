@@ -1,0 +1,74 @@
+"""One rank: ONNX Runtime between the collectives, and the engine's communicator for them."""
+
+import os
+import sys
+from pathlib import Path
+from typing import cast
+
+import msgspec
+import numpy as np
+import onnx_ir as ir
+import torch
+
+from tokenloom.core.errors import TokenloomError
+from tokenloom.onnx import trt_ops
+from tokenloom.onnx.files import Arrays, load_arrays, save_arrays
+from tokenloom.onnx.graphs import name_of, operands
+from tokenloom.onnx.processes import ERROR_SUFFIX, INPUTS_FILE, OUTPUTS_FILE
+from tokenloom.onnx.program import read
+from tokenloom.onnx.ranks import ShardedModel, check_same_shapes
+from tokenloom.parallel.collectives import Communicator, Reduction
+from tokenloom.parallel.launch import Seat, take_seat
+from tokenloom.parallel.world import World, share_cores
+
+
+def run_rank(sharded: ShardedModel, feeds: Arrays, seat: Seat) -> Arrays:
+    world = World(seat)
+    program = sharded.program_of(seat.rank)
+    tensors = sharded.feeds_of(seat.rank, feeds)
+    for step in program.steps:
+        program.advance(step, [tensors], [None])
+        if node := step.exchange:
+            sent = [read(value, tensors) for value in operands(node)]
+            tensors[name_of(node.outputs[0])] = _exchange(node, sent, world.control)
+    world.leave()
+    return dict(zip(map(name_of, program.model.graph.outputs), program.results(tensors), strict=True))
+
+
+def _exchange(node: ir.Node, sent: list[np.ndarray], ranks: Communicator) -> np.ndarray:
+    for array in sent:
+        # Gloo aborts or hangs on unequal shapes.
+        check_same_shapes(node, list(map(msgspec.json.decode, ranks.exchange(msgspec.json.encode(array.shape)))))
+        trt_ops.check_operand(node, array, ranks.size)
+    tensors = [torch.from_numpy(array.copy()) for array in sent]
+    if trt_ops.is_fused_attention(node):
+        k, v = (ranks.all_gather(tensor.transpose(0, 2)).transpose(0, 2).numpy() for tensor in tensors[1:])
+        return trt_ops.fused_attention(node, ranks.rank, sent[0], k, v)
+    operation, reduce_op = trt_ops.operation_of(node), trt_ops.reduce_op_of(node)
+    if operation == "all_gather":
+        return ranks.all_gather(tensors[0]).numpy()
+    reduction = cast(Reduction, "sum" if reduce_op == "avg" else reduce_op)
+    if operation == "all_reduce":
+        reduced = ranks.all_reduce(tensors[0], reduction).numpy()
+    else:
+        reduced = ranks.reduce_scatter(tensors[0], reduction=reduction).numpy()
+    return np.asarray(reduced / ranks.size, reduced.dtype) if reduce_op == "avg" else reduced
+
+
+def main(sharded: str, folder: Path) -> None:
+    seat = take_seat()
+    share_cores(seat)
+    os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())
+    try:
+        outputs = run_rank(ShardedModel(sharded), load_arrays(folder / INPUTS_FILE), seat)
+    except TokenloomError as error:
+        draft = folder / f"{seat.rank}.draft"  # the parent must never read half a report
+        draft.write_text(str(error), encoding="utf-8")
+        draft.replace(draft.with_suffix(ERROR_SUFFIX))
+        os._exit(1)
+    if seat.rank == 0:
+        save_arrays(outputs, folder / OUTPUTS_FILE)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]))

@@ -1,0 +1,86 @@
+"""What sharding did, for a program to read and for a person."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx_ir as ir
+
+from tokenloom.onnx.costs import flops
+from tokenloom.onnx.graphs import label_of, op_of
+from tokenloom.onnx.local_ops import MASK_CHANNELS
+from tokenloom.onnx.placement import Facts
+from tokenloom.onnx.plan import Plan
+from tokenloom.onnx.trt_ops import is_fused_attention, joins_ranks, operation_of
+from tokenloom.onnx.verification import Verification
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShardReport:
+    """`weight_shares` and `flop_shares` hold each rank's part of the original's weight bytes and MatMul FLOPs."""
+
+    files: tuple[Path, ...]
+    parallelism: str
+    nb_rank: int
+    attention_found: int
+    attention_sharded: int
+    mlps_sharded: int
+    collectives: dict[str, int]
+    weight_shares: tuple[float, ...]
+    flop_shares: tuple[float, ...]
+    notes: tuple[str, ...]
+    verification: Verification | None
+
+    def __str__(self) -> str:
+        lines = [
+            f"{self.parallelism} on {self.nb_rank} ranks",
+            f"Attention layers: {self.attention_found} found, {self.attention_sharded} sharded",
+            *([f"MLPs: {self.mlps_sharded} sharded"] if self.parallelism == "TP" else []),
+            f"Collectives: {', '.join(f'{count} {kind}' for kind, count in self.collectives.items())}",
+            *(
+                f"Rank {rank}: {weights:.1%} of the weights, {work:.1%} of the MatMul FLOPs"
+                for rank, (weights, work) in enumerate(zip(self.weight_shares, self.flop_shares, strict=True))
+            ),
+            *(f"Note: {note}" for note in self.notes),
+            str(self.verification or "Not verified."),
+            *(f"Wrote {file}" for file in self.files),
+        ]
+        return "\n".join(lines)
+
+
+def count_collectives(model: ir.Model) -> dict[str, int]:
+    return dict(Counter(operation_of(node) for node in model.graph if joins_ranks(node)))
+
+
+def flop_shares(facts: Facts, plan: Plan, model: ir.Model, nb_rank: int) -> tuple[float, ...]:
+    costs: dict[ir.Node, float] = {node: flops(facts, node) for node in facts.graph}
+    total = sum(costs.values()) or 1
+    unwidened = {node.outputs[0].name for node in model.graph if is_fused_attention(node)}
+    for last, fusion in plan.fusions.items():
+        if last.outputs[0].name not in unwidened:
+            for node in fusion.layer.nodes:
+                costs[node] *= 1 + MASK_CHANNELS / facts.shape(fusion.layer.q)[3, 0]
+
+    def share(node: ir.Node, rank: int) -> float:
+        return plan.splits[node].cut.share(rank, nb_rank) if node in plan.splits else 1.0
+
+    return tuple(
+        float(sum(cost * share(node, rank) for node, cost in costs.items()) / total) for rank in range(nb_rank)
+    )
+
+
+def notes(plan: Plan) -> tuple[str, ...]:
+    """Where sharding stopped and why: one line for each kind of stop, since a model repeats its layers."""
+    kinds: dict[tuple[str, str, str], list[ir.Node]] = defaultdict(list)
+    for outcome, reasons in (
+        ("the attention at {} runs whole", {layer.nodes[0]: why for layer, why in plan.left_whole.items()}),
+        ("the attention at {} is not fused", {layer.nodes[0]: why for layer, why in plan.left_unfused.items()}),
+        ("sharding stops at {}, which gets gathered inputs", plan.stops),
+    ):
+        for node, reason in reasons.items():
+            kinds[outcome, op_of(node), reason].append(node)
+    lines = []
+    for (outcome, _, reason), (first, *others) in kinds.items():
+        where = label_of(first) + (f" (and {len(others)} more)" if others else "")
+        lines.append(f"{outcome.format(where)}: {reason}.")
+    return tuple(lines)

@@ -1,0 +1,154 @@
+"""Runs the original model at a few sizes. The shapes seen guide the plan, and the outputs judge the result."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from tokenloom.core.errors import ModelError
+from tokenloom.onnx import feeds as inputs
+from tokenloom.onnx.errors import ShardingError
+from tokenloom.onnx.feeds import BATCH, Sizes
+from tokenloom.onnx.files import Arrays
+from tokenloom.onnx.graphs import name_of
+from tokenloom.onnx.program import Program
+
+_MOST_REMEMBERED_INTEGERS = 64
+_IMAGE_AXIS = re.compile("height|width|^[hw]$")
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One run of the original."""
+
+    feeds: Arrays
+    outputs: list[Any]
+    shapes: dict[str, tuple[int, ...]]
+    dtypes: dict[str, np.dtype]
+    integers: dict[str, list[int]]  # the small integer tensors: shapes, axes and bounds
+
+    def describe(self) -> str:
+        return ", ".join(f"{name} {list(array.shape)}" for name, array in self.feeds.items())
+
+
+def trace(program: Program, feeds: Arrays) -> Sample:
+    sample = Sample(feeds, [], {}, {}, {})
+
+    def remember(name: str, tensor: Any) -> None:
+        if isinstance(tensor, np.ndarray):
+            sample.shapes[name], sample.dtypes[name] = tensor.shape, tensor.dtype
+            if tensor.dtype.kind == "i" and tensor.size <= _MOST_REMEMBERED_INTEGERS:
+                sample.integers[name] = tensor.ravel().tolist()
+
+    for name, array in feeds.items():
+        remember(name, array)
+    for name, value in program.model.graph.initializers.items():
+        tensor = value.const_value
+        assert tensor is not None
+        sample.shapes[name], sample.dtypes[name] = tuple(tensor.shape.numpy()), tensor.dtype.numpy()
+        if tensor.size <= _MOST_REMEMBERED_INTEGERS:
+            remember(name, tensor.numpy())
+    sample.outputs.extend(program.run(feeds, remember))
+    for value, output in zip(program.model.graph.outputs, sample.outputs, strict=True):
+        if isinstance(output, np.ndarray) and output.dtype.kind == "f" and output.size and np.isnan(output).all():
+            raise ShardingError(f"its output '{name_of(value)}' is all NaN")
+    return sample
+
+
+def take_samples(model: ir.Model, nb_rank: int, given: Arrays | None) -> list[Sample]:
+    """Up to three runs: a first, one with another batch and length, and one at a length that does not divide."""
+    graph, program = model.graph, Program(model)
+    failures: list[ShardingError] = []
+
+    def first_that_runs(candidates: Iterable[Arrays]) -> Sample | None:
+        for feeds in candidates:
+            try:
+                return trace(program, feeds)
+            except ShardingError as error:
+                failures.append(error)
+        return None
+
+    if given is None:
+        first = first_that_runs(inputs.invent(graph, sizes) for sizes in _distinct(_guesses(graph, nb_rank)))
+    else:
+        first = first_that_runs([inputs.conform(graph, given)])
+    if first is None:
+        which = "the given inputs" if given else "invented inputs (give real ones with --inputs FILE.npz)"
+        raise ModelError(f"ONNX Runtime cannot run the original model on {which}: {failures[0]}")
+
+    samples = [first]
+    base = inputs.sizes_of(graph, first.feeds)
+    for candidates in (_even_sizes(base, nb_rank), _uneven_sizes(base, nb_rank)):
+        fresh = _distinct(candidates, [inputs.sizes_of(graph, sample.feeds) for sample in samples])
+        sample = first_that_runs(
+            inputs.invent(graph, sizes) if given is None else inputs.resize(graph, first.feeds, sizes)
+            for sizes in fresh
+        )
+        samples += [sample] if sample else []
+    return samples
+
+
+def _guesses(graph: ir.Graph, nb_rank: int) -> Iterator[Sizes]:
+    """Small sizes first. An axis may be declared dynamic and still have to match a table or a mask in the graph."""
+    axes = inputs.dynamic_axes(graph)
+    short = nb_rank * max(2, -(-8 // nb_rank))
+    tensors = [value.const_value for value in graph.initializers.values() if value.const_value is not None]
+    in_graph = sorted({dim for tensor in tensors for dim in tensor.shape.numpy() if 1 < dim <= 1024})
+    for batch in (2, 1):
+        # Axes of different names get different sizes if they can, so that none is mistaken for another.
+        for length, step in [(short, nb_rank), *((length, 0) for length in (short, *in_graph[:12], 224, 512, 1))]:
+            sizes = {axis: length + step * index for index, axis in enumerate(a for a in axes if a != BATCH)}
+            for axis in sizes:
+                if "channel" in axis.lower():
+                    sizes[axis] = 3
+                elif _IMAGE_AXIS.search(axis.lower()) and step:
+                    sizes[axis] = 64
+            yield _consistent(sizes | ({BATCH: batch} if BATCH in axes else {}))
+
+
+def _even_sizes(base: Sizes, nb_rank: int) -> Iterator[Sizes]:
+    longest = max((size for axis, size in base.items() if axis != BATCH), default=0)
+    batch = 3 if base.get(BATCH) == 2 else 2
+    for changed in ({BATCH: batch} if BATCH in base else {}, {}):
+        for step in (nb_rank, -nb_rank, 32, longest):  # a model with windows or strides needs a larger step
+            yield from _moved(base | changed, step)
+        yield base | changed
+
+
+def _uneven_sizes(base: Sizes, nb_rank: int) -> Iterator[Sizes]:
+    lengths = [size for axis, size in base.items() if axis != BATCH]
+    if lengths:
+        for step in (1, -1):
+            yield from _moved(base, step if lengths[0] % nb_rank == 0 else step * (nb_rank - lengths[0] % nb_rank))
+
+
+def _moved(base: Sizes, step: int) -> Iterator[Sizes]:
+    """All lengths moved together, then each alone."""
+    lengths = [axis for axis in base if axis != BATCH and "channel" not in axis.lower()]
+    for moved in [lengths, *([axis] for axis in lengths)] if lengths else []:
+        if all(base[axis] + step > 0 for axis in moved):
+            yield _consistent(base | {axis: base[axis] + step for axis in moved})
+
+
+def _consistent(sizes: Sizes) -> Sizes:
+    """A decoder's mask covers its cache and its new tokens, and exporters name that axis as a sum or a total."""
+    totals = [axis for axis in sizes if "+" in axis or "total" in axis.lower()]
+    parts = [axis for axis in sizes if axis != BATCH and axis not in totals]
+    for total in totals:
+        terms = [term.strip() for term in total.split("+")]
+        if all(term in parts for term in terms):
+            sizes[total] = sum(sizes[term] for term in terms)
+        elif len(parts) == 2:
+            sizes[total] = sum(sizes[part] for part in parts)
+    return sizes
+
+
+def _distinct(candidates: Iterable[Sizes], known: Iterable[Sizes] = ()) -> Iterator[Sizes]:
+    seen = list(known)
+    for sizes in candidates:
+        if sizes not in seen:
+            seen.append(sizes)
+            yield sizes
