@@ -95,3 +95,4 @@ class Op(Generic[CaseT]):
     benchmarks: Sequence[CaseT]  # as real models run it
     mutates: Sequence[str] = ()  # arguments that are results too
     reference_is_capturable: bool = True
+    peer: Callable[[CaseT, Random], Callable[[], Any]] | None = None  # PyTorch's best, if that is not the reference

@@ -1,11 +1,13 @@
 """Attention over a paged cache of shape [locations, 2, kv heads, head size]: each token's keys, then its values."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tokenloom.core.batch import DecodeRows, PrefillRows, Read, Rows, Span, query_tiles
 from tokenloom.kernels.op import Case, Cost, Inputs, Kernel, Op, Platform, Random
@@ -181,6 +183,21 @@ def _attention_cost(case: AttentionCase) -> Cost:
     )
 
 
+def _peer(case: AttentionCase, random: Random) -> Callable[[], Tensor]:
+    """PyTorch's attention on keys that lie in one piece, by cuDNN where it applies. No rotary, no cache write."""
+    step = case.tokens // case.requests
+    context = min(case.past, case.window or case.past) + step
+    q = random.normal(case.requests, case.heads, step, case.head_size, dtype=case.dtype)
+    keys, values = random.normal(2, case.requests, case.kv_heads, context, case.head_size, dtype=case.dtype)
+    order = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
+
+    def attend() -> Tensor:
+        with sdpa_kernel(order, set_priority=True):
+            return F.scaled_dot_product_attention(q, keys, values, is_causal=not case.past, enable_gqa=True)
+
+    return attend
+
+
 def _refuses(platform: Platform, case: AttentionCase) -> str | None:
     if case.cache_dtype == FP8 and platform.device_type == "cuda" and platform.capability < (8, 9):
         return "an fp8 cache needs compute capability 8.9"
@@ -218,6 +235,7 @@ PREFILL_ATTENTION = Op(
     reference=prefill_attention,
     inputs=_prefill_inputs,
     cost=_attention_cost,
+    peer=_peer,
     kernels=[Kernel("triton", "tokenloom.kernels.gpu.prefill_attention:prefill_attention", refuses=_refuses)],
     checks=_awkward((7, 150, 12, 1)),
     benchmarks=[_like_8b(8192, 16, 0), _like_8b(8192, 1, 0), _like_8b(1024, 1, 32768)],
@@ -227,6 +245,7 @@ DECODE_ATTENTION = Op(
     reference=decode_attention,
     inputs=_decode_inputs,
     cost=_attention_cost,
+    peer=_peer,
     kernels=[Kernel("triton", "tokenloom.kernels.gpu.decode_attention:decode_attention", refuses=_refuses)],
     checks=_awkward((1, 3, 6, 1)),
     benchmarks=[_like_8b(1, 1, 512), _like_8b(1, 1, 32768), _like_8b(16, 16, 8192), _like_8b(128, 128, 2048)],
