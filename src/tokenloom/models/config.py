@@ -38,14 +38,18 @@ class ModelDescription:
         return max(self.config.max_position_embeddings, reach)
 
     def dtype(self, asked: str, device_type: str) -> torch.dtype:
-        """By default float32 on a CPU, where few have fast 16-bit arithmetic, and 16 bits on a GPU."""
-        if asked == "auto":
-            if device_type == "cpu":
-                return torch.float32
-            return torch.float16 if self.config.dtype == torch.float16 else torch.bfloat16
-        if asked not in _DTYPES:
-            raise ConfigError(f"dtype must be auto, bfloat16, float16 or float32, not {asked!r}.")
-        return _DTYPES[asked]
+        return choose_dtype(asked, device_type, saved=self.config.dtype)
+
+
+def choose_dtype(asked: str, device_type: str, saved: torch.dtype | None = None) -> torch.dtype:
+    """By default float32 on a CPU, where few have fast 16-bit arithmetic, and 16 bits on a GPU."""
+    if asked == "auto":
+        if device_type == "cpu":
+            return torch.float32
+        return torch.float16 if saved == torch.float16 else torch.bfloat16
+    if asked not in _DTYPES:
+        raise ConfigError(f"dtype must be auto, bfloat16, float16 or float32, not {asked!r}.")
+    return _DTYPES[asked]
 
 
 def describe_model(options: EngineOptions, *, config_only: bool = False) -> ModelDescription:
