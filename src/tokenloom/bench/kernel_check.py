@@ -1,7 +1,10 @@
 """Checks a kernel against its op's reference."""
 
+import os
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from math import inf
 from typing import Any
 
 import torch
@@ -14,7 +17,7 @@ from tokenloom.kernels.registry import REFERENCE, Registry
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
-# An element may be off by this share of (its size + the tensor's RMS): four roundings for the 16-bit dtypes,
+# An element may be off by this share of (its size + its row's RMS): four roundings for the 16-bit dtypes,
 # sums taken in another order for float32, and the neighbouring value for fp8.
 _TOLERANCES = {torch.float32: 2e-5, torch.float16: 2**-9, torch.bfloat16: 2**-6, torch.float8_e4m3fn: 2**-3}
 
@@ -50,6 +53,13 @@ class _PoisonEmpty(TorchFunctionMode):
         return result
 
 
+def interpret_without_gpu(device: str) -> None:
+    """Triton reads this when a kernel's module is imported, so it must come before that."""
+    if device == "cpu" or not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"
+        warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton")  # its numpy, on infinities
+
+
 def check_op(op: Op[Any], registry: Registry, device: torch.device) -> Iterator[Verdict]:
     """Every kernel that can run here, on every awkward case that it takes, in every dtype."""
     for kernel in registry.kernels(op):
@@ -59,13 +69,28 @@ def check_op(op: Op[Any], registry: Registry, device: torch.device) -> Iterator[
 
 
 def check_kernel(op: Op[Any], kernel: Kernel[Any], case: Case, device: torch.device) -> Verdict:
-    """The reference gets the same values in float32."""
+    """The truth is the reference on the same values in float32. Where the op itself must round a value on the way,
+    as attention does its queries, a kernel may be twice as far off as the reference is in the case's own dtype."""
     inputs = op.inputs(case, Random(device))
     wide = tree_map_only(Tensor, lambda x: x.to(torch.float32 if x.dtype in DTYPES else x.dtype, copy=True), inputs)
     expected = _results(op, op.reference, wide)
+    rounded = _results(op, op.reference, tree_map_only(Tensor, Tensor.clone, inputs))
     with _PoisonEmpty():
         got = _results(op, kernel.function, inputs)
-    misses = [miss for name in expected for miss in _worst_elements(name, got[name], expected[name], case.dtype)]
+    misses = []
+    for name, truth in expected.items():
+        if got[name].shape != truth.shape:
+            misses.append(Miss(f"{name}, of shape {list(got[name].shape)} for {list(truth.shape)},", (), 0, 0, inf))
+            continue
+        excess = _errors(got[name], truth)
+        if truth.is_floating_point():
+            tolerance = max(_TOLERANCES[case.dtype], _TOLERANCES.get(got[name].dtype, 0))
+            excess /= min(max(tolerance, 2 * _errors(rounded[name], truth).max().item()), 4 * tolerance)
+        else:
+            excess[excess > 0] = inf
+        for at in excess.flatten().topk(min(3, excess.numel())).indices:
+            index = tuple(map(int, torch.unravel_index(at, truth.shape)))
+            misses.append(Miss(name, index, got[name][index].item(), truth[index].item(), excess[index].item()))
     return Verdict(op.name, kernel.name, case, sorted(misses, key=lambda miss: -miss.excess)[:3])
 
 
@@ -74,22 +99,9 @@ def _results(op: Op[Any], function: Function, inputs: Inputs) -> dict[str, Tenso
     return {name: x for name, x in (returned | {name: inputs[name] for name in op.mutates}).items() if x is not None}
 
 
-def _worst_elements(name: str, got: Tensor, expected: Tensor, dtype: torch.dtype) -> list[Miss]:
-    if got.shape != expected.shape:
-        return [Miss(f"{name} has shape {tuple(got.shape)}, not {tuple(expected.shape)}", (), 0, 0, torch.inf)]
-    tolerance = max(_TOLERANCES[dtype], _TOLERANCES.get(got.dtype, 0)) if expected.is_floating_point() else 0.0
-    got, expected = got.float().flatten(), (shaped := expected.float()).flatten()
-    finite = expected.nan_to_num(0.0, 0.0, 0.0)
-    rms = (finite.square().sum() / expected.isfinite().sum().clamp(min=1)).sqrt()
-    excess = ((got - expected).abs() / (tolerance * (finite.abs() + rms))).nan_to_num(torch.inf, torch.inf)
-    excess[(got == expected) | (got.isnan() & expected.isnan())] = 0
-    return [
-        Miss(
-            name,
-            tuple(map(int, torch.unravel_index(at, shaped.shape))),
-            got[at].item(),
-            expected[at].item(),
-            excess[at].item(),
-        )
-        for at in excess.topk(min(3, len(excess))).indices
-    ]
+def _errors(got: Tensor, truth: Tensor) -> Tensor:
+    """Relative to each element's size and its row's. NaN and infinities must agree exactly."""
+    got, truth = got.float(), truth.float()
+    finite = truth.nan_to_num(0.0, 0.0, 0.0)
+    errors = ((got - truth).abs() / (finite.abs() + finite.square().mean(-1, keepdim=True).sqrt())).nan_to_num(inf, inf)
+    return errors.masked_fill_((got == truth) | (got.isnan() & truth.isnan()), 0)

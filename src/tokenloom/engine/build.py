@@ -73,6 +73,7 @@ def _build(
     cache = CacheLayout(outline.caches, options.block_size)
     limits = _limits(options, cache, outline, world, device)
 
+    uncapturable = kernels.uncapturable(limits.max_num_seqs)  # of the model's ops: sampling launches apart
     transfers = Transfers(device)
     executor = Executor(plan, model, world, config.hidden_size, site.dtype)
     runner = Runner(executor, cache.paging, limits.max_num_seqs, site.max_positions, transfers)
@@ -82,8 +83,8 @@ def _build(
     kernels.check_overrides_apply()
 
     uses_graphs = device.type == "cuda" and sharers == 1 and not options.enforce_eager
-    if uses_graphs and (ops := kernels.uncapturable(limits.max_num_seqs)):
-        logger.warning("No CUDA graphs: the kernels chosen for %s wait for the device.", ", ".join(ops))
+    if uses_graphs and uncapturable:
+        logger.warning("No CUDA graphs: the kernels chosen for %s wait for the device.", ", ".join(uncapturable))
         uses_graphs = False
     if device.type == "cuda":
         cache.allocate(layers, 0, device)

@@ -20,6 +20,9 @@ class LocalEngine:
         self._engine: Engine | None = build_engine(options, Seat())[0]
         self.info = self.engine.info
         self.stats: EngineStats = self.engine.scheduler.stats()
+        if self.engine.device.type == "cuda":
+            gc.collect()
+            gc.freeze()  # a full collection walks all of torch and transformers, and would stall dozens of steps
 
     @property
     def engine(self) -> Engine:
@@ -53,5 +56,6 @@ class LocalEngine:
             on_gpu = self._engine.device.type == "cuda"
             self._engine = None
             if on_gpu:
+                gc.unfreeze()
                 gc.collect()
                 torch.cuda.empty_cache()

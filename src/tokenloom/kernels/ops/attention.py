@@ -239,6 +239,7 @@ PREFILL_ATTENTION = Op(
     kernels=[Kernel("triton", "tokenloom.kernels.gpu.prefill_attention:prefill_attention", refuses=_refuses)],
     checks=_awkward((7, 150, 12, 1)),
     benchmarks=[_like_8b(8192, 16, 0), _like_8b(8192, 1, 0), _like_8b(1024, 1, 32768)],
+    reference_is_capturable=False,
 )
 DECODE_ATTENTION = Op(
     name="decode_attention",

@@ -36,7 +36,25 @@ def linear(
         x = rms_norm(x, norm_weight, eps)
     if residual is not None and bias is None and not gated:
         return residual.addmm_(x, weight.T, alpha=multiplier)
-    y = F.linear(x, weight, bias)
+    return _finish(F.linear(x, weight, bias), gated, multiplier, residual)
+
+
+def onednn_linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    norm_weight: None = None,
+    eps: float = 0.0,
+    gated: bool = False,
+    multiplier: float = 1.0,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """For float32, PyTorch calls MKL, which on AMD's processors takes one thread for a GEMV and narrow vectors."""
+    y = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+    return _finish(y, gated, multiplier, residual)
+
+
+def _finish(y: Tensor, gated: bool, multiplier: float, residual: Tensor | None) -> Tensor:
     if gated:
         y = silu_and_mul(y)
     if residual is not None:
@@ -64,6 +82,14 @@ def _cost(case: LinearCase) -> Cost:
     return Cost(2 * m * n * k, k * n * size, (m * k + m * n) * size)
 
 
+def _onednn_refuses(platform: Platform, case: LinearCase) -> str | None:
+    if platform.device_type != "cpu" or not torch.backends.mkl.is_available():
+        return "is for x86 processors"
+    if case.dtype != torch.float32 or not torch.backends.mkldnn.is_available():
+        return "is for float32, with oneDNN"
+    return "the matrix is empty" if not case.rows * case.columns else "has no norm" if case.norm else None
+
+
 def _gemv_refuses(platform: Platform, case: LinearCase) -> str | None:
     if not case.rows * case.columns:
         return "the matrix is empty"
@@ -88,6 +114,7 @@ LINEAR = Op(
     kernels=[
         Kernel("triton_gemv", "tokenloom.kernels.gpu.linear:gemv", priority=20, refuses=_gemv_refuses),
         Kernel("triton_skinny", "tokenloom.kernels.gpu.linear:skinny", refuses=_skinny_refuses),
+        Kernel("onednn", onednn_linear, refuses=_onednn_refuses, needs_triton=False),
     ],
     checks=[
         LinearCase(rows=7, columns=33),

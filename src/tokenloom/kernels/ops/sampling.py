@@ -154,4 +154,5 @@ SAMPLE = Op(
         for tokens in (1, 128)
         for filters in ((0.0, 0, 1.0, 0.0), (0.7, 0, 0.9, 0.0), (0.6, 20, 0.95, 0.0))
     ],
+    reference_is_capturable=False,
 )

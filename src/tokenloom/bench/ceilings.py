@@ -1,0 +1,51 @@
+"""What the device can do at best, measured anew in every run."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tokenloom.bench.timing import percentile, time_calls
+from tokenloom.engine.devices import free_bytes
+from tokenloom.kernels.op import Cost
+from tokenloom.kernels.ops.linear import LINEAR, LinearCase
+from tokenloom.kernels.registry import Registry, detect_platform
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    read_bytes_per_second: float
+    flops_per_second: float
+
+    def floor(self, cost: Cost, with_activations: bool = False) -> float:
+        """The seconds below which no kernel can do this work."""
+        moved = cost.stored_bytes + with_activations * cost.activation_bytes
+        return max(moved / self.read_bytes_per_second, cost.flops / self.flops_per_second)
+
+    def __str__(self) -> str:
+        return f"read {self.read_bytes_per_second / 1e9:,.0f} GB/s, GEMM {self.flops_per_second / 1e12:,.3g} TFLOP/s"
+
+
+def measure_ceilings(device: torch.device, dtype: torch.dtype) -> Ceilings:
+    """Medians on random data (zeros run faster): a read far larger than any cache, and a large square product."""
+
+    def seconds(call: Callable[[], Any]) -> float:
+        return percentile(time_calls([call], device), 0.5)
+
+    on_gpu = device.type == "cuda"
+    size = min(2**32 if on_gpu else 2**29, 1 << (free_bytes(device) // 2).bit_length() - 1)
+    if on_gpu:
+        from tokenloom.kernels.gpu.read_probe import read_all
+
+        block = torch.randn(size // 2, dtype=torch.bfloat16, device=device)
+        read = seconds(lambda: read_all(block))
+    else:
+        block = torch.rand(size // 4).view(-1, 1024)
+        read = min(seconds(block.sum), seconds(lambda: block @ block[0]))
+    side = 8192 if on_gpu else 1024
+    a, b = torch.randn(2, side, side, dtype=dtype, device=device)
+    best = Registry(detect_platform(device)).choose(
+        LINEAR, LinearCase(tokens=side, rows=side, columns=side, dtype=dtype)
+    )
+    return Ceilings(size / read, 2 * side**3 / seconds(lambda: best.kernel.function(a, b)))

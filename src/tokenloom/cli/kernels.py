@@ -1,0 +1,140 @@
+"""`tokenloom kernels`: which kernels this machine gets, whether they are right, and how fast they are."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from tokenloom.cli.engine_flags import EngineSettings, with_engine_flags
+from tokenloom.cli.tables import JsonFile, PlotFile, check_result_files, number, print_table
+from tokenloom.core.errors import ConfigError, TokenloomError
+from tokenloom.core.options import engine_options
+
+if TYPE_CHECKING:
+    from tokenloom.kernels.op import Case, Op
+
+app = typer.Typer(help="List, check and time the kernels.", no_args_is_help=True)
+
+OpName = Annotated[str | None, typer.Argument(metavar="[OP]", help="Default: every op.")]
+Model = Annotated[str | None, typer.Option(help="Take the shapes that this model runs.")]
+_FLAGS = ("device", "dtype", "kernels", "quantization", "kv_cache_dtype", "tensor_parallel_size")
+
+
+class _Bench:
+    """The device, its registry, and the cases to go through."""
+
+    def __init__(self, op: str | None, model: str | None, settings: EngineSettings) -> None:
+        from tokenloom.bench.kernel_bench import model_cases
+        from tokenloom.engine.devices import choose_device
+        from tokenloom.kernels.catalog import OPS
+        from tokenloom.kernels.registry import Registry, detect_platform
+        from tokenloom.models.config import choose_dtype, describe_model
+        from tokenloom.models.outline import Outline
+        from tokenloom.parallel.launch import Seat
+
+        if op is not None and op not in OPS:
+            raise ConfigError(f"There is no op {op!r}. The ops are {', '.join(OPS)}.")
+        options = engine_options(model or "", **settings)
+        self.device = choose_device(options.device, Seat())
+        self.registry = Registry(detect_platform(self.device), options.kernels)
+        self.dtype = choose_dtype(options.dtype, self.device.type)
+        ops = [OPS[op]] if op else list(OPS.values())
+        self.cases: dict[Op[Any], list[Case]] = {
+            op: [replace(c, dtype=self.dtype) for c in op.benchmarks] for op in ops
+        }
+        if model:
+            site = Outline(describe_model(options, config_only=True), options, self.device.type).site
+            self.dtype, self.cases = site.dtype, {op: model_cases(op, site.kernels) for op in ops}
+
+
+@app.command("list")
+@with_engine_flags(_FLAGS)
+def list_kernels(settings: EngineSettings, op: OpName = None, model: Model = None, json_file: JsonFile = None) -> None:
+    """Each op's kernels, which one this machine gets, and why."""
+    check_result_files(json_file)
+    from tokenloom.bench.report import write_report
+
+    bench = _Bench(op, model, settings)
+    choices = [
+        (op.name, str(case), bench.registry.choose(op, case)) for op, cases in bench.cases.items() for case in cases
+    ]
+    rows = [(op, case, c.kernel.name, "; ".join(map(": ".join, c.passed_over.items()))) for op, case, c in choices]
+    print_table(["op", "shape", "kernel", "passed over"], rows, left=4)
+    if json_file:
+        listed = [
+            {"op": op, "case": case, "kernel": c.kernel.name, "passed_over": c.passed_over} for op, case, c in choices
+        ]
+        write_report(json_file, "kernels list", bench.device, choices=listed)
+
+
+@app.command()
+@with_engine_flags(["device"])
+def check(settings: EngineSettings, op: OpName = None, json_file: JsonFile = None) -> None:
+    """Every kernel against its reference. Without a GPU, Triton's interpreter runs them."""
+    check_result_files(json_file)
+    from tokenloom.bench.kernel_check import check_op, interpret_without_gpu
+    from tokenloom.bench.report import write_report
+
+    interpret_without_gpu(settings.get("device", "auto"))
+    bench = _Bench(op, None, settings)
+    verdicts = [verdict for op in bench.cases for verdict in check_op(op, bench.registry, bench.device)]
+    if not verdicts:
+        raise TokenloomError("No kernel can run here, so nothing was checked. `tokenloom kernels list` says why.")
+    rows = []
+    for op_name, kernel in dict.fromkeys((verdict.op, verdict.kernel) for verdict in verdicts):
+        own = [verdict for verdict in verdicts if (verdict.op, verdict.kernel) == (op_name, kernel)]
+        worst = max(verdict.worst[0].excess for verdict in own)
+        rows.append((op_name, kernel, len(own), sum(not verdict.passed for verdict in own), f"{worst:.0%}"))
+    print_table(["op", "kernel", "cases", "failed", "worst error, of the allowed"], rows, left=2)
+    failed = [verdict for verdict in verdicts if not verdict.passed]
+    for verdict in failed:
+        print(f"\n{verdict.op} {verdict.kernel} is wrong for {verdict.case}")
+        for miss in verdict.worst:
+            print(f"  {miss.result} at {list(miss.index)}: {miss.got:.6g}, and the reference has {miss.expected:.6g}")
+    if json_file:
+        listed = [vars(verdict) | {"case": str(verdict.case), "passed": verdict.passed} for verdict in verdicts]
+        write_report(json_file, "kernels check", bench.device, verdicts=listed)
+    raise typer.Exit(1 if failed else 0)
+
+
+@app.command("bench")
+@with_engine_flags(_FLAGS)
+def bench_kernels(
+    settings: EngineSettings, op: OpName = None, model: Model = None, json_file: JsonFile = None, plot: PlotFile = None
+) -> None:
+    """Time each kernel, against the device's limit and PyTorch's best."""
+    check_result_files(json_file, plot=plot)
+    from tokenloom.bench.ceilings import measure_ceilings
+    from tokenloom.bench.kernel_bench import bench_op
+    from tokenloom.bench.report import hardware, write_report
+
+    bench = _Bench(op, model, settings)
+    ceilings = measure_ceilings(bench.device, bench.dtype)
+    title = hardware(bench.device)["device"]
+    print(f"{title}: {ceilings}" + (". Shapes too large for a CPU are left out." if bench.device.type == "cpu" else ""))
+    timings = [
+        t for op, cases in bench.cases.items() for t in bench_op(op, cases, bench.registry, bench.device, ceilings)
+    ]
+    rows = [
+        (
+            t.op,
+            t.kernel if t.is_right else f"{t.kernel} (WRONG)",
+            t.case,
+            *(number(seconds, scale=1e6) for seconds in (t.p50_seconds, t.p90_seconds, t.p99_seconds)),
+            number(t.flops / t.p50_seconds if t.p50_seconds and t.flops else None, ".3g", 1e-12),
+            number(t.bytes / t.p50_seconds if t.p50_seconds else None, ",.0f", 1e-9),
+            number(t.share_of_limit, ".0%"),
+            number(t.speed_over_torch, ".2f"),
+        )
+        for t in timings
+    ]
+    print_table(
+        ["op", "kernel", "shape", "p50 µs", "p90", "p99", "TFLOP/s", "GB/s", "of limit", "× torch"], rows, left=3
+    )
+    if json_file:
+        write_report(json_file, "kernels bench", bench.device, model=model, ceilings=ceilings, timings=timings)
+    if plot:
+        from tokenloom.bench.plots import plot_kernels
+
+        plot_kernels(plot, title, timings, ceilings)
+    raise typer.Exit(0 if all(t.is_right for t in timings) else 1)

@@ -1,0 +1,33 @@
+"""The `tokenloom` command. Heavy imports happen inside the command that needs them."""
+
+import sys
+
+import typer
+
+from tokenloom.cli import bench, chat, env, generate, kernels, onnx, plan, serve
+from tokenloom.core.errors import TokenloomError
+from tokenloom.core.logs import log_to_stderr
+
+app = typer.Typer(
+    help="Run open language models near the hardware's limit.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(serve.serve)
+app.command()(chat.chat)
+app.command()(generate.generate)
+app.command()(plan.plan)
+app.add_typer(bench.app, name="bench")
+app.add_typer(kernels.app, name="kernels")
+app.add_typer(onnx.app, name="onnx")
+app.command()(env.env)
+
+
+def main() -> None:
+    log_to_stderr()
+    try:
+        app(prog_name="tokenloom")
+    except TokenloomError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,143 @@
+"""`tokenloom plan`: a layout's steps and memory, or the best layout for some cards."""
+
+import re
+import shlex
+from dataclasses import replace
+from itertools import groupby
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from tokenloom.cli.engine_flags import EngineSettings, with_engine_flags
+from tokenloom.cli.tables import number, print_table
+from tokenloom.core.errors import ConfigError
+from tokenloom.core.options import engine_options
+
+if TYPE_CHECKING:
+    from tokenloom.bench.planner import Card, Estimate, LayoutStudy
+
+_LAYOUT_FLAGS = (
+    "tensor_parallel_size",
+    "data_parallel_size",
+    "dense_tp_size",
+    "enable_expert_parallel",
+    "expert_parallel_size",
+)
+_MODEL_FLAGS = ("revision", "hf_overrides", "dtype", "quantization", "kv_cache_dtype", "gpu_memory_utilization")
+_GIB = 2**-30
+
+
+@with_engine_flags(_LAYOUT_FLAGS + _MODEL_FLAGS)
+def plan(
+    model: Annotated[str, typer.Argument(help="A Hugging Face name, a folder or a preset. Only its config is read.")],
+    settings: EngineSettings,
+    gpus: Annotated[int | None, typer.Option(min=1, help="Rank every layout for this many cards.")] = None,
+    gpu: Annotated[str, typer.Option(help="Their kind.")] = "h100",
+    gpu_memory: Annotated[float | None, typer.Option(min=0.1, help="Your own figure: GiB.")] = None,
+    gpu_bandwidth: Annotated[float | None, typer.Option(min=0.1, help="Your own figure: GB/s of memory.")] = None,
+    gpu_tflops: Annotated[float | None, typer.Option(min=0.1, help="Your own figure: dense bf16 TFLOP/s.")] = None,
+    gpu_link: Annotated[float | None, typer.Option(min=0.1, help="Your own figure: GB/s between cards.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show a layout's steps, traffic and memory, or find the best layout. Needs no GPU."""
+    from tokenloom.bench import report
+    from tokenloom.bench.planner import CARDS, LayoutStudy, rank_layouts
+    from tokenloom.models.config import describe_model
+
+    if gpu.lower() not in CARDS:
+        raise ConfigError(f"There are no figures for {gpu!r}, only for {', '.join(CARDS)}. Give your own with --gpu-*.")
+    if gpus and settings.keys() & set(_LAYOUT_FLAGS):
+        raise ConfigError("--gpus tries every layout, so it cannot go with flags that name one.")
+    options = engine_options(model, **settings)
+    description = describe_model(options, config_only=True)
+    content: dict[str, Any]
+    if gpus:
+        own = {"memory_gib": gpu_memory, "bandwidth_gbs": gpu_bandwidth, "tflops": gpu_tflops, "link_gbs": gpu_link}
+        card = replace(CARDS[gpu.lower()], **{name: value for name, value in own.items() if value})
+        estimates = rank_layouts(description, options, gpus, card)
+        launch = _launch_line(model, settings, estimates[0].flags) if estimates[0].fits else None
+        content = {"card": card, "estimates": estimates, "launch": launch}
+    else:
+        content = _describe_layout(LayoutStudy(description, options))
+    if as_json:
+        print(report.as_json({"format_version": report.FORMAT_VERSION, "kind": "plan", "model": model} | content))
+    elif gpus:
+        _print_ranking(**content)
+    else:
+        _print_layout(**content)
+
+
+def _launch_line(model: str, settings: EngineSettings, layout_flags: str) -> str:
+    import json
+
+    words = ["tokenloom", "serve", model, *layout_flags.split()]
+    for name, value in settings.items():
+        words += [f"--{name.replace('_', '-')}", json.dumps(value) if isinstance(value, dict) else str(value)]
+    return shlex.join(words)
+
+
+def _describe_layout(study: "LayoutStudy") -> dict[str, Any]:
+    return {
+        "steps": [
+            {"step": text, "placements": placements, "bytes_sent_per_token": sent}
+            for text, placements, sent in study.describe_steps()
+        ],
+        "bytes_sent_per_token": sum(map(study.bytes_sent, study.plan.moves())),
+        "ranks": [{"weight_bytes": weights, "cache_bytes_per_token": cache} for weights, cache in study.memory()],
+    }
+
+
+def _print_layout(steps: list[dict[str, Any]], bytes_sent_per_token: float, ranks: list[dict[str, int]]) -> None:
+    layer, layers = "", {"": []}  # type: tuple[str, dict[str, list[tuple[str, str, str]]]]
+    for step in steps:
+        found = re.search(r"layers\.(\d+)\.", step["step"])
+        layer = found[1] if found else "end" if layer and re.search(r"\.norm\b|head", step["step"]) else layer
+        sent = number(step["bytes_sent_per_token"] or None, ",.0f")
+        layers.setdefault(layer, []).append((re.sub(r"\S*layers\.\d+\.", "", step["step"]), step["placements"], sent))
+    rows = []
+    for lines, alike in groupby(layers, key=layers.__getitem__):
+        first, *others = alike
+        label = "" if not first.isdecimal() else f"{first}-{others[-1]}" if others else first
+        rows += [(label if index == 0 else "", *line) for index, line in enumerate(lines)]
+    print_table(["layers", "step", "placement", "bytes sent a token"], rows, left=3)
+    print(f"\nEach rank sends {bytes_sent_per_token:,.0f} bytes a token.\n")
+    memory = [
+        (rank, number(held["weight_bytes"], ".2f", _GIB), number(held["cache_bytes_per_token"], ",.1f", 1 / 1024))
+        for rank, held in enumerate(ranks)
+    ]
+    print_table(["rank", "weights GiB", "cache KiB a token"], memory)
+
+
+def _print_ranking(card: "Card", estimates: "list[Estimate]", launch: str | None) -> None:
+    from tokenloom.bench.planner import CONTEXT
+
+    rows = [
+        (
+            e.flags or "(one rank)",
+            "yes" if e.fits else "no",
+            number(e.weight_bytes, ".1f", _GIB),
+            *(
+                (
+                    f"{e.cache_tokens:,}",
+                    number(e.seconds_per_token, ".2f", 1e3),
+                    number(e.tokens_per_second, ",.0f"),
+                    e.requests,
+                )
+                if e.fits
+                else "----"
+            ),
+        )
+        for e in estimates
+    ]
+    print_table(
+        ["layout", "fits", "GiB a rank", "cache tokens", "ms a token alone", "tok/s in all", "at requests"], rows
+    )
+    print(
+        f"\nThese are estimates, not measurements: decoding at a context of {CONTEXT}, on cards of {card.memory_gib:g} GiB, "
+        f"{card.bandwidth_gbs:g} GB/s, {card.tflops:g} TFLOP/s and {card.link_gbs:g} GB/s between them."
+    )
+    print(
+        f"The best by throughput over latency:\n\n  {launch}"
+        if launch
+        else "No layout fits. Try more cards, or --quantization fp8."
+    )

@@ -1,0 +1,106 @@
+import socket
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.gpu_oracle import assert_matches_in_16_bits
+from tests.oracle import assert_matches, generate, load, random_model, random_prompts, save_random_model
+from tokenloom import LLM, SamplingParams
+from tokenloom.engine.graphs import Graphs
+from tokenloom.kernels.catalog import OPS
+from tokenloom.kernels.op import Random
+from tokenloom.kernels.ops.attention import AttentionCase
+from tokenloom.kernels.registry import Registry, detect_platform
+from tokenloom.parallel.collectives import Communicator
+
+pytestmark = pytest.mark.gpu
+
+WIDE = {"vocab_size": 4099, "max_position_embeddings": 2048, "num_attention_heads": 32, "num_key_value_heads": 8}
+REAL_WIDTHS = {
+    "qwen3": WIDE | {"hidden_size": 4096, "intermediate_size": 12288, "head_dim": 128},
+    "llama": WIDE | {"hidden_size": 2048, "intermediate_size": 8192, "tie_word_embeddings": True},
+    "qwen2": WIDE
+    | {"hidden_size": 896, "intermediate_size": 4864, "num_attention_heads": 14, "num_key_value_heads": 2}
+    | {"use_sliding_window": True, "sliding_window": 100, "max_window_layers": 1},
+}
+
+
+@pytest.mark.parametrize(("family", "dtype"), [("qwen3", "bfloat16"), ("llama", "bfloat16"), ("qwen2", "float16")])
+def test_a_whole_model_matches_in_16_bits(tmp_path, family, dtype):
+    model = random_model(family, device="cuda", **REAL_WIDTHS[family])
+    assert_matches_in_16_bits(model, tmp_path, getattr(torch, dtype))
+
+
+def test_float32_matches_closely_under_graphs_and_preemption(tmp_path):
+    model = save_random_model(tmp_path, "granite", residual_multiplier=0.3, attention_bias=True, mlp_bias=True)
+    with load(tmp_path, device="cuda", num_gpu_blocks_override=12, max_num_batched_tokens=33) as llm:
+        assert_matches(model, generate(llm, random_prompts(5, 70, 9, 30, 2), max_tokens=60))
+        assert llm._engine.stats.preemptions > 0
+
+
+def test_nothing_compiles_while_serving(tmp_path):
+    import triton
+
+    save_random_model(tmp_path, "qwen3", hidden_size=256, intermediate_size=512, head_dim=64, vocab_size=1000)
+    compiled = []
+    with (
+        load(tmp_path, device="cuda", dtype="bfloat16", num_gpu_blocks_override=4096) as llm,
+        triton.knobs.runtime.scope(),
+    ):
+        triton.knobs.runtime.jit_post_compile_hook = lambda **details: compiled.append(details["repr"])
+        for requests in (1, 2, 3, 16, 17, 33, 200):
+            prompts = random_prompts(*[1 + (requests + 7 * row) % 200 for row in range(requests)], seed=requests)
+            generate(llm, prompts, temperature=0.8, top_p=0.9, top_k=requests % 5, frequency_penalty=requests % 2)
+            generate(llm, prompts, prompt_logprobs=1, max_tokens=2)
+    assert compiled == []
+
+
+@pytest.mark.parametrize("name", ["rotate_and_cache", "prefill_attention", "decode_attention"])
+def test_a_cache_offset_past_two_to_the_31_works_as_a_low_one(name):
+    device, op = torch.device("cuda"), OPS[name]
+    case = AttentionCase(tokens=2, requests=2, past=300, heads=32, kv_heads=8, head_size=128)
+    kernel = Registry(detect_platform(device)).choose(op, case).kernel
+    low, high = (op.inputs(case, Random(device)) for _ in range(2))
+    skipped = 2**31 // low["cache"][0].numel() + 16
+    high["cache"] = torch.cat([low["cache"].new_full((skipped, 2, 8, 128), torch.nan), low["cache"]])
+    high["rows"].page_table += skipped // 16
+    assert torch.equal(kernel.function(**low), kernel.function(**high))
+    torch.testing.assert_close(high["cache"][skipped:], low["cache"], rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.opt_in  # it takes the whole card
+def test_prompt_logprobs_of_the_longest_prompt_fit_in_memory():
+    with LLM("Qwen3-8B", load_format="dummy") as llm:
+        [prompt] = random_prompts(llm._engine.info.max_model_len - 1, vocab_size=150_000)
+        [result] = llm.generate([{"prompt_token_ids": prompt}], SamplingParams(max_tokens=1, prompt_logprobs=20))
+    assert len(result.prompt_logprobs) == len(prompt) == 40959
+    assert all(
+        -100 < entry[token].logprob < 0 for token, entry in zip(prompt[1:], result.prompt_logprobs[1:], strict=True)
+    )
+
+
+@pytest.mark.parametrize(
+    "layout", [{"tensor_parallel_size": 2}, {"data_parallel_size": 2, "dense_tp_size": 2}], ids=str
+)
+def test_two_ranks_that_share_the_card_match_one(tmp_path, layout):
+    model = save_random_model(tmp_path, "llama")
+    with load(tmp_path, device="cuda:0", num_gpu_blocks_override=64, max_num_seqs=4, **layout) as llm:
+        assert_matches(model, generate(llm, random_prompts(5, 40, 9), prompt_logprobs=1))
+
+
+def test_nccl_collectives_replay_in_a_cuda_graph(tmp_path, monkeypatch):
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", socket.if_indextoname(1))
+    dist.init_process_group("nccl", f"file://{tmp_path}/store", world_size=1, rank=0)
+    group, x = Communicator(dist.group.WORLD), torch.zeros(4, 8, device="cuda")
+
+    def collectives(_):
+        gathered = group.all_gather(group.reduce_scatter(group.all_reduce(x * 2)) + 1)
+        return group.all_gather_columns(gathered, [8])
+
+    graphs = Graphs(collectives, [0])
+    for _ in range(3):
+        x.normal_()
+        assert torch.equal(graphs.replay(0), x * 2 + 1)
+    del graphs
+    dist.destroy_process_group()
