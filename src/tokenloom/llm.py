@@ -1,20 +1,34 @@
 """The in-process API."""
 
+import functools
 import itertools
+import logging
 import os
+import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
-from tokenloom.core.admission import admit
-from tokenloom.core.errors import InvalidRequestError
+from tqdm.auto import tqdm
+
+from tokenloom.core.errors import EngineDeadError, InvalidRequestError
 from tokenloom.core.options import engine_options
 from tokenloom.core.protocol import TokenLogprobs
 from tokenloom.core.sampling_params import SamplingParams
 from tokenloom.outputs import CompletionOutput, Logprob, RequestOutput
-from tokenloom.text.detokenizer import Detokenizer
+from tokenloom.text.conversation import Chat
+from tokenloom.text.detokenizer import Delta
+from tokenloom.text.dispatcher import Dispatcher, Prompt, Request
 from tokenloom.text.frontend import Frontend
+from tokenloom.text.messages import ChatMessage, ChatTool, convert, read_message, read_tool
+from tokenloom.text.reply import Reply
 
+__all__ = ["LLM"]
+
+logger = logging.getLogger(__name__)
+
+PromptInput = str | Sequence[int] | Mapping[str, Any]
+Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
@@ -23,13 +37,14 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         self._options = engine_options(model, **settings)
-        self._frontend = Frontend(self._options)
+        frontend = Frontend(self._options)
+        self._tokenizer = frontend.tokenizer  # before the weights, so that a fault in it shows at once
         from tokenloom.engine.start import start_engine
 
         self._engine = start_engine(self._options, separate_process=False)
         self._finalizer = weakref.finalize(self, self._engine.close)
-        self._numbers = itertools.count()
-        self._has_vocabulary = False
+        self._dispatcher = Dispatcher(frontend, self._engine)
+        self._lock = threading.Lock()
 
     def __enter__(self) -> Self:
         return self
@@ -38,78 +53,135 @@ class LLM:
         self.close()
 
     def close(self) -> None:
+        """Free the model's memory and end its processes."""
         self._finalizer()
 
     def get_tokenizer(self) -> Any:
-        from transformers import PreTrainedTokenizerFast
+        """The model's tokeniser, as a transformers object."""
+        return self._transformers_tokenizer
 
-        return PreTrainedTokenizerFast.from_pretrained(self._frontend.require_tokenizer().folder)
+    def generate(
+        self, prompts: PromptInput | Iterable[PromptInput], sampling_params: Params = None, *, use_tqdm: bool = True
+    ) -> list[RequestOutput]:
+        """Continue each prompt: a text, token ids, or a dict with "prompt" or "prompt_token_ids" (and "cache_salt").
 
-    def generate(self, prompts: Any, sampling_params: Params = None, *, use_tqdm: bool = True) -> list[RequestOutput]:
-        prompts = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
-        encoded = [
-            (p, self._frontend.require_tokenizer().encode(p)) if isinstance(p, str) else (None, p["prompt_token_ids"])
-            for p in prompts
+        Results come in the prompts' order. If any prompt is refused, none runs.
+        """
+        listed: list[Any] = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+        if listed and isinstance(listed[0], int):
+            listed = [listed]
+        params = SamplingParams() if sampling_params is None else sampling_params
+        return self._run([_read_prompt(prompt) for prompt in listed], params, use_tqdm)
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answer one conversation or several, given as OpenAI messages. The text keeps any reasoning and calls."""
+        is_several = bool(messages) and isinstance(messages[0], list | tuple)
+        chats = [
+            Chat(
+                messages=[read_message(message) for message in convert(conversation, list[ChatMessage], "messages")],
+                tools=[read_tool(tool) for tool in convert(tools or [], list[ChatTool], "tools")],
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                template_kwargs=dict(chat_template_kwargs or {}),
+            )
+            for conversation in (messages if is_several else [messages])
         ]
-        return self._run(encoded, sampling_params or SamplingParams(), use_tqdm)
+        params = SamplingParams(max_tokens=None) if sampling_params is None else sampling_params
+        return self._run([(chat, "") for chat in chats], params, use_tqdm)
 
-    def chat(self, messages: Any, sampling_params: Params = None, *, use_tqdm: bool = True) -> list[RequestOutput]:
-        chats = [messages] if isinstance(messages[0], Mapping) else messages
-        encoded = [(None, self._frontend.encode_chat(chat, add_generation_prompt=True)) for chat in chats]
-        return self._run(encoded, sampling_params or SamplingParams(max_tokens=None), use_tqdm)
+    @functools.cached_property
+    def _transformers_tokenizer(self) -> Any:
+        from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-    def _run(self, prompts: Any, sampling_params: Any, use_tqdm: bool) -> list[RequestOutput]:
-        if isinstance(sampling_params, SamplingParams):
-            sampling_params = [sampling_params] * len(prompts)
-        results, requests, running = [], [], {}
-        for (text, ids), params in zip(prompts, sampling_params, strict=True):
-            name = str(next(self._numbers))
-            admitted = admit(name, ids, params, self._engine.info, constraint=self._frontend.constraint(params))
-            result = RequestOutput(name, text, list(admitted[0].prompt_token_ids), [])
-            for index, request in enumerate(admitted):
-                result.outputs.append(CompletionOutput(index, logprobs=None if params.logprobs is None else []))
-                running[request.id] = (result, result.outputs[-1], Detokenizer(self._frontend.tokenizer, params))
-            results.append(result)
-            requests += admitted
-        if not self._has_vocabulary and any(request.constraint for request in requests):
-            self._engine.set_vocabulary(self._frontend.vocabulary(self._engine.info))
-            self._has_vocabulary = True
-        try:
-            for request in requests:
-                self._engine.submit(request)
-            while running:
-                for event in self._engine.poll():
-                    if event.request_id not in running:
-                        continue
-                    result, output, detokenizer = running[event.request_id]
-                    if event.error:
-                        raise InvalidRequestError(event.error)
-                    if output.index == 0 and not output.token_ids:
-                        result.num_cached_tokens = event.num_cached_tokens
-                    if event.prompt_logprobs is not None:
-                        result.prompt_logprobs = [
-                            None,
-                            *map(self._logprobs, result.prompt_token_ids[1:], event.prompt_logprobs),
-                        ]
-                    delta = detokenizer.feed(event)
-                    output.text += delta.text
-                    output.token_ids += delta.token_ids
-                    if delta.logprobs:
-                        output.logprobs += map(self._logprobs, delta.token_ids, delta.logprobs)
-                    if delta.finish_reason:
-                        output.finish_reason, output.stop_reason = delta.finish_reason, delta.stop_reason
-                        del running[event.request_id]
-                        if not event.finish_reason:
-                            self._engine.cancel(event.request_id)
-        finally:
-            for request_id in running:
-                self._engine.cancel(request_id)
-        return results
+        folder = self._dispatcher.frontend.require_tokenizer().folder
+        # The plain class takes tokenizer.json as it stands, as the engine does; a model's own class may alter it.
+        loader = PreTrainedTokenizerFast if (folder / "tokenizer.json").exists() else AutoTokenizer
+        return loader.from_pretrained(folder, trust_remote_code=False)
+
+    def _run(
+        self, prompts: list[tuple[Prompt, str]], params: SamplingParams | Sequence[SamplingParams], use_tqdm: bool
+    ) -> list[RequestOutput]:
+        if not self._finalizer.alive:
+            raise EngineDeadError("This LLM is closed.")
+        each = [params] * len(prompts) if isinstance(params, SamplingParams) else list(params)
+        if len(each) != len(prompts):
+            raise InvalidRequestError(f"There are {len(prompts)} prompts, but {len(each)} SamplingParams.")
+        groups = []
+        for index, ((prompt, salt), own) in enumerate(zip(prompts, each, strict=True)):
+            try:
+                groups.append(self._dispatcher.prepare(Request([prompt], own, salt, parse=False)))
+            except InvalidRequestError as error:
+                error.add_note(f"This is about the prompt at index {index}.")
+                raise
+
+        total = sum(map(len, groups))
+        with self._lock, tqdm(total=total, unit="reply", delay=1, disable=None if use_tqdm else True) as bar:
+
+            def count(reply: Reply, delta: Delta) -> None:
+                if delta.finish_reason:
+                    bar.update()
+
+            self._dispatcher.run(groups, None if bar.disable else count)
+        return [self._result(prompt, replies) for (prompt, _), replies in zip(prompts, groups, strict=True)]
+
+    def _result(self, prompt: Prompt, replies: list[Reply]) -> RequestOutput:
+        first = replies[0]
+        result = RequestOutput(
+            request_id=first.request.id.partition("/")[0],
+            prompt=prompt if isinstance(prompt, str) else None,
+            prompt_token_ids=list(first.request.prompt_token_ids),
+            outputs=[self._output(reply) for reply in replies],
+            num_cached_tokens=first.num_cached_tokens,
+        )
+        if first.request.prompt_logprobs is not None:
+            scored = map(self._logprobs, result.prompt_token_ids[1:], first.prompt_logprobs or [])
+            result.prompt_logprobs = [None, *scored]
+        return result
+
+    def _output(self, reply: Reply) -> CompletionOutput:
+        if reply.error:
+            logger.warning("Reply %s ended early. %s", reply.request.id, reply.error)
+        output = CompletionOutput(
+            reply.index,
+            reply.joined("text"),
+            reply.token_ids,
+            finish_reason=reply.finish_reason,
+            stop_reason=reply.stop_reason,
+            error=reply.error,
+        )
+        if reply.request.logprobs is not None:
+            output.logprobs = list(map(self._logprobs, reply.token_ids, reply.logprobs))
+            output.cumulative_logprob = sum(entry.logprob for entry in reply.logprobs)
+        return output
 
     def _logprobs(self, token_id: int, entry: TokenLogprobs) -> dict[int, Logprob]:
-        tokenizer = self._frontend.tokenizer
         top = zip(entry.top_token_ids, entry.top_logprobs, itertools.count(1))
         rows = [(token_id, entry.logprob, entry.rank), *(row for row in top if row[0] != token_id)]
+        tokenizer = self._tokenizer
         return {
             id_: Logprob(value, rank, tokenizer.token_text(id_) if tokenizer else None) for id_, value, rank in rows
         }
+
+
+def _read_prompt(prompt: Any) -> tuple[Prompt, str]:
+    """The prompt, and its cache salt."""
+    salt = ""
+    if isinstance(prompt, Mapping):
+        salt = convert(prompt.get("cache_salt") or "", str, "cache_salt")
+        prompt = prompt.get("prompt_token_ids", prompt.get("prompt"))
+    if not isinstance(prompt, Iterable) or isinstance(prompt, bytes):
+        raise InvalidRequestError(
+            'A prompt is a text, token ids, or a dict with "prompt" or "prompt_token_ids". For messages, use chat().',
+            "prompt",
+        )
+    return prompt if isinstance(prompt, str) else list(prompt), salt

@@ -23,6 +23,7 @@ class CompletionOutput:
     cumulative_logprob: float | None = None
     finish_reason: str | None = None
     stop_reason: str | int | None = None
+    error: str | None = None  # why, if finish_reason is "error"
 
 
 @dataclass(slots=True)

@@ -1,13 +1,14 @@
 """Turns one reply's engine events into text, and ends it at a stop string."""
 
 import codecs
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import msgspec
 
 from tokenloom.core.protocol import FinishReason, RequestEvent, TokenLogprobs
 from tokenloom.core.sampling_params import SamplingParams
 from tokenloom.text.markers import Markers
+from tokenloom.text.parser import Piece
 from tokenloom.text.tokenizer import Tokenizer
 
 
@@ -19,6 +20,7 @@ class Delta(msgspec.Struct):
     logprobs: list[TokenLogprobs] | None
     finish_reason: FinishReason | None
     stop_reason: str | int | None = None  # the stop string, or the user's stop id
+    pieces: Sequence[Piece] = ()  # the text, parsed
 
 
 class Detokenizer:

@@ -10,8 +10,9 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, normalizers
 
-from tokenloom.core.errors import InvalidRequestError, ModelError
+from tokenloom.core.errors import ModelError
 from tokenloom.models import hub
+from tokenloom.text.json_input import valid_unicode
 
 _OTHER_FORMS = ("tokenizer.model", "vocab.json", "vocab.txt", "tekken.json")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -53,21 +54,14 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """With `add_special_tokens`, the tokeniser adds its BOS, unless the text brings its own."""
-        try:
-            text.encode()
-        except UnicodeEncodeError:  # half of a surrogate pair, as JavaScript leaves when it cuts a string
-            text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
         # The batch form releases the GIL, so a long prompt stalls no other thread.
-        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        [encoding] = self._backend.encode_batch_fast([valid_unicode(text)], add_special_tokens=add_special_tokens)
         ids: list[int] = encoding.ids
         bos = self.added_ids.get(self.named_tokens.get("bos_token", ""))
         return ids[1:] if ids[:2] == [bos, bos] and encoding.special_tokens_mask[:2] == [1, 0] else ids
 
     def decode(self, token_ids: Sequence[int]) -> str:
-        try:
-            return str(self._backend.decode(token_ids, skip_special_tokens=False))
-        except OverflowError:
-            raise InvalidRequestError("A token id is outside the vocabulary.", "tokens") from None
+        return str(self._backend.decode(token_ids, skip_special_tokens=False))
 
     def token_bytes(self, token_id: int) -> bytes:
         """What a token adds in mid-text. An embedding may be wider than the tokeniser: such ids add nothing."""

@@ -1,0 +1,80 @@
+"""Works through a batch file, with the server's own dialects on an engine in this process."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from tqdm import tqdm
+
+from tokenloom.cli.batch_input import Record, read_records
+from tokenloom.cli.batch_output import ResultsFile, StreamedResults, open_results, result_line
+from tokenloom.cli.engine_flags import EngineSettings
+from tokenloom.core.errors import ConfigError, InvalidRequestError
+from tokenloom.llm import LLM
+from tokenloom.server.dialects import DIALECTS
+from tokenloom.server.errors import ApiError
+from tokenloom.server.exchange import Exchange, Json, ServedModel
+from tokenloom.server.limits import Limits
+from tokenloom.text.detokenizer import Delta
+from tokenloom.text.reply import Reply
+
+logger = logging.getLogger(__name__)
+
+_WINDOW = 2048  # replies handed to the engine at a time: enough to fill any batch, and few enough to hold
+
+
+def run_batch(model: str, settings: EngineSettings, sampling: Json, source: Path, target: Path | None) -> bool:
+    """Whether every record was answered."""
+    records = read_records(source, model, sampling)
+    if target is not None and target.is_file() and source.is_file() and target.samefile(source):
+        raise ConfigError("--output is the same file as --input. Name another.")
+    failures = 0
+    with open_results(target, records) as results:
+        if done := len(records) - len(results.pending):
+            logger.info("%s already holds %d of %d results.", target, done, len(records))
+        if results.pending:
+            with LLM(model, **settings) as llm:
+                served = ServedModel(llm._dispatcher, [model], Limits())
+                failures = _answer(served, results, source, done)
+        results.finish()
+    if failures:
+        logger.error("%d of %d records failed. Their results hold the errors.", failures, len(records))
+    return not failures
+
+
+def _answer(served: ServedModel, results: StreamedResults | ResultsFile, source: Path, done: int) -> int:
+    """Returns the number of records that failed."""
+    running: dict[Reply, tuple[Record, Exchange]] = {}
+    failures = 0
+    pace = 0.1 if sys.stderr.isatty() else 10  # a log gets few lines
+    bar = tqdm(total=done + len(results.pending), initial=done, unit="record", mininterval=pace)
+
+    def settle(record: Record, answer: Json | ApiError) -> None:
+        nonlocal failures
+        if isinstance(answer, ApiError):
+            failures += 1
+            bar.write(f"error: {source}, line {record.line}: {answer}", sys.stderr)
+        results.add(record, result_line(record, answer))
+        bar.update()
+
+    def prepared() -> Iterator[list[Reply]]:
+        for record in results.pending:
+            try:
+                exchange = DIALECTS[record.url](record.body, served)
+            except (InvalidRequestError, ApiError) as error:
+                settle(record, ApiError.of(error))
+            else:
+                running.update(dict.fromkeys(exchange.replies, (record, exchange)))
+                yield exchange.replies
+
+    def on_delta(reply: Reply, delta: Delta) -> None:
+        if delta.finish_reason:
+            record, exchange = running.pop(reply)
+            if all(other.finish_reason for other in exchange.replies):
+                error = next((other.error for other in exchange.replies if other.error), None)
+                settle(record, ApiError(400, error) if error else exchange.whole())
+
+    with bar:
+        served.dispatcher.run(prepared(), on_delta, _WINDOW)
+    return failures

@@ -1,0 +1,98 @@
+"""`tokenloom chat`"""
+
+import contextlib
+import sys
+from collections.abc import Callable
+from typing import Annotated
+
+import typer
+
+from tokenloom.cli import sampling_flags as flags
+from tokenloom.cli.engine_flags import EngineSettings, with_engine_flags
+from tokenloom.core.errors import ContextLengthError, InvalidRequestError
+from tokenloom.core.options import DEFAULT_MODEL
+from tokenloom.core.sampling_params import SamplingParams
+from tokenloom.text.conversation import Chat, Message
+
+_HELP = 'Ctrl-C stops a reply, /clear starts anew, /exit or Ctrl-D leaves. Put several lines between """ and """.'
+
+
+@with_engine_flags()
+def chat(
+    settings: EngineSettings,
+    model: flags.Model = DEFAULT_MODEL,
+    system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(help="The longest reply. Default: until the model stops.")] = None,
+    temperature: flags.Temperature = None,
+    top_p: flags.TopP = None,
+    top_k: flags.TopK = None,
+    min_p: flags.MinP = None,
+    repetition_penalty: flags.RepetitionPenalty = None,
+    stop: flags.Stop = None,
+) -> None:
+    """Chat in the terminal. A piped text is taken as one message, and answered once."""
+    from tokenloom.cli.terminal import stream_reply
+    from tokenloom.cli.text_input import decode_text
+    from tokenloom.llm import LLM
+    from tokenloom.text.dispatcher import Request
+
+    params = SamplingParams(
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_p=top_p,
+        top_k=top_k,
+        min_p=min_p,
+        repetition_penalty=repetition_penalty,
+        stop=stop,
+    )
+    piped = None if sys.stdin.isatty() else decode_text(sys.stdin.buffer.read(), "The piped text").rstrip().lstrip("\n")
+    if piped == "":
+        raise InvalidRequestError("The piped text is empty. Pipe a message in, or run this in a terminal.")
+    opening = [Message("system", system)] if system else []
+    with LLM(model, **settings) as llm:
+
+        def answer(messages: list[Message]) -> None:
+            """Adds the reply to the messages, as far as it came."""
+            replies = llm._dispatcher.prepare(Request([Chat(messages=messages)], params))
+            try:
+                stream_reply(llm._dispatcher, replies)
+            finally:
+                messages.append(Message("assistant", replies[0].joined("text"), replies[0].joined("reasoning")))
+
+        if piped is None:
+            _converse(opening, answer)
+        else:
+            answer([*opening, Message("user", piped)])
+
+
+def _converse(opening: list[Message], answer: Callable[[list[Message]], None]) -> None:
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401  (gives input() line editing and history)
+    print(_HELP, file=sys.stderr)
+    history = list(opening)
+    while (text := _read_message()) not in ("/exit", "/quit"):
+        if text == "/clear":
+            history = list(opening)
+        elif text:
+            longer = [*history, Message("user", text)]
+            try:
+                with contextlib.suppress(KeyboardInterrupt):
+                    answer(longer)
+            except InvalidRequestError as error:
+                hint = " /clear starts anew." if isinstance(error, ContextLengthError) else ""
+                print(f"error: {error}{hint}", file=sys.stderr)
+            if longer[-1].role == "assistant":
+                history = longer
+
+
+def _read_message() -> str:
+    try:
+        text = input("\n> ").strip()
+        if not text.startswith('"""'):
+            return text
+        while len(text) < 6 or not text.rstrip().endswith('"""'):
+            text += "\n" + input("… ")
+        return text.rstrip()[3:-3].strip("\n")
+    except (EOFError, KeyboardInterrupt):
+        print()
+        return "/exit"

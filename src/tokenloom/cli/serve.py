@@ -1,0 +1,73 @@
+"""`tokenloom serve`"""
+
+import contextlib
+import importlib
+import logging
+import os
+import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from typing import Annotated
+
+import typer
+
+from tokenloom.cli.engine_flags import EngineSettings, with_engine_flags
+from tokenloom.core.errors import ConfigError
+from tokenloom.core.options import engine_options
+from tokenloom.parallel.launch import torchrun_seat
+from tokenloom.server.limits import Limits
+from tokenloom.server.port import claim_port
+
+logger = logging.getLogger(__name__)
+
+
+@with_engine_flags()
+def serve(
+    model: Annotated[str, typer.Argument(help="A Hugging Face name, or a folder.")],
+    settings: EngineSettings,
+    host: Annotated[str, typer.Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
+    api_key: Annotated[
+        list[str] | None, typer.Option(envvar="TOKENLOOM_API_KEY", help="Guards all but /health. May be repeated.")
+    ] = None,
+    served_model_name: Annotated[
+        list[str] | None, typer.Option(help="The model's name in the API. May be repeated.")
+    ] = None,
+    max_queued_requests: Annotated[
+        int, typer.Option(min=1, help="With this many replies waiting or running, more get a 429.")
+    ] = Limits().queue,
+    shutdown_timeout: Annotated[
+        int, typer.Option(min=0, help="Seconds that running requests get to finish after SIGTERM.")
+    ] = 300,
+) -> None:
+    """Serve a model through OpenAI's and Anthropic's APIs."""
+    from tokenloom.engine.start import start_engine
+    from tokenloom.text.dispatcher import Dispatcher
+    from tokenloom.text.frontend import Frontend
+
+    options = engine_options(model, **settings)
+    seat = torchrun_seat(os.environ)
+    if seat is not None and seat.rank != 0:
+        start_engine(options, separate_process=True)  # serves rank 0, and then exits
+    keys = [key.strip() for key in api_key or ()]
+    if not all(keys):
+        raise ConfigError("The API key is empty. Give a key, or leave --api-key out.")
+    frontend = Frontend(options)
+
+    def load_front() -> None:
+        importlib.import_module("tokenloom.server.http_server")
+        frontend.load()
+
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # while loading, there is nothing to drain
+    with claim_port(host, port) as claimed, ThreadPoolExecutor(1) as background:
+        if not keys and not claimed.getsockname()[0].startswith(("127.", "::1")):
+            logger.warning("Anyone who can reach %s can use this server. Guard it with --api-key.", host)
+        loading = background.submit(load_front)
+        with contextlib.closing(start_engine(options, separate_process=True)) as engine:
+            loading.result()
+            from tokenloom.server.exchange import ServedModel
+            from tokenloom.server.http_server import HttpServer
+
+            limits = Limits(queue=max_queued_requests)
+            served = ServedModel(Dispatcher(frontend, engine), served_model_name or [model], limits)
+            HttpServer(served, keys, shutdown_timeout).serve_on(claimed)

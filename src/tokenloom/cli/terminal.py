@@ -1,0 +1,47 @@
+"""Writes a model's text to the terminal."""
+
+import re
+import sys
+from collections.abc import Sequence
+from typing import TextIO
+
+from tokenloom.core.errors import InvalidRequestError
+from tokenloom.text.detokenizer import Delta
+from tokenloom.text.dispatcher import Dispatcher
+from tokenloom.text.reply import Reply
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_DIM, _NORMAL = "\x1b[2m", "\x1b[0m"
+
+
+def write_text(stream: TextIO, text: str, dim: bool = False) -> None:
+    """A terminal would obey control characters, so it gets them spelled out. A pipe gets the text as it is."""
+    if stream.isatty():
+        text = _CONTROL.sub(lambda match: "" if match[0] == "\r" else f"\\x{ord(match[0]):02x}", text)
+        text = f"{_DIM}{text}{_NORMAL}" if dim else text
+    encoding = stream.encoding or "utf-8"
+    stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+    stream.flush()
+
+
+def stream_reply(dispatcher: Dispatcher, replies: Sequence[Reply]) -> None:
+    """Generate one reply. Its answer goes to stdout, and its reasoning to stderr, so that a pipe gets the answer."""
+    is_reasoning = False
+
+    def show(reply: Reply, delta: Delta) -> None:
+        nonlocal is_reasoning
+        for kind, text in delta.pieces:
+            if is_reasoning and kind != "reasoning":
+                write_text(sys.stderr, "\n\n")
+            is_reasoning = kind == "reasoning"
+            write_text(sys.stderr if is_reasoning else sys.stdout, text, dim=is_reasoning)
+
+    [reply] = replies
+    try:
+        dispatcher.run([replies], show)
+    finally:
+        write_text(sys.stdout, "\n")
+    if reply.error:
+        raise InvalidRequestError(reply.error)
+    if reply.finish_reason == "length":
+        write_text(sys.stderr, f"(Cut off after {len(reply.token_ids)} tokens, by --max-tokens or the context.)\n")

@@ -1,0 +1,180 @@
+"""The HTTP routes, and the guards in front of them."""
+
+import asyncio
+import hashlib
+import hmac
+import logging
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import msgspec
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from tokenloom import __version__
+from tokenloom.core.errors import TokenloomError
+from tokenloom.server import messages, tokens
+from tokenloom.server.bridge import Bridge
+from tokenloom.server.delivery import Delivery, json_response
+from tokenloom.server.dialects import DIALECTS
+from tokenloom.server.errors import ApiError
+from tokenloom.server.exchange import Exchange, Json, ServedModel
+from tokenloom.server.limits import Limits
+from tokenloom.text.json_input import read_json
+
+T = TypeVar("T")
+Handler = Callable[[Any, ServedModel], T]
+
+logger = logging.getLogger(__name__)
+
+_QUERIES: dict[str, tuple[Handler[Json], type]] = {
+    "/v1/messages/count_tokens": (messages.count_tokens, messages.CountBody),
+    "/tokenize": (tokens.tokenize, tokens.TokenizeBody),
+    "/detokenize": (tokens.detokenize, tokens.DetokenizeBody),
+}
+
+
+def build_app(served: ServedModel, bridge: Bridge, api_keys: Sequence[str]) -> ASGIApp:
+    app = FastAPI(title="Tokenloom", version=__version__, redoc_url=None)
+    _add_post_routes(app, served, bridge)
+    _add_model_routes(app, served)
+
+    @app.api_route("/health", methods=["HEAD"], include_in_schema=False)
+    @app.get("/health")
+    async def health() -> Response:
+        """200 while the step loop lives, and 503 once a rank has died or hung. It needs no key."""
+        return json_response({"status": "dead" if bridge.death else "ok"}, 503 if bridge.death else 200)
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        """For Prometheus."""
+        return Response(bridge.metrics.render(), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/v1/responses/{response_id}")
+    async def get_response(response_id: str) -> Response:
+        return json_response(served.store.response(response_id))
+
+    @app.delete("/v1/responses/{response_id}")
+    async def delete_response(response_id: str) -> Response:
+        served.store.delete(response_id)
+        return json_response({"id": response_id, "object": "response", "deleted": True})
+
+    async def refuse(request: Request, error: Exception) -> Response:
+        if isinstance(error, HTTPException):
+            error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}")
+        refusal = ApiError.of(error)
+        bridge.metrics.refused.labels(refusal.status).inc()
+        logger.info("%a: refused with %d", request.scope["path"], refusal.status)  # the message may quote the prompt
+        return _error_response(request, refusal)
+
+    for kind in (TokenloomError, HTTPException, Exception):
+        app.add_exception_handler(kind, refuse)
+    return _require_key(app, api_keys) if api_keys else app
+
+
+def _add_post_routes(app: FastAPI, served: ServedModel, bridge: Bridge) -> None:
+    async def handle(request: Request, handler: Handler[T]) -> T:
+        body = await _read_body(request, served.limits)
+        with bridge.preparing():  # in a thread, since a long conversation takes a while to render and tokenise
+            return await asyncio.to_thread(lambda: handler(read_json(body), served))
+
+    def generation(dialect: type[Exchange]) -> Callable[[Request], Any]:
+        async def route(request: Request) -> Response:
+            arrival = time.monotonic()
+            return Delivery(await handle(request, dialect), bridge, served.limits, arrival)
+
+        return route
+
+    def query(handler: Handler[Json]) -> Callable[[Request], Any]:
+        async def route(request: Request) -> Response:
+            return json_response(await handle(request, handler))
+
+        return route
+
+    routes = {path: (generation(dialect), dialect.body_type) for path, dialect in DIALECTS.items()}
+    routes |= {path: (query(handler), body_type) for path, (handler, body_type) in _QUERIES.items()}
+    schemas, components = msgspec.json.schema_components(
+        [body_type for _, body_type in routes.values()], ref_template="#/components/schemas/{name}"
+    )
+    for (path, (route, _)), schema in zip(routes.items(), schemas, strict=True):
+        described = {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+        app.post(path, name=path.removeprefix("/v1").replace("/", " ").strip(), openapi_extra=described)(route)
+    describe = app.openapi
+    app.openapi = lambda: _with_components(describe(), components)  # type: ignore[method-assign]
+
+
+def _with_components(document: Json, components: Json) -> Json:
+    document.setdefault("components", {}).setdefault("schemas", {}).update(components)
+    return document
+
+
+def _add_model_routes(app: FastAPI, served: ServedModel) -> None:
+    created = int(time.time())
+
+    def card(name: str) -> Json:
+        """With OpenAI's fields and Anthropic's."""
+        return {
+            "id": name,
+            "object": "model",
+            "created": created,
+            "owned_by": "tokenloom",
+            "max_model_len": served.dispatcher.engine.info.max_model_len,
+            "type": "model",
+            "display_name": name,
+            "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(created)),
+        }
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return json_response({"object": "list", "data": list(map(card, served.names)), "has_more": False})
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        return json_response(card(served.check_name(name)))
+
+
+async def _read_body(request: Request, limits: Limits) -> bytes:
+    too_large = ApiError(413, f"The request's body is too large: the limit is {limits.body_bytes} bytes.")
+    if int(request.headers.get("content-length", 0)) > limits.body_bytes:
+        raise too_large
+    if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
+        raise ApiError(415, f"Content-Encoding {encoding} is not supported. Send the body uncompressed.")
+    body = bytearray()
+    try:
+        async with asyncio.timeout(limits.stall_seconds):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > limits.body_bytes:
+                    raise too_large
+    except (TimeoutError, ClientDisconnect):
+        raise ApiError(408, f"The request's body did not arrive within {limits.stall_seconds:g} seconds.") from None
+    return bytes(body)
+
+
+def _error_response(request: Request, error: ApiError) -> Response:
+    is_anthropic = request.scope["path"].startswith("/v1/messages") or "anthropic-version" in request.headers
+    return json_response(error.anthropic_body() if is_anthropic else error.openai_body(), error.status, error.headers)
+
+
+def _require_key(app: ASGIApp, keys: Sequence[str]) -> ASGIApp:
+    """In front of the router, so that no route can be forgotten. Digests are compared, so a length does not show."""
+    digests = [hashlib.sha256(key.encode()).digest() for key in keys]
+
+    def is_known(key: str) -> bool:
+        digest = hashlib.sha256(key.encode("latin-1")).digest()
+        return any(hmac.compare_digest(digest, known) for known in digests)
+
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope)
+        scheme, _, token = request.headers.get("authorization", "").partition(" ")
+        offered = [request.headers.get("x-api-key", ""), token.strip() if scheme.lower() == "bearer" else ""]
+        if scope["path"] == "/health" or any(map(is_known, offered)):
+            return await app(scope, receive, send)
+        message = "The API key is missing or wrong. Send it as a bearer token, or in x-api-key."
+        await _error_response(request, ApiError(401, message, "invalid_api_key"))(scope, receive, send)
+
+    return guarded

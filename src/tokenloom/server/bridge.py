@@ -1,0 +1,138 @@
+"""Carries the engine's events from a polling thread to the event loop's requests."""
+
+import asyncio
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+from tokenloom.core.errors import EngineDeadError, InvalidRequestError
+from tokenloom.core.protocol import RequestEvent
+from tokenloom.server.errors import ApiError
+from tokenloom.server.metrics import Metrics
+from tokenloom.text.detokenizer import Delta
+from tokenloom.text.dispatcher import Dispatcher
+from tokenloom.text.reply import Reply
+
+logger = logging.getLogger(__name__)
+
+
+class Mailbox:
+    """One request's news. The engine never waits for its reader, and it holds no more than the replies do."""
+
+    def __init__(self, replies: int, keeps_deltas: bool, metrics: Metrics, arrival: float) -> None:
+        self.deltas: list[tuple[Reply, Delta]] = []
+        self.unfinished = replies
+        self.error: Exception | None = None
+        self.has_news = asyncio.Event()
+        self._keeps_deltas = keeps_deltas
+        self._metrics = metrics
+        self._arrival = arrival
+        self._first_token_times: dict[int, float] = {}
+
+    def put(self, reply: Reply, delta: Delta) -> None:
+        if reply.index not in self._first_token_times:
+            now = self._first_token_times[reply.index] = time.monotonic()
+            self._metrics.first_token.observe(now - self._arrival)
+        if delta.finish_reason:
+            self._finish(reply)
+        if delta.finish_reason == "error":
+            self.fail(InvalidRequestError(reply.error or "The engine could not finish this reply."))
+        elif self._keeps_deltas:
+            self.deltas.append((reply, delta))
+            self.has_news.set()
+
+    def fail(self, error: Exception) -> None:
+        self.error = error
+        self.has_news.set()
+
+    def _finish(self, reply: Reply) -> None:
+        now, metrics = time.monotonic(), self._metrics
+        metrics.finished.labels(reply.finish_reason).inc()
+        metrics.latency.observe(now - self._arrival)
+        if len(reply.token_ids) > 1:
+            metrics.per_token.observe((now - self._first_token_times[reply.index]) / (len(reply.token_ids) - 1))
+        self.unfinished -= 1
+        self.has_news.set()
+
+
+class Bridge:
+    """Apart from its own thread, it is used only from the event loop."""
+
+    def __init__(self, dispatcher: Dispatcher, queue_limit: int, on_death: Callable[[], None]) -> None:
+        self.metrics = Metrics(dispatcher.engine)
+        self.death: EngineDeadError | None = None
+        self._dispatcher = dispatcher
+        self._queue_limit = queue_limit
+        self._on_death = on_death
+        self._mailboxes: set[Mailbox] = set()
+        self._preparing = 0
+        self._is_closing = False
+
+    @contextlib.contextmanager
+    def polling(self) -> Iterator[None]:
+        thread = threading.Thread(target=self._poll, args=[asyncio.get_running_loop()], name="poll", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            self._is_closing = True
+            thread.join()
+
+    @contextlib.contextmanager
+    def preparing(self) -> Iterator[None]:
+        """Holds a place in the queue while a request is tokenised, so that a full queue refuses it before that."""
+        self._check_room(1)
+        self._preparing += 1
+        try:
+            yield
+        finally:
+            self._preparing -= 1
+
+    @contextlib.contextmanager
+    def generating(self, replies: list[Reply], stream: bool, arrival: float) -> Iterator[Mailbox]:
+        """Replies that have not ended when the block does are cancelled."""
+        self._check_room(len(replies))
+        mailbox = Mailbox(len(replies), stream, self.metrics, arrival)
+        self._mailboxes.add(mailbox)
+        try:
+            self._dispatcher.submit(replies, mailbox.put)
+            yield mailbox
+        finally:
+            self._mailboxes.discard(mailbox)
+            if mailbox.unfinished and self.death is None:
+                self.metrics.finished.labels("abort").inc(mailbox.unfinished)
+                with contextlib.suppress(EngineDeadError):
+                    self._dispatcher.cancel(replies)
+
+    def _check_room(self, replies: int) -> None:
+        if self.death is not None:
+            raise EngineDeadError(str(self.death))
+        queued = len(self._dispatcher) + self._preparing
+        if queued and queued + replies > self._queue_limit:
+            message = f"The queue is full: its limit is {self._queue_limit} replies. Try again shortly."
+            raise ApiError(429, message, "rate_limit_exceeded")
+
+    def _poll(self, loop: asyncio.AbstractEventLoop) -> None:
+        try:
+            while not self._is_closing:
+                if events := self._dispatcher.engine.poll():
+                    loop.call_soon_threadsafe(self._deliver, events)
+        except Exception as error:
+            loop.call_soon_threadsafe(self._die, error)
+
+    def _deliver(self, events: list[RequestEvent]) -> None:
+        try:
+            self._dispatcher.deliver(events)
+        except Exception as error:  # events are lost, and a server that hangs is worse than one that ends
+            self._die(error)
+
+    def _die(self, error: Exception) -> None:
+        if not isinstance(error, EngineDeadError):
+            logger.error("Handling the engine's events failed.", exc_info=error)
+            error = EngineDeadError(f"Handling the engine's events failed with {type(error).__name__}.")
+        self.death = self.death or error
+        for mailbox in self._mailboxes:
+            mailbox.fail(error)
+        self._on_death()

@@ -1,0 +1,52 @@
+"""Errors, in the shape and wording of each API."""
+
+import logging
+from typing import Any
+
+from tokenloom.core.errors import ContextLengthError, EngineDeadError, InvalidRequestError, TokenloomError
+
+logger = logging.getLogger(__name__)
+
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
+
+
+class ApiError(TokenloomError):
+    def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        self.param = param
+        self.anthropic_message = message
+
+    @classmethod
+    def of(cls, error: BaseException) -> "ApiError":
+        if isinstance(error, ApiError):
+            return error
+        if isinstance(error, ContextLengthError):  # agents look for these very words, and then compact
+            refusal = cls(400, str(error), "context_length_exceeded", error.param)
+            refusal.anthropic_message = f"prompt is too long: {error.prompt_tokens} tokens > {error.limit - 1} maximum"
+            return refusal
+        if isinstance(error, InvalidRequestError):
+            return cls(400, str(error), param=error.param)
+        if isinstance(error, EngineDeadError):
+            return cls(503, str(error), "engine_dead")
+        logger.error("A request failed unexpectedly.", exc_info=error)
+        return cls(500, "The server failed unexpectedly. Its log has the details.")
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {429: {"Retry-After": "1"}, 401: {"WWW-Authenticate": "Bearer"}}.get(self.status, {})
+
+    def openai_body(self) -> dict[str, Any]:
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        kind = "rate_limit_error" if self.status == 429 else kind
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+    def anthropic_body(self) -> dict[str, Any]:
+        kind = _ANTHROPIC_TYPES.get(self.status, "api_error" if self.status >= 500 else "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": self.anthropic_message}}

@@ -1,0 +1,143 @@
+"""Reads the items and tools of OpenAI's Responses as a conversation."""
+
+from typing import Any, Literal
+
+import msgspec
+
+from tokenloom.core.errors import InvalidRequestError
+from tokenloom.server.exchange import Json
+from tokenloom.text.conversation import Message, Tool, ToolCall
+from tokenloom.text.messages import Content, content_text, convert, read_role
+
+CUSTOM_PARAMETER = "input"
+
+
+class Grammar(msgspec.Struct):
+    syntax: str | None = None
+    definition: str | None = None
+
+
+class ResponsesTool(msgspec.Struct):
+    type: str = "function"
+    name: str | None = None
+    namespace: str | None = None
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+    format: Grammar | None = None
+    tools: "list[ResponsesTool] | None" = None
+    mode: Literal["auto", "required"] = "auto"  # tool_choice has this shape too
+
+
+class Target(msgspec.Struct, frozen=True):
+    """The client's tool behind the function that the model sees."""
+
+    name: str
+    namespace: str | None = None
+    is_custom: bool = False
+
+
+class Toolbox:
+    """Models know only flat functions. A namespace becomes a prefix, and a custom tool takes one string."""
+
+    def __init__(self, declared: list[ResponsesTool]) -> None:
+        self.tools: list[Tool] = []
+        self._targets: dict[str, Target] = {}
+        for tool in declared:
+            is_namespace = tool.type == "namespace"
+            for member in (tool.tools or []) if is_namespace else [tool]:
+                if member.type in ("function", "custom"):  # the others are hosted by OpenAI
+                    self._add(member, tool.name if is_namespace else None)
+
+    def _add(self, tool: ResponsesTool, namespace: str | None) -> None:
+        if not tool.name:
+            raise InvalidRequestError("Each tool needs a name, at its top level in this API.", "tools")
+        name = flat_name(tool.name, namespace)
+        self._targets[name] = Target(tool.name, namespace, tool.type == "custom")
+        if tool.type == "function":
+            self.tools.append(Tool(name, tool.description, tool.parameters, tool.strict))
+            return
+        about = "The tool's whole input, as plain text."
+        if tool.format and tool.format.definition:
+            about += f" It must follow this {tool.format.syntax} grammar:\n{tool.format.definition}"
+        properties = {CUSTOM_PARAMETER: {"type": "string", "description": about}}
+        schema = {"type": "object", "properties": properties, "required": [CUSTOM_PARAMETER]}
+        self.tools.append(Tool(name, tool.description, schema))
+
+    def target(self, name: str) -> Target:
+        """Models sometimes leave the namespace out. A name that fits no tool is the client's to refuse."""
+        matches = [target for target in self._targets.values() if target.name == name]
+        return self._targets.get(name) or (matches[0] if len(matches) == 1 else Target(name))
+
+    def chosen_name(self, choice: ResponsesTool) -> str:
+        if choice.type not in ("function", "custom"):
+            raise InvalidRequestError(f"tool_choice of type {choice.type} is not supported.", "tool_choice")
+        target = self.target(flat_name(choice.name or "", choice.namespace))
+        return flat_name(target.name, target.namespace)
+
+
+def flat_name(name: str, namespace: str | None) -> str:
+    return f"{namespace.rstrip('_')}__{name}" if namespace else name
+
+
+class _MessageItem(msgspec.Struct):
+    role: str
+    content: Content
+
+
+class _ReasoningItem(msgspec.Struct):
+    content: Content = None
+    summary: Content = None
+
+
+class _CallItem(msgspec.Struct):
+    call_id: str
+    name: str
+    namespace: str | None = None
+    arguments: str | Json | None = None
+    input: str | None = None
+
+
+class _ResultItem(msgspec.Struct):
+    call_id: str
+    output: Content = None
+
+
+def read_items(items: list[Json]) -> list[Message]:
+    """The items of one turn of the model, its reasoning, text and calls, become one message."""
+    messages: list[Message] = []
+
+    def model_turn(is_new: bool = False) -> Message:
+        if is_new or not messages or messages[-1].role != "assistant":
+            messages.append(Message("assistant"))
+        return messages[-1]
+
+    for index, item in enumerate(items):
+        kind, where = str(item.get("type") or "message"), f"input[{index}]"
+        if kind == "message":
+            message = convert(item, _MessageItem, where)
+            role, text = read_role(message.role), content_text(message.content)
+            if role == "assistant":
+                turn = model_turn()
+                turn.content = "\n".join(filter(None, [turn.content, text]))
+            else:
+                messages.append(Message(role, text))
+        elif kind == "reasoning":
+            reasoning = convert(item, _ReasoningItem, where)
+            if text := content_text(reasoning.content or reasoning.summary):
+                model_turn(is_new=bool(messages and messages[-1].content)).reasoning += text
+        elif kind in ("function_call", "custom_tool_call"):
+            call = convert(item, _CallItem, where)
+            arguments: Any = call.arguments if kind == "function_call" else {CUSTOM_PARAMETER: call.input or ""}
+            model_turn().tool_calls.append(ToolCall(call.call_id, flat_name(call.name, call.namespace), arguments))
+        elif kind in ("function_call_output", "custom_tool_call_output"):
+            result = convert(item, _ResultItem, where)
+            text = content_text(result.output, is_tool_result=True)
+            messages.append(Message("tool", text, tool_call_id=result.call_id))
+        elif not _is_of_hosted_tool(kind):
+            raise InvalidRequestError(f"Input items of type {kind} are not supported.", where)
+    return messages
+
+
+def _is_of_hosted_tool(kind: str) -> bool:
+    return kind.endswith(("_call", "_output")) or kind.startswith("mcp_")

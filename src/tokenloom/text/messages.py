@@ -1,0 +1,105 @@
+"""Reads messages and tools as OpenAI's Chat Completions writes them, and the content parts that all APIs share."""
+
+from typing import Any, TypeVar
+
+import msgspec
+
+from tokenloom.core.errors import InvalidRequestError
+from tokenloom.text.conversation import Message, Tool, ToolCall
+
+T = TypeVar("T")
+Content = str | list[dict[str, Any] | str] | None
+
+_TEXT_KEYS = {
+    "text": "text",
+    "input_text": "text",
+    "output_text": "text",
+    "reasoning_text": "text",
+    "summary_text": "text",
+    "refusal": "refusal",
+}
+_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
+
+
+class FunctionCall(msgspec.Struct):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+
+
+class ChatToolCall(msgspec.Struct):
+    function: FunctionCall
+    id: str | None = None
+
+
+class ChatMessage(msgspec.Struct):
+    role: str
+    content: Content = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[ChatToolCall] | None = None
+    tool_call_id: str | None = None
+    name: str | None = None
+
+
+class ChatTool(msgspec.Struct):
+    type: str = "function"
+    function: Tool | None = None
+
+
+def convert(value: Any, shape: type[T], name: str = "") -> T:
+    """Check plain data against a type. The error names the field, below `name`."""
+    try:
+        return msgspec.convert(value, shape)
+    except msgspec.ValidationError as error:
+        if isinstance(error.__cause__, InvalidRequestError):
+            raise error.__cause__ from None
+        problem, _, path = str(error).partition(" - at `")
+        where = (name + path.rpartition("$")[2].rstrip("`")).lstrip(".")
+        raise InvalidRequestError(f"{where or 'The request'} is not valid: {problem}.", where or None) from None
+
+
+def read_message(message: ChatMessage) -> Message:
+    role = read_role(message.role)
+    return Message(
+        role,
+        content_text(message.content, is_tool_result=role == "tool"),
+        message.reasoning or message.reasoning_content or "",
+        [ToolCall(call.id or "", call.function.name, call.function.arguments) for call in message.tool_calls or ()],
+        message.tool_call_id or "",
+        message.name or "",
+    )
+
+
+def read_role(role: str) -> str:
+    if role not in _ROLES:
+        raise InvalidRequestError(f"{role!r} is not a role. Use system, developer, user, assistant or tool.", "role")
+    return {"developer": "system", "function": "tool", "ipython": "tool"}.get(role, role)
+
+
+def read_tool(tool: ChatTool) -> Tool:
+    if tool.type != "function":
+        raise InvalidRequestError(f"Tools of type {tool.type} are not supported here: only function tools.", "tools")
+    if tool.function is None:
+        raise InvalidRequestError('A tool needs a "function" object, with its name and parameters.', "tools")
+    return tool.function
+
+
+def content_text(content: Content, *, is_tool_result: bool = False) -> str:
+    """Media from a user is refused. From a tool it becomes a notice, since an error would end an agent's run."""
+    if content is None or isinstance(content, str):
+        return content or ""
+    return "\n".join(_part_text(part, is_tool_result) for part in content)
+
+
+def _part_text(part: dict[str, Any] | str, is_tool_result: bool) -> str:
+    if isinstance(part, str):
+        return part
+    kind = str(part.get("type", "text"))
+    if kind in _TEXT_KEYS:
+        return convert(part.get(_TEXT_KEYS[kind]), str, f"The {_TEXT_KEYS[kind]} of a content part")
+    source = part.get("source")
+    if kind == "document" and isinstance(source, dict) and source.get("type") == "text":
+        return convert(source.get("data"), str, "The data of a document")
+    if is_tool_result:
+        return f"[{kind.removeprefix('input_').removesuffix('_url')} left out: this model reads only text]"
+    raise InvalidRequestError(f"Content of type {kind} is not supported: this model reads only text.", "content")

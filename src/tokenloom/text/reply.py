@@ -1,0 +1,82 @@
+"""One reply, built up from the engine's events."""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from tokenloom.core.protocol import EngineRequest, FinishReason, RequestEvent, TokenLogprobs
+from tokenloom.text.detokenizer import Delta, Detokenizer
+from tokenloom.text.parser import Kind, ReplyParser
+
+
+class Part(msgspec.Struct):
+    """A run of reasoning or text, or one call with its arguments."""
+
+    kind: Kind
+    name: str = ""
+    chunks: list[str] = []
+
+    @property
+    def text(self) -> str:
+        return "".join(self.chunks)
+
+
+class Reply:
+    def __init__(
+        self, index: int, request: EngineRequest, detokenizer: Detokenizer, parser: ReplyParser | None
+    ) -> None:
+        self.index = index  # among the replies to one request: prompt by prompt, `n` each
+        self.request = request
+        self.parts: list[Part] = []
+        self.token_ids: list[int] = []
+        self.logprobs: list[TokenLogprobs] = []
+        self.prompt_logprobs: list[TokenLogprobs] | None = None
+        self.num_cached_tokens = 0
+        self.num_reasoning_tokens = 0
+        self.finish_reason: FinishReason | None = None
+        self.stop_reason: str | int | None = None
+        self.error: str | None = None
+        self._detokenizer = detokenizer
+        self._parser = parser
+
+    def joined(self, kind: Kind) -> str:
+        return "".join(part.text for part in self.parts if part.kind == kind)
+
+    @property
+    def calls(self) -> Sequence[Part]:
+        return [part for part in self.parts if part.kind == "call"]
+
+    @property
+    def awaits_tools(self) -> bool:
+        """Whether the model itself ended its turn, with calls to be answered."""
+        return self.finish_reason == "stop" and not isinstance(self.stop_reason, str) and bool(self.calls)
+
+    def feed(self, event: RequestEvent) -> Delta:
+        if not self.token_ids:
+            self.num_cached_tokens = event.num_cached_tokens
+            if event.prompt_logprobs is not None:
+                self.prompt_logprobs = event.prompt_logprobs
+        delta = self._detokenizer.feed(event)
+        self.token_ids += delta.token_ids
+        if delta.logprobs:
+            self.logprobs += delta.logprobs
+        if self._parser is None:
+            delta.pieces = (("text", delta.text),) if delta.text else ()
+        else:
+            finish = delta.finish_reason
+            is_cut = finish is not None and (finish != "stop" or isinstance(delta.stop_reason, str))
+            delta.pieces = self._parser.feed(delta.text, end=finish is not None, cut=is_cut)
+            if self._parser.done:
+                delta.finish_reason = "stop"
+        for kind, text in delta.pieces:
+            if kind == "call":
+                self.parts.append(Part(kind, text))
+            elif kind == "arguments" or (self.parts and self.parts[-1].kind == kind):
+                self.parts[-1].chunks.append(text)
+            else:
+                self.parts.append(Part(kind, chunks=[text]))
+            if kind == "reasoning":
+                self.num_reasoning_tokens = len(self.token_ids)
+        if delta.finish_reason:
+            self.finish_reason, self.stop_reason, self.error = delta.finish_reason, delta.stop_reason, event.error
+        return delta

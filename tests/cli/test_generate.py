@@ -1,0 +1,156 @@
+# ruff: noqa: F401, F811  (fixtures are imported)
+import fcntl
+import json
+import random
+
+import pytest
+
+from tests.text.conftest import engine, toy_folder
+from tokenloom import TokenloomError
+from tokenloom.cli.main import app
+
+HELLO = [{"role": "user", "content": "Hé\u2028llo"}]
+RECORDS = [
+    {"prompt": "a", "max_tokens": 3},
+    {"id": "chat", "messages": HELLO},
+    {"prompt_token_ids": [5, 6], "n": 2},
+    {"custom_id": "o", "method": "POST", "url": "/v1/chat/completions", "body": {"model": "gpt", "messages": HELLO}},
+    {"custom_id": "r", "method": "POST", "url": "/v1/responses", "body": {"input": "Hi"}},
+]
+LINES = [json.dumps(record, ensure_ascii=False) for record in RECORDS]
+
+
+@pytest.fixture
+def generate(engine, toy_folder):
+    return lambda *flags: app(["generate", str(toy_folder), *map(str, flags)], standalone_mode=False)
+
+
+@pytest.fixture
+def batch(generate, tmp_path):
+    def run(content=None, *flags):
+        run.source.write_bytes(content or "\n".join(LINES).encode())
+        return generate("--input", run.source, "--output", run.target, "--max-tokens", 2, *flags)
+
+    run.source, run.target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    run.results = lambda: [json.loads(line) for line in run.target.read_bytes().splitlines()]
+    return run
+
+
+def check_results(results):
+    prompt, chat, ids, openai_chat, openai_response = results
+    assert [(r["version"], r["id"], r["text"]) for r in (prompt, chat, ids)] == [
+        (1, 1, " sunny" * 3),
+        (1, "chat", " sunny" * 2),
+        (1, 3, " sunny" * 2),
+    ]
+    assert len(ids["response"]["choices"]) == 2
+    assert (openai_chat["custom_id"], openai_chat["response"]["status_code"], openai_chat["error"]) == ("o", 200, None)
+    assert openai_chat["response"]["body"]["choices"][0]["message"]["content"] == " sunny" * 2
+    assert openai_response["response"]["body"]["output"][0]["content"][0]["text"] == " sunny" * 2
+
+
+def test_a_prompt_is_continued_on_stdout(generate, engine, capsys):
+    engine.will_say("[red]a END b")
+    generate("--prompt", "Hello", "--stop", "END", "--temperature", 0.5)
+    assert capsys.readouterr().out == "[red]a \n"
+    assert (engine.prompt(), engine.requests[0].sampling.temperature) == ("<s>Hello", 0.5)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "\n".join(LINES).encode(),
+        ("\r\n\r\n".join(LINES) + "\r\n  \r\n").encode("utf-8-sig"),
+        "\r".join(LINES).encode("utf-16"),
+        b"".join((line + "\n").encode("utf-8-sig") for line in LINES),
+        "\n".join(json.dumps(record, indent=2) for record in RECORDS).encode(),
+        json.dumps(RECORDS, indent=2).encode(),
+    ],
+    ids=["plain", "BOM, CRLF, blank lines", "UTF-16, CR", "joined files", "indented", "one array"],
+)
+def test_a_batch_file_is_read_however_it_was_saved(batch, engine, content):
+    assert batch(content) == 0
+    check_results(batch.results())
+    assert HELLO[0]["content"] in engine.prompt(1)
+
+
+def test_without_an_output_file_results_go_to_stdout_in_order(generate, tmp_path, capsys):
+    (tmp_path / "in").write_text("\n".join(LINES), encoding="utf-8")
+    generate("--input", tmp_path / "in", "--max-tokens", 2)
+    out, err = capsys.readouterr()
+    check_results(map(json.loads, out.splitlines()))
+    assert "5/5" in err
+
+
+@pytest.mark.parametrize(
+    ("bad", "cause"),
+    [
+        (b'{"prompt": "a"', "not valid JSON"),
+        (b'"a"', "JSON object"),
+        (b'{"text": "a"}', '"prompt"'),
+        (b'{"prompt": "a", "max_tokens": "3"}', "max_tokens"),
+        (b'{"id": 1, "prompt": "a"}', "already used on line 1"),
+        (b'{"url": "/v1/embeddings", "body": {}}', "/v1/embeddings"),
+        (b'{"prompt": "\xe9"}', "UTF-8"),
+    ],
+)
+def test_a_malformed_record_is_named_by_its_line_before_anything_runs(batch, engine, bad, cause):
+    with pytest.raises(TokenloomError, match=f"in.jsonl, line 3: .*{cause}"):
+        batch(b'{"prompt": "a"}\r\n\r\n' + bad + b'\r\n{"prompt": "b"}')
+    assert engine.requests == [] and not batch.target.exists()
+
+
+def test_a_record_that_the_model_cannot_take_fails_alone_and_runs_once_it_is_mended(batch, engine, capsys):
+    assert batch(b'{"prompt": "a"}\n{"prompt": "%s"}' % (b"." * 5000)) == 1
+    assert "line 2: This model's maximum context length" in capsys.readouterr().err
+    first, failed = batch.results()
+    assert (first["error"], failed["error"]["code"]) == (None, "context_length_exceeded")
+    assert batch(b'{"prompt": "a"}\n{"prompt": "."}') == 0
+    assert [result["error"] for result in batch.results()] == [None, None]
+    assert (batch.results()[0], len(engine.requests)) == (first, 2)
+
+
+def test_a_run_cut_off_at_any_byte_resumes_without_losing_or_repeating_a_result(batch, engine):
+    batch()
+    lines, rng = batch.target.read_bytes().splitlines(keepends=True), random.Random(0)
+    for attempt in range(12):
+        rng.shuffle(lines)  # results are written as they end
+        cut = [0, 3, len(lines[0]) - 1, len(lines[0])][attempt] if attempt < 4 else rng.randrange(sum(map(len, lines)))
+        written = b"".join(lines)[:cut]
+        batch.target.write_bytes(written)
+        engine.reset()
+        assert batch() == 0
+        check_results(batch.results())
+        whole = [line for line in lines if line.rstrip() in written]
+        assert set(whole) <= set(batch.target.read_bytes().splitlines(keepends=True))
+        assert len({request.id.partition("/")[0] for request in engine.requests}) == len(lines) - len(whole)
+
+
+def test_results_are_on_disk_when_the_engine_dies(batch, engine, monkeypatch):
+    poll = engine.poll
+
+    def dying_poll():
+        engine.death = "Rank 0 died." if len(engine.running) == 1 else None
+        return poll()
+
+    with monkeypatch.context() as patch, pytest.raises(TokenloomError, match="died"):
+        patch.setattr(engine, "poll", dying_poll)
+        batch()
+    assert len(batch.results()) == 4
+
+
+def test_an_output_file_that_holds_something_else_is_left_alone(batch, generate):
+    batch()
+    for content, flags in [(batch.target.read_bytes(), ["--temperature", 0]), (b"My notes", [])]:
+        batch.target.write_bytes(content)
+        with pytest.raises(TokenloomError, match="line 1: this is not a result for this input"):
+            batch(None, *flags)
+        assert batch.target.read_bytes() == content
+    with pytest.raises(TokenloomError, match="same file"):
+        generate("--input", batch.source, "--output", batch.source)
+
+
+def test_two_runs_cannot_write_one_file(batch):
+    with batch.target.open("w") as other, pytest.raises(TokenloomError, match="Another run"):
+        fcntl.flock(other, fcntl.LOCK_EX)
+        batch()

@@ -1,0 +1,102 @@
+# ruff: noqa: F401, F811  (fixtures are imported)
+import os
+import signal
+
+import numpy as np
+import pytest
+
+from tests.text.conftest import engine, toy_folder
+from tests.text.toy_model import BOS, END_OF_TURN
+from tokenloom import LLM, SamplingParams, StructuredOutputsParams, TokenloomError
+
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+@pytest.fixture
+def llm(engine, toy_folder):
+    with LLM(toy_folder) as llm:
+        yield llm
+
+
+def test_results_keep_the_order_of_prompts_in_every_form(llm, engine):
+    engine.will_say("one one one", "two", "three", "four", "five")
+    prompts = ["a", {"prompt": "b", "cache_salt": "s"}, {"prompt_token_ids": np.array([5, 6])}, [7]]
+    results = llm.generate(prompts, [SamplingParams(n=2, max_tokens=50), *[SamplingParams()] * 3])
+    assert [[output.text for output in result.outputs] for result in results] == [
+        ["one one one", "two"],
+        ["three"],
+        ["four"],
+        ["five"],
+    ]
+    assert [result.prompt for result in results] == ["a", "b", None, None]
+    assert [result.prompt_token_ids for result in results[1:]] == [[BOS, *engine.encode("b")], [5, 6], [7]]
+    assert engine.requests[2].cache_salt == "s"
+    assert llm.get_tokenizer().encode("a") == results[0].prompt_token_ids
+    assert llm.generate([]) == []
+
+
+def test_generate_gives_sixteen_tokens_and_chat_runs_until_the_model_stops(llm, engine):
+    assert llm.generate("Hello")[0].outputs[0].text == " sunny" * 16
+    engine.will_say("<think>Hm.</think>" + " sunny" * 40)
+    [output] = llm.chat(HELLO)[0].outputs
+    assert (output.text, output.finish_reason) == ("<think>Hm.</think>" + " sunny" * 40, "stop")
+    assert output.token_ids[-1] == END_OF_TURN
+    assert len(llm.chat([HELLO, HELLO], SamplingParams(max_tokens=1))) == 2
+
+
+def test_logprobs_are_shaped_as_in_vllm(llm, engine):
+    [result] = llm.generate([5, 6], SamplingParams(max_tokens=2, logprobs=2, prompt_logprobs=0))
+    [sunny], [output] = engine.encode(" sunny"), result.outputs
+    assert [(id_, entry.rank) for id_, entry in output.logprobs[0].items()] == [(sunny, 1), (100, 2)]
+    assert (output.logprobs[0][sunny].logprob, output.logprobs[0][sunny].decoded_token) == (-sunny / 1000, " sunny")
+    assert output.cumulative_logprob == -2 * sunny / 1000
+    assert (result.prompt_logprobs[0], result.prompt_logprobs[1][6].logprob) == (None, -0.006)
+
+
+@pytest.mark.parametrize("bad", ["", [9999], {"text": "a"}, HELLO[0], None, "." * 5000])
+def test_one_bad_prompt_means_that_none_runs(llm, engine, bad):
+    with pytest.raises(ValueError, match="prompt"):
+        llm.generate(["fine", bad])
+    assert engine.requests == []
+
+
+def test_a_failed_grammar_costs_only_its_own_reply(llm, engine):
+    engine.will_say("no", "yes")
+    params = SamplingParams(structured_outputs=StructuredOutputsParams(choice=["yes"]))
+    failed, fine = (result.outputs[0] for result in llm.generate(["a", "b"], params))
+    assert (failed.finish_reason, "grammar" in failed.error, fine.text) == ("error", True, "yes")
+
+
+def test_ctrl_c_lets_the_step_end_then_cancels_and_leaves_the_llm_usable(llm, engine, monkeypatch):
+    poll, steps = engine.poll, []
+
+    def interrupted_poll():
+        os.kill(os.getpid(), signal.SIGINT)
+        steps.append(poll())
+        return steps[-1]
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    try:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(engine, "poll", interrupted_poll)
+            llm.generate(["a", "b"])
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert (len(steps), len(engine.cancelled), engine.running) == (1, 2, {})
+    assert llm.generate("c")[0].outputs[0].finish_reason == "length"
+
+
+def test_a_closed_llm_has_closed_its_engine_and_says_so(llm, engine):
+    llm.close()
+    assert engine.is_closed
+    with pytest.raises(TokenloomError, match="closed"):
+        llm.generate("a")
+
+
+def test_a_real_engine_without_a_tokeniser_works_on_ids_and_refuses_text(toy_folder, tmp_path):
+    (tmp_path / "config.json").write_bytes((toy_folder / "config.json").read_bytes())
+    with LLM(tmp_path, load_format="dummy", device="cpu") as llm:
+        [output] = llm.generate([5, 6], SamplingParams(max_tokens=3, ignore_eos=True, logprobs=0))[0].outputs
+        assert (len(output.token_ids), len(output.logprobs), output.text) == (3, 3, "")
+        with pytest.raises(ValueError, match="without a tokeniser"):
+            llm.generate("text")
