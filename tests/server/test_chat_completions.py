@@ -5,6 +5,7 @@ import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from tests.server.harness import CITY, HELLO, says_call, stream_data, strict_json
+from tests.server.sdk_calls import complete
 
 PATH = "/v1/chat/completions"
 TOOLS = [
@@ -13,16 +14,6 @@ TOOLS = [
 ]
 ROME, NOW = says_call("weather", city="Rome"), says_call("now")
 both_ways = pytest.mark.parametrize("stream", [False, True])
-
-
-def complete(server, stream, messages=HELLO, **fields):
-    if not stream:
-        return server.openai.chat.completions.create(model="toy", messages=messages, **fields)
-    usage = {"include_usage": True}
-    with server.openai.chat.completions.stream(
-        model="toy", messages=messages, stream_options=usage, **fields
-    ) as events:
-        return events.until_done().current_completion_snapshot
 
 
 @both_ways

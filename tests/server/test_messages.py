@@ -4,6 +4,7 @@ from anthropic.types import Message, RawMessageStreamEvent
 from pydantic import TypeAdapter
 
 from tests.server.harness import CITY, HELLO, says_call, stream_data
+from tests.server.sdk_calls import create_message
 
 PATH = "/v1/messages"
 TOOLS = [
@@ -16,14 +17,6 @@ IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png"
 both_ways = pytest.mark.parametrize("stream", [False, True])
 
 
-def create(server, stream, messages=HELLO, max_tokens=500, **fields):
-    fields |= {"model": "any-name", "messages": messages, "max_tokens": max_tokens}
-    if not stream:
-        return server.anthropic.messages.create(**fields)
-    with server.anthropic.messages.stream(**fields) as events:
-        return events.get_final_message()
-
-
 def prompt_tokens(usage):
     return usage.input_tokens + usage.cache_read_input_tokens + usage.cache_creation_input_tokens
 
@@ -34,7 +27,9 @@ def test_the_sdk_completes_a_tool_loop_and_each_turn_computes_only_what_is_new(s
     server.engine.will_say(first, says_call("weather", city="Oslo"), "Sun.")
     messages, calls, computed = list(HELLO), [], 0
     while True:
-        message = create(server, stream, messages, tools=TOOLS, thinking={"type": "enabled", "budget_tokens": 1024})
+        message = create_message(
+            server, stream, messages, tools=TOOLS, thinking={"type": "enabled", "budget_tokens": 1024}
+        )
         assert message.usage.cache_read_input_tokens == computed
         computed = prompt_tokens(message.usage) + message.usage.output_tokens
         if message.stop_reason != "tool_use":
@@ -65,7 +60,7 @@ def test_events_have_the_specified_order_and_fields(server):
 @both_ways
 def test_the_counts_of_a_repeated_request_add_up_to_the_prompt(server, stream):
     counted = server.anthropic.messages.count_tokens(model="any", messages=HELLO, tools=TOOLS).input_tokens
-    first, second = (create(server, stream, max_tokens=2, tools=TOOLS).usage for _ in range(2))
+    first, second = (create_message(server, stream, max_tokens=2, tools=TOOLS).usage for _ in range(2))
     assert prompt_tokens(first) == prompt_tokens(second) == counted == len(server.engine.requests[0].prompt_token_ids)
     assert (first.cache_read_input_tokens, second.cache_read_input_tokens) == (0, counted - 1)
 
@@ -77,9 +72,9 @@ def test_a_changing_billing_line_and_a_late_system_message_keep_the_cache(server
         return [{"type": "text", "text": line} for line in lines] if as_blocks else "\n".join(lines)
 
     server.engine.will_say("Hi.", "Bye.")
-    first = create(server, False, system=system("aaaaa")).usage
+    first = create_message(server, False, system=system("aaaaa")).usage
     longer = [*HELLO, {"role": "assistant", "content": "Hi."}, {"role": "system", "content": "Be kind."}, *HELLO]
-    second = create(server, False, longer, system=system("bbbbb")).usage
+    second = create_message(server, False, longer, system=system("bbbbb")).usage
     assert second.cache_read_input_tokens == first.input_tokens + first.output_tokens
     assert "system\nBe brief." in server.engine.prompt() and "system\nBe kind." in server.engine.prompt()
 
@@ -87,15 +82,17 @@ def test_a_changing_billing_line_and_a_late_system_message_keep_the_cache(server
 @both_ways
 def test_stop_reasons(server, stream):
     server.engine.will_say("a END b", ROME)
-    stopped = create(server, stream, stop_sequences=["END"])
+    stopped = create_message(server, stream, stop_sequences=["END"])
     assert (stopped.content[0].text, stopped.stop_reason, stopped.stop_sequence) == ("a ", "stop_sequence", "END")
-    cut = create(server, stream, tools=TOOLS, max_tokens=len(server.engine.encode(ROME)) - 6)
+    cut = create_message(server, stream, tools=TOOLS, max_tokens=len(server.engine.encode(ROME)) - 6)
     assert (cut.stop_reason, cut.content[0].name, cut.content[0].input) == ("max_tokens", "weather", {})
 
 
 def test_a_final_assistant_message_is_continued(server):
     server.engine.will_say(" sunny")
-    assert create(server, False, [*HELLO, {"role": "assistant", "content": "It is"}]).content[0].text == " sunny"
+    assert (
+        create_message(server, False, [*HELLO, {"role": "assistant", "content": "It is"}]).content[0].text == " sunny"
+    )
     assert server.engine.prompt().endswith("assistant\nIt is")
 
 
@@ -109,15 +106,15 @@ def test_a_final_assistant_message_is_continued(server):
 )
 def test_tool_choice_and_the_output_format_constrain_the_reply(server, fields, allowed, forbidden):
     server.engine.will_say(allowed, forbidden)
-    create(server, True, **fields)
+    create_message(server, True, **fields)
     with pytest.raises(anthropic.APIStatusError, match="grammar forbids"):
-        create(server, True, **fields)
+        create_message(server, True, **fields)
 
 
 def test_an_image_from_the_user_is_refused_and_one_from_a_tool_becomes_a_notice(server):
     with pytest.raises(anthropic.BadRequestError, match="image") as raised:
-        create(server, False, [{"role": "user", "content": [IMAGE]}])
+        create_message(server, False, [{"role": "user", "content": [IMAGE]}])
     assert (raised.value.body["type"], raised.value.body["error"]["type"]) == ("error", "invalid_request_error")
     result = {"type": "tool_result", "tool_use_id": "t", "content": [IMAGE], "is_error": True}
-    create(server, False, [{"role": "user", "content": [result]}], max_tokens=1)
+    create_message(server, False, [{"role": "user", "content": [result]}], max_tokens=1)
     assert "tool\nError: [image left out" in server.engine.prompt()

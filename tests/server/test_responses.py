@@ -1,4 +1,3 @@
-import asyncio
 import json
 import random
 
@@ -9,6 +8,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
 from tests.server.harness import CITY, says_call, scripted_server, stream_data
+from tests.server.sdk_calls import run_agent
 
 PATH = "/v1/responses"
 WEATHER = {"type": "function", "name": "weather", "parameters": CITY}
@@ -59,27 +59,15 @@ def test_the_sdk_completes_a_tool_loop_and_each_turn_computes_only_what_is_new(s
 @both_ways
 @pytest.mark.parametrize("api", [agents.OpenAIResponsesModel, agents.OpenAIChatCompletionsModel])
 def test_the_agents_sdk_completes_a_tool_loop(server, stream, api):
-    agents.set_tracing_disabled(True)
     server.engine.will_say(THOUGHT + ROME, says_call("weather", city="Oslo"), "Sun in both.")
     asked = []
 
-    @agents.function_tool
     def weather(city: str) -> str:
         """The sky over a city."""
         asked.append(city)
         return f"Sun in {city}"
 
-    async def run():
-        async with openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="key") as client:
-            agent = agents.Agent(name="Guide", instructions="Be brief.", tools=[weather], model=api("toy", client))
-            if not stream:
-                return await agents.Runner.run(agent, "Weather?")
-            result = agents.Runner.run_streamed(agent, "Weather?")
-            async for _ in result.stream_events():
-                pass
-            return result
-
-    assert (asyncio.run(run()).final_output, asked) == ("Sun in both.", ["Rome", "Oslo"])
+    assert (run_agent(server, stream, api, weather, "Weather?"), asked) == ("Sun in both.", ["Rome", "Oslo"])
     assert "Sun in Oslo" in server.engine.prompt()
 
 

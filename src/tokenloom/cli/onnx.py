@@ -2,6 +2,7 @@
 
 import importlib.util
 import logging
+import os
 import re
 from pathlib import Path
 from types import ModuleType
@@ -11,6 +12,7 @@ import typer
 from typer.core import TyperCommand
 
 from tokenloom.core.errors import ConfigError
+from tokenloom.parallel.launch import torchrun_seat
 
 logger = logging.getLogger(__name__)
 app = typer.Typer(help="Shard an ONNX model over several devices.", no_args_is_help=True)
@@ -186,3 +188,6 @@ def run(
 ) -> None:
     """Run a sharded model with one process a rank, or as one of torchrun's."""
     _library().run(sharded, inputs, output)
+    seat = torchrun_seat(os.environ)
+    if seat is None or seat.rank == 0:
+        print(f"Wrote {output}")

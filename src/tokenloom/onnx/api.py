@@ -79,7 +79,10 @@ def shard(
             raise ConfigError(f"The hints are for {hinted.parallelism}, and --parallelism is {parallelism}.")
         if (cp_type, root, tuple(groups), reduce_op) != ("native", -1, (), "max"):
             logger.warning("The hints decide --cp-type, --root, --groups and --reduce-op, so these are ignored.")
-        group, parallelism = hinting.group_of(hinted, nb_rank or group_size or None), hinted.parallelism
+        group, parallelism = (
+            hinting.group_of(hinted, (group_size or None) if nb_rank is None else nb_rank),
+            hinted.parallelism,
+        )
     parallelism = parallelism or "CP"
     source, output = _load_original(model, external_data_dir), Path(output)
     targets = [output] if parallelism == "CP" else files.rank_paths(output, group.nb_rank)
@@ -219,7 +222,7 @@ def _plan(
         if parallelism == "TP":
             plan = plan_tensor(facts, layers, group.nb_rank)
         elif hinted:
-            plan = hinting.plan_from_hints(facts, layers, hinted, group.nb_rank)
+            plan = hinting.plan_from_hints(facts, layers, hinted)
         else:
             plan = plan_context(facts, layers, layers if cp_type == "fused" else ())
         return _Planned(facts, plan, len(layers), samples)

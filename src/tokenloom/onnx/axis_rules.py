@@ -134,6 +134,12 @@ def _gather(facts: Facts, node: ir.Node) -> Axes:
     return Axes([data, indices], [[*data[:axis], *indices, *data[axis + 1 :]]])
 
 
+def _gather_elements(facts: Facts, node: ir.Node) -> Axes:
+    unequal = (facts.shape(operand(node, 0)) != facts.shape(operand(node, 1))).any(axis=1)  # nothing is broadcast
+    labels = _all_but(len(unequal), [axis_attribute(facts, node, 0), *unequal.nonzero()[0]])
+    return Axes([labels, labels], [labels])
+
+
 def _quantize(facts: Facts, node: ir.Node) -> Axes:
     """The scale is one number, one for each index of an axis, or one for each block."""
     labels, scale_rank = _all_but(_rank(facts, node)), _rank(facts, node, 1)
@@ -220,6 +226,7 @@ _RULES: dict[str, Callable[[Facts, ir.Node], Axes]] = {
     "CumSum": _cumsum,
     "Einsum": _einsum,
     "Gather": _gather,
+    "GatherElements": _gather_elements,
     "Gemm": _gemm,
     "MatMul": _matmul,
     "Pad": _pad,

@@ -35,7 +35,7 @@ def plan_context(
             left_whole[layer] = str(blocked)
 
     whole_nodes = {node for layer in left_whole for node in layer.nodes}
-    token_axes = _token_axes_upstream(facts, sharded, scattered or {})
+    token_axes = token_axes_upstream(facts, sharded, scattered or {})
     starts |= _projections(facts, token_axes, starts, whole_nodes)
     plan = carry(facts, starts, scattered, whole_nodes)
     plan.layers, plan.left_whole = sharded, left_whole
@@ -65,7 +65,7 @@ def _same_axis(facts: Facts, values: Sequence[ir.Value | None], axis: int) -> It
     return ((value, shard) for value, shard in shards if _worth_cutting(shard))
 
 
-def _token_axes_upstream(
+def token_axes_upstream(
     facts: Facts, layers: Sequence[AttentionLayer], scattered: Mapping[ir.Value, Shard]
 ) -> dict[ir.Value, Shard]:
     """Follows the tokens of each Q, K and V back towards the inputs."""

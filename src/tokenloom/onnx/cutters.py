@@ -140,8 +140,10 @@ class TokenCutter(Cutter):
         return self._build.op("Gather", x, self.rows(span), axis=axis)
 
     def _join(self, x: ir.Value, piece: Piece, is_bool: bool) -> ir.Value:
-        gathered = self._build.collective(x, "all_gather", is_bool=is_bool)
-        return self._build.slice(gathered, 0, 0, piece.span.whole) if self.is_padded(piece.span) else gathered
+        build, span = self._build, piece.span
+        gathered = build.collective(x, "all_gather", is_bool=is_bool)
+        # After a Slice with a dynamic end, shape inference would forget the sizes of the other axes.
+        return build.op("Gather", gathered, build.count_to(span.whole), axis=0) if self.is_padded(span) else gathered
 
 
 class RankCutter(Cutter):

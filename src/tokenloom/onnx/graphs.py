@@ -110,8 +110,10 @@ def with_opset(model: ir.Model, opset: int) -> ir.Model:
             converted.graph.inputs.remove(value)
             value.const_value = weights[name_of(value)]
             converted.graph.register_initializer(value)
-    needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
-    converted.ir_version = max(converted.ir_version, needed)
+    for output, declared in zip(converted.graph.outputs, model.graph.outputs, strict=True):
+        output.shape = declared.shape  # the converter infers its own
+    converted.ir_version = max(model.ir_version, _least_ir_version(converted))
+    converted.metadata_props.update(model.metadata_props)
     return converted
 
 
@@ -139,5 +141,13 @@ def named_proto(name: str, tensor: ir.TensorProtocol) -> onnx.TensorProto:
 
 
 def model_proto(graph: onnx.GraphProto, like: ir.Model) -> onnx.ModelProto:
-    opsets = [onnx.helper.make_opsetid(domain, version) for domain, version in like.opset_imports.items()]
-    return onnx.helper.make_model(graph, opset_imports=opsets, ir_version=like.ir_version)
+    """With the least IR version, since onnx writes versions newer than ONNX Runtime reads."""
+    return onnx.helper.make_model(graph, opset_imports=_opsets(like), ir_version=_least_ir_version(like))
+
+
+def _opsets(model: ir.Model) -> list[onnx.OperatorSetIdProto]:
+    return [onnx.helper.make_opsetid(domain, version) for domain, version in model.opset_imports.items()]
+
+
+def _least_ir_version(model: ir.Model) -> int:
+    return max(4, onnx.helper.find_min_ir_version_for(_opsets(model), ignore_unknown=True))

@@ -4,6 +4,7 @@ Hints say which tensors are cut, which layers are sharded and which are fused. T
 masks and positions that the format cannot speak of. A hint that would change the result fails verification here.
 """
 
+import logging
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -11,7 +12,7 @@ import onnx_ir as ir
 
 from tokenloom.core.errors import ConfigError
 from tokenloom.onnx.attention import AttentionLayer
-from tokenloom.onnx.context_parallel import plan_context
+from tokenloom.onnx.context_parallel import plan_context, token_axes_upstream
 from tokenloom.onnx.errors import VerificationError
 from tokenloom.onnx.fusion import fuse
 from tokenloom.onnx.graphs import name_of, op_of, operand
@@ -21,15 +22,17 @@ from tokenloom.onnx.plan import Plan, sharded_inputs
 from tokenloom.onnx.splits import reads_values
 from tokenloom.onnx.trt_ops import Group
 
+logger = logging.getLogger(__name__)
+
 
 def group_of(hints: ShardHints, nb_rank: int | None) -> Group:
     given = hints.dist_collectives
-    # 1 is what Polygraphy writes when it is told nothing.
-    ranks = given.nb_rank if (given.nb_rank or 1) > 1 else nb_rank or given.group_size or len(given.groups or ())
-    if not ranks:
+    hinted = given.nb_rank if (given.nb_rank or 1) > 1 else None  # Polygraphy writes 1 when it is told nothing
+    ranks = (hinted or given.group_size or len(given.groups or ()) or None) if nb_rank is None else nb_rank
+    if ranks is None:
         raise ConfigError("The hints do not say how many ranks there are. Give --nb-rank.")
-    if nb_rank not in (None, ranks):
-        raise ConfigError(f"The hints are for {ranks} ranks, and --nb-rank is {nb_rank}.")
+    if hinted not in (None, ranks):
+        logger.warning("The hints are for %d ranks; sharding for the %d of --nb-rank.", hinted, ranks)
     root = -1 if given.root is None else given.root
     return Group(ranks, given.group_size or 0, root, tuple(given.groups or ()), given.reduce_op or "max")
 
@@ -41,7 +44,7 @@ def check_names(graph: ir.Graph, hints: ShardHints) -> None:
             raise ConfigError(f"The hints name '{name}', and the model has no such tensor.")
 
 
-def plan_from_hints(facts: Facts, layers: Sequence[AttentionLayer], hints: ShardHints, nb_rank: int) -> Plan:
+def plan_from_hints(facts: Facts, layers: Sequence[AttentionLayer], hints: ShardHints) -> Plan:
     values = ir.convenience.create_value_mapping(facts.graph, include_subgraphs=False)
     listed: dict[AttentionLayer, AttentionLayerHint] = {}
     for hint in hints.attention_layers:
@@ -51,11 +54,7 @@ def plan_from_hints(facts: Facts, layers: Sequence[AttentionLayer], hints: Shard
         listed |= dict.fromkeys(matches, hint)
     sharded = {layer: hint for layer, hint in listed.items() if not hint.gather_q}
 
-    lengths = {
-        facts.tokens_along(value, axis).cut
-        for layer in layers
-        for value, axis in ((layer.q, layer.q_axis), (layer.k, layer.k_axis))
-    }
+    lengths = {shard.cut for shard in token_axes_upstream(facts, layers, {}).values()}
     scattered = {}
     for tensor in hints.inputs:
         shard = _hinted_shard(facts, values[tensor.name], tensor)
@@ -64,7 +63,7 @@ def plan_from_hints(facts: Facts, layers: Sequence[AttentionLayer], hints: Shard
         scattered[values[tensor.name]] = shard
     for layer, hint in listed.items():
         if hint.replace:
-            _check_fused(facts, layer, hint, nb_rank)
+            _check_fused(facts, layer, hint)
         elif not hint.gather_kv:
             _unsound(f"without gather_kv, the queries '{hint.q}' would see only their own rank's keys")
     native = [layer for layer, hint in listed.items() if not hint.replace]
@@ -102,7 +101,7 @@ def _hinted_shard(facts: Facts, value: ir.Value, tensor: ShardTensor) -> Shard:
     return facts.tokens_along(value, tensor.seq_len_idx % rank)
 
 
-def _check_fused(facts: Facts, layer: AttentionLayer, hint: AttentionLayerHint, nb_rank: int) -> None:
+def _check_fused(facts: Facts, layer: AttentionLayer, hint: AttentionLayerHint) -> None:
     assert hint.replace is not None
     try:
         fusion = fuse(facts, layer)
@@ -110,8 +109,6 @@ def _check_fused(facts: Facts, layer: AttentionLayer, hint: AttentionLayerHint, 
         _unsound(f"the attention of '{hint.q}' cannot be fused, since {blocked}")
     if hint.replace.is_causal != fusion.is_causal:
         _unsound(f"is_causal must be {str(fusion.is_causal).lower()} for the attention of '{hint.q}'")
-    if hint.replace.nb_rank not in (None, 1, nb_rank):
-        _unsound(f"the attention of '{hint.q}' is fused for {hint.replace.nb_rank} ranks, not {nb_rank}")
     unshuffled = (0, 1, 2, 3)
     for key, needed in (("q_shuffle", None), ("k_shuffle", fusion.k_shuffle), ("v_shuffle", None)):
         if tuple(getattr(hint.replace, key) or unshuffled) != (needed or unshuffled):

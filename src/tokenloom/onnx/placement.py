@@ -91,6 +91,11 @@ class Facts:
         self.model, self.graph, self.samples = model, model.graph, samples
         self.constants = constants_of(model.graph)
         self.ones: Size = (1,) * len(samples)
+        # torch's MultiheadAttention splits its packed weight at sizes that it reads from its input.
+        self.weights = set(self.constants)
+        for node in self.graph:
+            if op_of(node) in ("Slice", "Split", "Transpose") and node.inputs[0] in self.weights:
+                self.weights.update(value for value in node.outputs if all(map(is_steady, self.shape(value))))
 
     def has_shape(self, value: ir.Value) -> bool:
         shapes = [sample.shapes.get(name_of(value)) for sample in self.samples]
@@ -137,4 +142,4 @@ class Facts:
     def is_projection(self, node: ir.Node) -> bool:
         """A product of an activation and a weight."""
         is_product = op_of(node) in ("MatMul", "Gemm")
-        return is_product and node.inputs[0] not in self.constants and node.inputs[1] in self.constants
+        return is_product and node.inputs[0] not in self.weights and node.inputs[1] in self.weights

@@ -6,6 +6,7 @@ for them, and their rounding would hide small faults.
 """
 
 import os
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +26,10 @@ Observer = Callable[[str, Any], None]
 HALF_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _MOST_NODES = 100
 _MOST_WEIGHT_BYTES = 256 << 20
+
+
+class UnloadableError(ShardingError):
+    """ONNX Runtime refuses the nodes, whatever their inputs."""
 
 
 @dataclass(frozen=True)
@@ -74,11 +79,11 @@ class Program:
         session = None
         for tensors, observe in zip(ranks, observers, strict=True):
             feeds = {name_of(value): tensors[name_of(value)] for value in fed if not value.is_initializer()} | weights
+            session = session or self._session(step.nodes, feeds, embedded, fetched)
             try:
-                session = session or self._session(step.nodes, feeds, embedded, fetched)
                 outputs = session.run(fetched, feeds)
             except Exception as error:  # ONNX Runtime's errors share no narrower base
-                raise ShardingError(one_line(error).split(" : ", 3)[-1]) from None
+                raise ShardingError(_plain_message(error)) from None
             for name, output in zip(fetched, outputs, strict=True):
                 tensors[name] = output
                 if observe:
@@ -104,7 +109,10 @@ class Program:
         threads = os.environ.get("OMP_NUM_THREADS", "")  # torchrun sets it; ONNX Runtime does not read it
         options.intra_op_num_threads = int(threads) if threads.isdigit() else 0
         serialized = model_proto(graph, self.model).SerializeToString()
-        return onnxruntime.InferenceSession(serialized, options, providers=["CPUExecutionProvider"])
+        try:
+            return onnxruntime.InferenceSession(serialized, options, providers=["CPUExecutionProvider"])
+        except Exception as error:
+            raise UnloadableError(_plain_message(error)) from None
 
 
 def read(value: ir.Value, tensors: Tensors) -> Any:
@@ -112,6 +120,15 @@ def read(value: ir.Value, tensors: Tensors) -> Any:
         return tensors[name_of(value)]
     array = value.const_value.numpy()
     return array.astype(np.float32) if value.const_value.dtype in HALF_TYPES else array
+
+
+def _plain_message(error: Exception) -> str:
+    """ONNX Runtime's message, without its status code and the C++ function that raised it."""
+    message = one_line(error).split(" : ", 3)[-1]
+    message = re.sub(
+        r"Non-zero status code returned while running (\w+) node. Name:(.*?) Status Message", r"\1 \2", message
+    )
+    return re.sub(r"\S+\.(h|cc):\d+ .*?(was false\. |\) )(?!.*was false)", "", message)
 
 
 def _is_fed(weight: ir.Value) -> bool:
@@ -125,14 +142,18 @@ def _segments(nodes: Iterable[ir.Node]) -> list[tuple[list[ir.Node], ir.Node | N
     segments: list[tuple[list[ir.Node], ir.Node | None]] = []
     current: list[ir.Node] = []
     weights = 0
+    awaited: set[ir.Node] = set()
     for node in nodes:
+        awaited.discard(node)
+        if node.op_type == "QuantizeLinear":  # float8 would leave a segment as uint8
+            awaited.update(node.outputs[0].consumers())
         exchange = node if joins_ranks(node) else None
         if exchange is None:
             current.append(node)
             weights += sum(value.const_value.nbytes for value in operands(node) if value.const_value is not None)
-        if exchange or len(current) >= _MOST_NODES or weights >= _MOST_WEIGHT_BYTES:
+        if exchange or (not awaited and (len(current) >= _MOST_NODES or weights >= _MOST_WEIGHT_BYTES)):
             segments.append((current, exchange))
-            current, weights = [], 0
+            current, weights, awaited = [], 0, set()
     return [*segments, (current, None)]
 
 

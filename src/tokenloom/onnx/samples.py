@@ -14,7 +14,7 @@ from tokenloom.onnx.errors import ShardingError
 from tokenloom.onnx.feeds import BATCH, Sizes
 from tokenloom.onnx.files import Arrays
 from tokenloom.onnx.graphs import name_of
-from tokenloom.onnx.program import Program
+from tokenloom.onnx.program import Program, UnloadableError
 
 _MOST_REMEMBERED_INTEGERS = 64
 _IMAGE_AXIS = re.compile("height|width|^[hw]$")
@@ -67,6 +67,8 @@ def take_samples(model: ir.Model, nb_rank: int, given: Arrays | None) -> list[Sa
         for feeds in candidates:
             try:
                 return trace(program, feeds)
+            except UnloadableError as error:
+                raise ModelError(f"ONNX Runtime cannot load the original model, which must be run: {error}") from None
             except ShardingError as error:
                 failures.append(error)
         return None
@@ -95,11 +97,10 @@ def _guesses(graph: ir.Graph, nb_rank: int) -> Iterator[Sizes]:
     """Small sizes first. An axis may be declared dynamic and still have to match a table or a mask in the graph."""
     axes = inputs.dynamic_axes(graph)
     short = nb_rank * max(2, -(-8 // nb_rank))
-    tensors = [value.const_value for value in graph.initializers.values() if value.const_value is not None]
-    in_graph = sorted({dim for tensor in tensors for dim in tensor.shape.numpy() if 1 < dim <= 1024})
+    in_graph = _sizes_written_in(graph)
     for batch in (2, 1):
         # Axes of different names get different sizes if they can, so that none is mistaken for another.
-        for length, step in [(short, nb_rank), *((length, 0) for length in (short, *in_graph[:12], 224, 512, 1))]:
+        for length, step in [(short, nb_rank), *((length, 0) for length in (short, *in_graph[:16], 224, 512, 1))]:
             sizes = {axis: length + step * index for index, axis in enumerate(a for a in axes if a != BATCH)}
             for axis in sizes:
                 if "channel" in axis.lower():
@@ -107,6 +108,18 @@ def _guesses(graph: ir.Graph, nb_rank: int) -> Iterator[Sizes]:
                 elif _IMAGE_AXIS.search(axis.lower()) and step:
                     sizes[axis] = 64
             yield _consistent(sizes | ({BATCH: batch} if BATCH in axes else {}))
+
+
+def _sizes_written_in(graph: ir.Graph) -> list[int]:
+    """The weights' sizes, and the integers that tracing left in Reshapes."""
+    sizes: set[int] = set()
+    for value in graph.initializers.values():
+        tensor = value.const_value
+        assert tensor is not None
+        sizes.update(tensor.shape.numpy())
+        if tensor.dtype == ir.DataType.INT64 and tensor.size <= _MOST_REMEMBERED_INTEGERS:
+            sizes.update(tensor.numpy().ravel().tolist())
+    return sorted(size for size in sizes if 1 < size <= 1024)
 
 
 def _even_sizes(base: Sizes, nb_rank: int) -> Iterator[Sizes]:

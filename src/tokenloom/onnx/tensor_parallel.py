@@ -62,7 +62,7 @@ def _upstream(facts: Facts, value: ir.Value, shard: Shard | None) -> _Upstream:
     pending = [(value, shard)] if shard else []
     while pending:
         value, shard = pending.pop()
-        if value in seen or value in facts.constants:
+        if value in seen or value in facts.weights:
             continue
         seen.add(value)
         try:

@@ -151,7 +151,9 @@ def _ways_to_join(pieces: Sequence[np.ndarray], shape: tuple[int, ...]) -> Itera
         return
     cut_axes = {axis for piece in pieces for axis, size in enumerate(piece.shape) if size != shape[axis]}
     if not cut_axes:
-        yield np.sum(pieces, axis=0)
+        with np.errstate(over="ignore", invalid="ignore"):  # masks
+            total = np.sum(pieces, axis=0)
+        yield total
         if len(distinct) == 1:
             yield pieces[0]
     elif len(cut_axes) == 1 and all(piece.size for piece in pieces):
