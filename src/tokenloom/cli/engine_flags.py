@@ -43,7 +43,7 @@ def _value_type(field: msgspec.structs.FieldInfo) -> type:
     info = msgspec.inspect.type_info(field.type)
     while isinstance(info, msgspec.inspect.Metadata | msgspec.inspect.UnionType):
         info = info.type if isinstance(info, msgspec.inspect.Metadata) else info.types[0]
-    types = {"BoolType": bool, "IntType": int, "FloatType": float, "DictType": dict}
+    types = {"BoolType": bool, "IntType": int, "FloatType": float, "DictType": dict, "StructType": dict}
     return types.get(type(info).__name__, str)
 
 

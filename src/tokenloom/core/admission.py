@@ -23,6 +23,7 @@ def admit(
     *,
     cache_salt: str = "",
     constraint: Constraint | None = None,
+    resume_points: Iterable[int] = (),
 ) -> list[EngineRequest]:
     """One engine request for each of `params.n` replies, with ids `request_id/0`, `request_id/1` and so on."""
     params.validate()
@@ -49,6 +50,7 @@ def admit(
             prompt_logprobs=_optional_int(params.prompt_logprobs) if index == 0 else None,
             cache_salt=cache_salt.encode("utf-8", "backslashreplace").decode(),
             constraint=constraint,
+            resume_points=tuple(resume_points),
         )
         for index in range(params.n)
     ]

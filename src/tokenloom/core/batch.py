@@ -1,13 +1,15 @@
 """Everything that one forward step needs to know, as one explicit argument."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from tokenloom.core.cache import NULL_PAGE
 
 QUERY_TILE = 128
 
@@ -29,6 +31,16 @@ class Read(NamedTuple):
     visible: Tensor | None  # [requests, 1, rows of one request, context]; None where all is visible
 
 
+class Handover(NamedTuple):
+    """For each request, the recurrent state that its tokens start from, and where the state after them is stored.
+
+    The two may be the same. A source that differs from its target must be left as it is: it is a cached prefix.
+    """
+
+    sources: Tensor  # [requests] int32; NULL_PAGE stands for zeros, whatever is stored there
+    targets: Tensor  # [requests] int32; padding writes to NULL_PAGE
+
+
 @dataclass
 class Rows:
     """Some of a step's tokens, as one cache group sees them. Derived indexes are shared by the group's layers."""
@@ -48,6 +60,12 @@ class Rows:
         pages = self.page_table[slots, positions // self.page_size]
         return pages.long() * self.page_size + positions % self.page_size
 
+    def _handover(self, firsts: slice | Tensor, lasts: slice | Tensor) -> Handover:
+        """In a group of states, a page's entry holds the state after the page's last computed token."""
+        slots, before = self.slots[firsts], self.positions[firsts] - 1
+        sources = self.page_table[slots, before // self.page_size].masked_fill_(before < 0, NULL_PAGE)
+        return Handover(sources, self.page_table[slots, self.positions[lasts] // self.page_size])
+
     def _read(self, rows: slice | Tensor, requests: int) -> Read:
         positions = self.positions[rows].view(requests, -1)
         first = (positions[:, :1] + 1 - self.window).clamp(min=0) if self.window else 0
@@ -64,6 +82,11 @@ class DecodeRows(Rows):
     """`step` consecutive tokens of each request."""
 
     step: int = 1
+
+    @cached_property
+    def handover(self) -> Handover:
+        """The tokens that a step keeps all go to the state of its first."""
+        return self._handover(slice(None, None, self.step), slice(None, None, self.step))
 
     @cached_property
     def reads(self) -> list[Read]:
@@ -83,6 +106,12 @@ class PrefillRows(Rows):
 
     spans: Sequence[Span]
     tiles: Tensor  # [tiles, 4] int32: `query_tiles(spans)` on the device
+    bounds: Tensor | None = None  # for a group of states, [spans + 1] int32: each span's first row, then the end
+
+    @cached_property
+    def handover(self) -> Handover:
+        assert self.bounds is not None
+        return self._handover(self.bounds[:-1], self.bounds[1:] - 1)
 
     @cached_property
     def reads(self) -> list[Read]:
@@ -108,3 +137,6 @@ class Batch:
     prefill: Sequence[PrefillRows]
     group_tokens: Sequence[int]  # the tokens of every data-parallel group, padding included
     live: Tensor | None = None  # bool over all groups' tokens, false for padding; None where there is none
+    # Where decode rows hold drafts, a layer leaves its states alone and adds a function here. After verification
+    # each is called with [requests] int32: over how many of a request's tokens, from 1 on, to advance its state.
+    unsettled: list[Callable[[Tensor], object]] = field(default_factory=list)

@@ -19,3 +19,14 @@ class PagedCache:
     @property
     def token_bytes(self) -> int:
         return math.prod(self.token_shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class StateCache:
+    """A fixed size for each request, in parts of a shape and a dtype. Each part is stored as [states, *shape]."""
+
+    parts: tuple[tuple[tuple[int, ...], torch.dtype], ...]
+
+    @property
+    def state_bytes(self) -> int:
+        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.parts)

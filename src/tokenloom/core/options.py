@@ -22,6 +22,17 @@ def _flag(text: str, *short: str) -> Meta:
 Count = Annotated[int, Meta(ge=1)]
 
 
+class SpeculativeConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The keys of vLLM's --speculative-config that apply here."""
+
+    method: Literal["ngram", "eagle3", "mtp"]
+    num_speculative_tokens: Annotated[int, Meta(ge=1, le=15)] = 4  # the most: the draft length adapts
+    model: str | None = None  # eagle3's checkpoint
+    revision: str | None = None
+    prompt_lookup_min: Annotated[int, Meta(ge=1, le=8)] | None = None  # ngram: the tokens that must match
+    prompt_lookup_max: Annotated[int, Meta(ge=1, le=8)] | None = None
+
+
 class EngineOptions(msgspec.Struct, frozen=True, kw_only=True):
     """Names follow vLLM's. Build it with `engine_options`, which checks the values."""
 
@@ -44,6 +55,7 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True):
     enable_prefix_caching: Annotated[bool, _flag("Reuse the cache of earlier requests.")] = True
     enforce_eager: Annotated[bool, _flag("Use no CUDA graphs.")] = False
     kernels: Annotated[dict[str, str] | None, _flag('JSON that names an op\'s kernel: {"linear": "torch"}.')] = None
+    speculative_config: Annotated[SpeculativeConfig | None, _flag('JSON: {"method": "ngram"}, eagle3 or mtp.')] = None
 
     tensor_parallel_size: Annotated[Count, _flag("Ranks that share each request's attention heads.", "-tp")] = 1
     data_parallel_size: Annotated[Count, _flag("Groups of ranks that hold different requests.", "-dp")] = 1
@@ -63,6 +75,11 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def world_size(self) -> int:
         return self.tensor_parallel_size * self.data_parallel_size
+
+    @property
+    def draft_reach(self) -> int:
+        """How far past a request's last token a step may write: the drafts that it verifies, and the next ones."""
+        return 2 * self.speculative_config.num_speculative_tokens if self.speculative_config else 0
 
 
 _IGNORED = {"trust_remote_code": "a checkpoint's code never runs", "enable_auto_tool_choice": "it is always on"}

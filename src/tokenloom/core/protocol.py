@@ -48,6 +48,7 @@ class EngineRequest(msgspec.Struct, frozen=True, kw_only=True):
     prompt_logprobs: int | None = None
     cache_salt: str = ""
     constraint: Constraint | None = None
+    resume_points: tuple[int, ...] = ()  # prompt lengths at which a later request is likely to branch off
 
 
 class TokenLogprobs(msgspec.Struct, array_like=True):
@@ -82,6 +83,9 @@ class EngineStats(msgspec.Struct, array_like=True):
     cached_tokens: int = 0
     generated_tokens: int = 0
     preemptions: int = 0
+    draft_steps: int = 0  # a request's steps that verified drafts
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):
@@ -91,6 +95,7 @@ class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):
     max_model_len: int  # a request of this length always fits the pool
     eos_token_ids: list[int] = []
     default_sampling: Sampling = Sampling()
+    keeps_states: bool = False  # its prefix cache can resume only where it kept a recurrent state
 
 
 class EngineClient(Protocol):

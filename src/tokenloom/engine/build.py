@@ -18,8 +18,8 @@ from tokenloom.engine.scheduler import Limits
 from tokenloom.engine.transfer import Transfers
 from tokenloom.engine.warm_up import warm_up
 from tokenloom.kernels.registry import Registry, detect_platform
-from tokenloom.layers.attention import CachingLayer
 from tokenloom.layers.base import Work
+from tokenloom.layers.caching import CachingLayer
 from tokenloom.models.config import ModelDescription, describe_model
 from tokenloom.models.loader import load_model
 from tokenloom.models.outline import Outline, site_for

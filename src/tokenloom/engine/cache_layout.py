@@ -8,7 +8,7 @@ import torch
 
 from tokenloom.core.cache import NULL_PAGE, PagedCache
 from tokenloom.engine.sequence import Paging
-from tokenloom.layers.attention import CachingLayer
+from tokenloom.layers.caching import CachingLayer
 
 
 class CacheLayout:

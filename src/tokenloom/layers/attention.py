@@ -18,20 +18,13 @@ from tokenloom.kernels.ops.attention import (
     AttentionCase,
     Rotation,
 )
-from tokenloom.layers.base import Layer, Site, Slice, Weights, Work
+from tokenloom.layers.base import Site, Slice, Weights, Work
+from tokenloom.layers.caching import CachingLayer
 from tokenloom.layers.linear import Linear
 from tokenloom.layers.norm import RMSNorm
 from tokenloom.layers.rotary import shared_rotary_table
 from tokenloom.parallel.layout import cut_heads
 from tokenloom.parallel.placement import Call, Group, ModuleKind, ModuleSpec, Partial, Replicate
-
-
-class CachingLayer(Layer):
-    """A layer that declares a cache. The engine gives it the storage, and the group whose page tables index it."""
-
-    declared_cache: PagedCache
-    cache: Tensor
-    cache_group: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,7 +73,7 @@ class Attention(CachingLayer):
             self.q_norm, self.k_norm = (RMSNorm(site, size, shape.qk_norm_eps) for _ in range(2))
             self._rotation = Rotation(self._rotation.table, self.q_norm.weight, self.k_norm.weight, self.q_norm.eps)
         self._scale = size**-0.5 if shape.scale is None else float(shape.scale)
-        self.declared_cache = PagedCache((2, len(kv_heads), size), site.dtype, shape.window)
+        self.declared_cache = PagedCache((2, len(kv_heads), size), site.cache_dtype, shape.window)
 
         self._case = AttentionCase(
             heads=len(heads),
@@ -91,7 +84,7 @@ class Attention(CachingLayer):
             qk_norm=shape.qk_norm_eps is not None,
             sinks=shape.sinks,
             dtype=site.dtype,
-            cache_dtype=self.declared_cache.dtype,
+            cache_dtype=site.cache_dtype,
             page_size=site.page_size,
         )
         self._rotate = site.kernels.bind(ROTATE_AND_CACHE, self._case)

@@ -41,6 +41,7 @@ class Site:
     rank: int
     device: torch.device
     dtype: torch.dtype
+    cache_dtype: torch.dtype
     kernels: Registry
     max_positions: int
     page_size: int = 16

@@ -28,6 +28,7 @@ class ModelDescription:
     family: Family
     eos_token_ids: list[int]
     default_sampling: Sampling
+    quantization_config: dict[str, Any] | None  # as config.json has it
 
     @property
     def max_context(self) -> int:
@@ -56,9 +57,6 @@ def describe_model(options: EngineOptions, *, config_only: bool = False) -> Mode
     folder = hub.locate(options.model, options.revision, presets=config_only or options.load_format == "dummy")
     raw = hub.read_json(folder / "config.json") | (options.hf_overrides or {})
     family = find_family(_architecture(raw))
-    if raw.get("quantization_config"):
-        method = raw["quantization_config"].get("quant_method", "unnamed")
-        raise ModelError(f"{options.model} is quantised in the format {method!r}, which is not supported.")
     config = _parse(raw, options.model)
     generation_file = folder / "generation_config.json"
     generation = hub.read_json(generation_file) if generation_file.exists() else {}
@@ -67,7 +65,8 @@ def describe_model(options: EngineOptions, *, config_only: bool = False) -> Mode
     eos_token_ids = [
         token for token in ([ends] if isinstance(ends, int) else ends or []) if 0 <= token < config.vocab_size
     ]
-    return ModelDescription(options.model, config, family, eos_token_ids, _default_sampling(generation))
+    sampling = _default_sampling(generation)
+    return ModelDescription(options.model, config, family, eos_token_ids, sampling, raw.get("quantization_config"))
 
 
 def _architecture(raw: dict[str, Any]) -> str:

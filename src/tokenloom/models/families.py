@@ -15,6 +15,11 @@ _BUILT_IN = {
     "Qwen2ForCausalLM": "llama:qwen2",
     "Qwen3ForCausalLM": "llama:qwen3",
     "GraniteForCausalLM": "llama:granite",
+    "Qwen3MoeForCausalLM": "qwen3_moe:qwen3_moe",
+    "MixtralForCausalLM": "mixtral:mixtral",
+    "GraniteMoeForCausalLM": "granite_moe:granite_moe",
+    "Glm4MoeForCausalLM": "glm4_moe:glm4_moe",
+    "GptOssForCausalLM": "gpt_oss:gpt_oss",
 }
 
 

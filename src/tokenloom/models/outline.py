@@ -2,12 +2,13 @@
 
 import torch
 
-from tokenloom.core.cache import PagedCache
+from tokenloom.core.cache import PagedCache, StateCache
+from tokenloom.core.errors import ModelError
 from tokenloom.core.options import EngineOptions
 from tokenloom.kernels.op import Cost, Platform
 from tokenloom.kernels.registry import Registry
-from tokenloom.layers.attention import CachingLayer
 from tokenloom.layers.base import Layer, Site, Work
+from tokenloom.layers.caching import CachingLayer
 from tokenloom.models.config import ModelDescription
 from tokenloom.parallel.compiler import compile_plan
 from tokenloom.parallel.layout import Layout
@@ -17,13 +18,18 @@ from tokenloom.parallel.plan import Plan, stages_of
 def site_for(
     description: ModelDescription, options: EngineOptions, kernels: Registry, device: torch.device, rank: int = 0
 ) -> Site:
+    if description.quantization_config:
+        method = description.quantization_config.get("quant_method", "unnamed")
+        raise ModelError(f"{options.model} is quantised in the format {method!r}, which is not supported.")
+    dtype = description.dtype(options.dtype, kernels.platform.device_type)
     return Site(
         layout=Layout.of(options),
         rank=rank,
         device=device,
-        dtype=description.dtype(options.dtype, kernels.platform.device_type),
+        dtype=dtype,
+        cache_dtype=dtype if options.kv_cache_dtype == "auto" else torch.float8_e4m3fn,
         kernels=kernels,
-        max_positions=options.max_model_len or description.max_context,
+        max_positions=(options.max_model_len or description.max_context) + options.draft_reach,
         page_size=options.block_size,
     )
 
@@ -43,7 +49,7 @@ class Outline:
         return sum(tensor.nbytes for tensor in (*self.model.parameters(), *self.site.shared.values()))
 
     @property
-    def caches(self) -> list[PagedCache]:
+    def caches(self) -> list[PagedCache | StateCache]:
         return [layer.declared_cache for layer in self.model.modules() if isinstance(layer, CachingLayer)]
 
     def cost(self, work: Work) -> Cost:
