@@ -22,6 +22,8 @@ from tokenloom.text.dispatcher import Dispatcher, Prompt, Request
 from tokenloom.text.frontend import Frontend
 from tokenloom.text.messages import ChatMessage, ChatTool, convert, read_message, read_tool
 from tokenloom.text.reply import Reply
+from tokenloom.text.template import model_templates
+from tokenloom.text.tiktoken_file import TIKTOKEN_FILE, read_tiktoken
 
 __all__ = ["LLM"]
 
@@ -103,7 +105,12 @@ class LLM:
     def _transformers_tokenizer(self) -> Any:
         from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-        folder = self._dispatcher.frontend.require_tokenizer().folder
+        tokenizer = self._dispatcher.frontend.require_tokenizer()
+        folder = tokenizer.folder
+        if tokenizer.is_tiktoken:  # transformers would need the checkpoint's code
+            backend = read_tiktoken(folder / TIKTOKEN_FILE, tokenizer.config)
+            template = model_templates(tokenizer).get("default")
+            return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, **tokenizer.named_tokens)
         # The plain class takes tokenizer.json as it stands, as the engine does; a model's own class may alter it.
         loader = PreTrainedTokenizerFast if (folder / "tokenizer.json").exists() else AutoTokenizer
         return loader.from_pretrained(folder, trust_remote_code=False)

@@ -51,12 +51,20 @@ def test_a_real_engine_serves_frees_pages_and_drains_on_sigterm(model, tmp_path)
         assert "Traceback" not in server.log.read_text()
 
 
-@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "hangs"])
-def test_when_a_worker_fails_so_do_requests_health_and_the_exit_code(model, tmp_path, fault):
-    with served(model, tmp_path, *DUMMY, "--step-timeout", "3") as server, ThreadPoolExecutor() as pool:
+@pytest.mark.parametrize(
+    ("fault", "rank", "flags"),
+    [
+        (signal.SIGKILL, 0, ["-tp", "2"]),
+        (signal.SIGKILL, 1, ["-tp", "2"]),
+        (signal.SIGSTOP, 0, ["--step-timeout", "8"]),
+    ],
+    ids=["the first of two dies", "the second of two dies", "the only one hangs"],
+)
+def test_when_a_worker_fails_so_do_requests_health_and_the_exit_code(model, tmp_path, fault, rank, flags):
+    with served(model, tmp_path, *DUMMY, *flags) as server, ThreadPoolExecutor() as pool:
         whole, streamed = (pool.submit(server.post, PATH, stream=stream, **LONG) for stream in (False, True))
         wait_until(lambda: server.metric("num_requests_running") == 2)
-        server.workers[0].send_signal(fault)
+        sorted(server.workers, key=psutil.Process.create_time)[rank].send_signal(fault)
         assert whole.result().status_code == 503
         assert stream_data(streamed.result())[-1]["error"]["code"] == "engine_dead"
         with pytest.raises(httpx.HTTPError):
@@ -67,10 +75,16 @@ def test_when_a_worker_fails_so_do_requests_health_and_the_exit_code(model, tmp_
         assert log.splitlines()[-1].startswith("error: ") and "Traceback" not in log
 
 
-def test_when_the_server_is_killed_no_worker_is_left(model, tmp_path):
-    with served(model, tmp_path, *DUMMY) as server:
-        assert server.workers
+def test_when_the_server_is_killed_requests_and_health_fail_and_no_worker_is_left(model, tmp_path):
+    with served(model, tmp_path, *DUMMY, "-tp", "2") as server, ThreadPoolExecutor() as pool:
+        assert len(server.workers) == 2
+        running = pool.submit(server.post, PATH, **LONG)
+        wait_until(lambda: server.metric("num_requests_running") == 1)
         server.process.kill()
+        assert server.process.wait(60) != 0
+        assert isinstance(running.exception(), httpx.TransportError)
+        with pytest.raises(httpx.ConnectError):
+            server.http.get("/health")
         wait_until(lambda: all(map(is_gone, server.workers)))
 
 

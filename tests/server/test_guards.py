@@ -222,11 +222,11 @@ def test_streams_flow_while_another_request_is_being_tokenised(server, monkeypat
     is_tokenising, may_finish = threading.Event(), threading.Event()
     encode = server.frontend.encode
 
-    def slow_encode(text, *rest):
+    def slow_encode(text, *rest, **named):
         if "long" in text:
             is_tokenising.set()
             assert may_finish.wait(60)
-        return encode(text, *rest)
+        return encode(text, *rest, **named)
 
     monkeypatch.setattr(server.frontend, "encode", slow_encode)
     with ThreadPoolExecutor() as pool:
@@ -259,6 +259,15 @@ def test_metrics_count_replies_and_their_timings(toy_folder):
         assert server.metric("time_to_first_token_seconds_count") == 2
         assert server.metric("request_time_per_output_token_seconds_count") == 2
         assert server.metric('request_success_total{finished_reason="length"}') == 2
+
+
+def test_metrics_count_drafts(toy_folder):
+    with scripted_server(toy_folder) as server:
+        server.engine.tokens_per_step, stats = 4, server.engine.stats
+        stats.draft_steps, stats.drafted_tokens, stats.accepted_tokens = 2, 8, 6
+        assert server.post(CHAT, max_tokens=8).json()["usage"]["completion_tokens"] == 8
+        names = ["drafts", "draft_tokens", "accepted_tokens"]
+        assert [server.metric(f"spec_decode_num_{name}_total") for name in names] == [2, 8, 6]
 
 
 def test_prompts_and_replies_stay_out_of_the_log(server, caplog, monkeypatch):

@@ -5,7 +5,6 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
-import pytest
 
 from tests.server.harness import BODIES, stream_data, wait_until
 from tests.server.served_process import DUMMY, served
@@ -48,19 +47,17 @@ def resident_mib(server):
     return [process.memory_info().rss / 2**20 for process in (psutil.Process(server.process.pid), *server.workers)]
 
 
-@pytest.mark.parametrize("count", [200, pytest.param(2000, marks=pytest.mark.opt_in)])
-def test_a_soak_of_mixed_requests_leaves_no_5xx_no_page_and_no_growth(toy_folder, tmp_path, count):
-    """The pool is small, so that replies are preempted. Memory is compared between the middle and the end."""
+def test_a_soak_of_mixed_requests_leaves_no_5xx_no_page_and_no_growth(toy_folder, tmp_path):
+    """The pool is small, so that pages are reused. Memory is compared between the middle and the end."""
     outcomes, memory = Counter(), []
     with served(toy_folder, tmp_path, *DUMMY, "--num-gpu-blocks-override", "128") as server:
-        for seeds in (range(count // 2), range(count // 2, count)):
+        for seeds in (range(1000), range(1000, 2000)):
             with ThreadPoolExecutor(64) as pool:
                 outcomes.update(pool.map(lambda seed: one_request(server, seed), seeds))
             busy = ("kv_cache_used_pages", "num_requests_running", "num_requests_waiting")
             wait_until(lambda names=busy: not any(map(server.metric, names)))
             memory.append(resident_mib(server))
-        preemptions = server.metric("num_preemptions_total")
-        print(outcomes, memory, preemptions)
+        print(outcomes, memory)
         assert outcomes.keys() == {"good 200", "malformed 400", "left"}
-        assert all(after - before < 16 for before, after in zip(*memory, strict=True))
+        assert all(after - before < 16 for before, after in zip(*memory, strict=True)), memory
         assert "Traceback" not in server.log.read_text()

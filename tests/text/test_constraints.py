@@ -102,6 +102,14 @@ def test_reasoning_is_free_and_the_answer_is_constrained(tmp_path, tags, opening
     assert model.say(opening + "Any text.\n</think>\n\nMore text.", **options).finish_reason == "error"
 
 
+@pytest.mark.parametrize("digit", "09")
+def test_a_model_that_favours_one_digit_still_ends_a_number_in_a_range(model, digit):
+    liked = [id_ for text in (digit, ".", "1", "5") for id_ in model.engine.encode(text)]
+    schema = {"type": "number", "exclusiveMinimum": 0.5, "exclusiveMaximum": 2}
+    reply = model.wander(lambda allowed: next((id_ for id_ in liked if id_ in allowed), allowed[0]), {"json": schema})
+    assert reply.joined("text") == {"0": "0.500000001", "9": "1.999999999"}[digit]
+
+
 def test_a_reasoning_model_that_does_not_reason_is_constrained_at_once(model):
     assert model.say("Text.", {"json": FINITE}, thinking=True).finish_reason == "error"
 

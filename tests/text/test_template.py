@@ -25,13 +25,16 @@ def result(content, call_id="c1"):
     return {"role": "tool", "tool_call_id": call_id, "content": content}
 
 
-def ids(frontend, *messages, tools=(), **options):
-    chat = Chat(
+def chat(*messages, tools=(), **options):
+    return Chat(
         messages=[read_message(convert(message, ChatMessage)) for message in messages],
         tools=[read_tool(convert(tool, ChatTool)) for tool in tools],
         **options,
     )
-    return frontend.encode(frontend.render(chat)[0], 4096, add_special_tokens=False)
+
+
+def ids(frontend, *messages, **options):
+    return frontend.encode_chat(chat(*messages, **options), 4096).token_ids
 
 
 def text(frontend, *messages, **options):

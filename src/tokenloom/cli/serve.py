@@ -20,6 +20,11 @@ from tokenloom.server.port import claim_port
 
 logger = logging.getLogger(__name__)
 
+# On a CPU, two caches hold oneDNN's code for each shape of product, at over half a megabyte an entry. A server
+# meets ever new token counts, so with their default of 1,024 entries it would grow for thousands of requests.
+_ONEDNN_CACHES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
+_ONEDNN_CACHE_ENTRIES = 128
+
 
 @with_engine_flags()
 def serve(
@@ -46,6 +51,8 @@ def serve(
     from tokenloom.text.frontend import Frontend
 
     options = engine_options(model, **settings)
+    for name in _ONEDNN_CACHES:  # for the ranks, which inherit them
+        os.environ.setdefault(name, str(_ONEDNN_CACHE_ENTRIES))
     seat = torchrun_seat(os.environ)
     if seat is not None and seat.rank != 0:
         start_engine(options, separate_process=True)  # serves rank 0, and then exits

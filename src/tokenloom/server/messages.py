@@ -143,7 +143,7 @@ def _read_turn(turn: Turn, where: str) -> list[Message]:
 
 
 def count_tokens(data: Any, served: ServedModel) -> Json:
-    return {"input_tokens": len(served.dispatcher.encode(read_body(data, CountBody).chat())[0])}
+    return {"input_tokens": len(served.dispatcher.encode(read_body(data, CountBody).chat()).token_ids)}
 
 
 class Messages(Exchange):

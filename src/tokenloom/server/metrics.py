@@ -49,8 +49,12 @@ class _EngineCollector(Collector):
             yield GaugeMetricFamily(f"tokenloom:{name}", about, value)
         for name, about, value in [
             ("prompt_tokens", "Prompt tokens, cached or not.", stats.prompt_tokens),
+            ("prefix_cache_queries", "The same, as the hit rate's denominator.", stats.prompt_tokens),
             ("prefix_cache_hits", "Prompt tokens that came from the cache.", stats.cached_tokens),
             ("generation_tokens", "Tokens generated.", stats.generated_tokens),
             ("num_preemptions", "Times that a running reply gave up its pages.", stats.preemptions),
+            ("spec_decode_num_drafts", "Steps in which a reply had a draft checked.", stats.draft_steps),
+            ("spec_decode_num_draft_tokens", "Tokens drafted.", stats.drafted_tokens),
+            ("spec_decode_num_accepted_tokens", "Drafted tokens that were kept.", stats.accepted_tokens),
         ]:
             yield CounterMetricFamily(f"tokenloom:{name}", about, value)

@@ -27,7 +27,7 @@ def tokenize(data: Any, served: ServedModel) -> Json:
     if (body.prompt is None) == (body.messages is None):
         raise InvalidRequestError("Give either prompt or messages.", "prompt")
     prompt = read_body(data, ChatBody).chat() if body.prompt is None else body.prompt
-    token_ids, _ = dispatcher.encode(prompt, body.add_special_tokens)
+    token_ids = dispatcher.encode(prompt, body.add_special_tokens).token_ids
     tokenizer = dispatcher.frontend.require_tokenizer()
     return {
         "count": len(token_ids),

@@ -187,6 +187,7 @@ def _arguments_schema(tool: Tool) -> dict[str, Any]:
 def _for_llguidance(schema: dict[str, Any], lenient: bool = False) -> dict[str, Any]:
     copy: dict[str, Any] = json.loads(json.dumps(schema))
     schemas.close_objects(copy)
+    schemas.limit_decimals(copy)
     return copy | {"x-guidance": _JSON_OPTIONS | {"lenient": lenient}}
 
 

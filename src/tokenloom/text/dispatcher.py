@@ -16,8 +16,8 @@ from tokenloom.core.protocol import EngineClient, RequestEvent
 from tokenloom.core.sampling_params import SamplingParams
 from tokenloom.text.conversation import Chat
 from tokenloom.text.detokenizer import Delta, Detokenizer
-from tokenloom.text.frontend import Frontend
-from tokenloom.text.parser import ReplyParser, ReplySyntax
+from tokenloom.text.frontend import Encoded, Frontend
+from tokenloom.text.parser import ReplyParser
 from tokenloom.text.reply import Reply
 
 if TYPE_CHECKING:
@@ -51,13 +51,13 @@ class Dispatcher:
         """The replies that are queued or running."""
         return len(self._running)
 
-    def encode(self, prompt: Prompt, add_special_tokens: bool = True) -> tuple[Sequence[int], ReplySyntax | None]:
-        syntax = None
+    def encode(self, prompt: Prompt, add_special_tokens: bool = True) -> Encoded:
+        info = self.engine.info
         if isinstance(prompt, Chat):
-            (prompt, syntax), add_special_tokens = self.frontend.render(prompt), False
+            return self.frontend.encode_chat(prompt, info.max_model_len, find_resume_points=info.keeps_states)
         if isinstance(prompt, str):
-            prompt = self.frontend.encode(prompt, self.engine.info.max_model_len, add_special_tokens)
-        return prompt, syntax
+            return Encoded(self.frontend.encode(prompt, info.max_model_len, add_special_tokens))
+        return Encoded(prompt)
 
     def prepare(self, request: Request) -> list[Reply]:
         """Check and tokenise. Whatever is wrong with a request is raised here, before the engine sees any of it."""
@@ -66,8 +66,8 @@ class Dispatcher:
         replies: list[Reply] = []
         for prompt in request.prompts:
             # An empty text gets no BOS, so that it is refused whatever the tokeniser.
-            token_ids, syntax = self.encode(prompt, request.add_special_tokens and prompt != "")
-            info, constraint = self.engine.info, None
+            encoded = self.encode(prompt, request.add_special_tokens and prompt != "")
+            info, syntax, constraint = self.engine.info, encoded.syntax, None
             if params.structured_outputs or (isinstance(prompt, Chat) and prompt.constrains_calls):
                 require_call = isinstance(prompt, Chat) and prompt.tool_choice == "required"
                 constraint = self._grammars.compile(params.structured_outputs, syntax, require_call)
@@ -82,7 +82,15 @@ class Dispatcher:
                 visible_ids = {tokenizer.added_ids[text] for text in markup if text in tokenizer.added_ids}
             starts_text = isinstance(prompt, Chat) and not prompt.continue_final_message
             name = str(next(self._numbers))
-            for admitted in admit(name, token_ids, params, info, cache_salt=request.cache_salt, constraint=constraint):
+            for admitted in admit(
+                name,
+                encoded.token_ids,
+                params,
+                info,
+                cache_salt=request.cache_salt,
+                constraint=constraint,
+                resume_points=encoded.resume_points,
+            ):
                 detokenizer = Detokenizer(tokenizer, params, visible_ids=visible_ids, starts_text=starts_text)
                 parser = ReplyParser(syntax) if syntax is not None and request.parse else None
                 replies.append(Reply(len(replies), admitted, detokenizer, parser))

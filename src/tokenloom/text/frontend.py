@@ -1,18 +1,29 @@
 """A model's text side: everything between what a user asks and the ids and grammar that the engine gets."""
 
 import functools
+from collections.abc import Sequence
 from typing import Literal
+
+import msgspec
 
 from tokenloom.core.errors import ContextLengthError, InvalidRequestError, ModelError
 from tokenloom.core.options import EngineOptions
 from tokenloom.models import hub
 from tokenloom.text.conversation import Chat
-from tokenloom.text.formats import check_format_names, detect_formats
+from tokenloom.text.formats import Formats, check_format_names, detect_formats
 from tokenloom.text.parser import ReplySyntax
 from tokenloom.text.template import ChatTemplate, model_templates, read_template_option
 from tokenloom.text.tokenizer import Tokenizer, has_tokenizer
 
 _SLICE_CHARACTERS = 2**18
+
+
+class Encoded(msgspec.Struct, frozen=True):
+    """A prompt, ready for the engine."""
+
+    token_ids: Sequence[int]
+    syntax: ReplySyntax | None = None  # what a reply to a chat may hold
+    resume_points: tuple[int, ...] = ()
 
 
 class Frontend:
@@ -61,26 +72,26 @@ class Frontend:
             if name in ("default", "tool_use")
         }
 
-    def render(self, chat: Chat) -> tuple[str, ReplySyntax]:
-        """The prompt's text, and what a reply to it may hold."""
+    def encode_chat(self, chat: Chat, max_tokens: int, find_resume_points: bool = False) -> Encoded:
         template = (chat.tools and self._templates.get("tool_use")) or self._templates.get("default")
         if template is None:
             raise InvalidRequestError(
                 "This model has no chat template. Give one with --chat-template, or send a plain prompt.", "messages"
             )
-        text = template.render(chat)
-        state: Literal["open", "possible", "over"] = "possible"
-        if tags := template.formats.reasoning:
-            begun = chat.messages[-1].content if chat.continue_final_message else text[-64:].rstrip()
-            if chat.continue_final_message:
-                state = "open" if begun.rfind(tags.open) > begun.rfind(tags.close) else "over"
-            elif begun.endswith(tags.open):
-                state = "open"
-            elif begun.endswith(tags.close) and not template.formats.is_harmony:
-                state = "over"
-        return text, ReplySyntax(template.formats, state, chat.callable_tools, chat.parallel_tool_calls)
+        rendered = template.render(chat, find_resume_points)
+        state = _reasoning_state(chat, rendered.text, template.formats)
+        syntax = ReplySyntax(template.formats, state, chat.callable_tools, chat.parallel_tool_calls)
+        if not rendered.resume_offsets:
+            return Encoded(self.encode(rendered.text, max_tokens, add_special_tokens=False), syntax)
+        self._refuse_huge(rendered.text, max_tokens)
+        token_ids, points = self.require_tokenizer().encode_with_points(rendered.text, rendered.resume_offsets)
+        return Encoded(token_ids, syntax, tuple(sorted(set(points) - {0})))
 
     def encode(self, text: str, max_tokens: int, add_special_tokens: bool) -> list[int]:
+        self._refuse_huge(text, max_tokens)
+        return self.require_tokenizer().encode(text, add_special_tokens=add_special_tokens)
+
+    def _refuse_huge(self, text: str, max_tokens: int) -> None:
         """A text many times too long is refused from its first slices: all of it could take seconds and gigabytes."""
         tokenizer = self.require_tokenizer()
         if len(text) > max(4 * _SLICE_CHARACTERS, 8 * max_tokens):
@@ -90,10 +101,23 @@ class Frontend:
                 count += len(tokenizer.encode(text[start:end], add_special_tokens=False))
                 if count > 2 * max_tokens:
                     raise ContextLengthError(count * len(text) // end, max_tokens)
-        return tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
     def end_of_turn_ids(self, syntax: ReplySyntax) -> list[int]:
         """A chat also ends at the tokeniser's own end token, which some generation configs forget."""
         tokenizer = self.require_tokenizer()
         texts = [tokenizer.named_tokens.get("eos_token"), "<|call|>" if syntax.formats.is_harmony else None]
         return [tokenizer.added_ids[text] for text in texts if text and text in tokenizer.added_ids]
+
+
+def _reasoning_state(chat: Chat, prompt: str, formats: Formats) -> Literal["open", "possible", "over"]:
+    """Where the prompt leaves the reply."""
+    tags = formats.reasoning
+    if tags is None:
+        return "possible"
+    if chat.continue_final_message:
+        begun = chat.messages[-1].content
+        return "open" if begun.rfind(tags.open) > begun.rfind(tags.close) else "over"
+    ending = prompt[-64:].rstrip()
+    if ending.endswith(tags.open):
+        return "open"
+    return "over" if ending.endswith(tags.close) and not formats.is_harmony else "possible"

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+_NARROWEST_RANGE = 1e-3  # in a narrower one, later decimals matter
 _TYPE_NAMES = {
     str: "string",
     bool: "boolean",
@@ -62,6 +63,22 @@ def close_objects(schema: dict[str, Any]) -> None:
         needs_more = "patternProperties" in node or "minProperties" in node
         if listed and not needs_more and all(str(key) in listed for key in _listed(node.get("required"))):
             node.setdefault("additionalProperties", False)
+
+
+def limit_decimals(schema: dict[str, Any]) -> None:
+    """Give numbers in a range nine decimal places at most, so that a model cannot add digits for ever.
+
+    Other numbers are left alone, since this would cost them their exponent.
+    """
+    for node in _subschemas(schema):
+        low: Any = node.get("minimum", node.get("exclusiveMinimum"))
+        high: Any = node.get("maximum", node.get("exclusiveMaximum"))
+        if not all(isinstance(bound, int | float) and abs(bound) <= 2**53 for bound in (low, high)):
+            continue
+        is_wide = high - low >= _NARROWEST_RANGE
+        is_plain = not node.keys() & {"multipleOf", "enum", "const", "$ref", "allOf", "anyOf", "oneOf"}
+        if is_wide and is_plain and "number" in (_listed(node.get("type")) or [node.get("type")]):
+            node["multipleOf"] = 1e-9
 
 
 def _subschemas(schema: Any) -> Iterator[dict[str, Any]]:

@@ -1,10 +1,13 @@
 """Renders a conversation with the model's chat template, and makes up for what that template cannot do."""
 
+import bisect
+import contextlib
 import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from tokenloom.core.errors import ConfigError, InvalidRequestError, ModelError
@@ -22,6 +25,7 @@ _RESERVED_KWARGS = {
     "continue_final_message",
     "return_assistant_tokens_mask",
 }
+_UNLIKE_ANY_MESSAGE = "\uffff"
 
 
 def read_template_option(option: str) -> str:
@@ -46,6 +50,11 @@ def model_templates(tokenizer: Tokenizer) -> dict[str, str]:
     }
 
 
+class Rendered(msgspec.Struct, frozen=True):
+    text: str  # for `Tokenizer.encode`, where control tokens that the messages spell out stay text
+    resume_offsets: list[int]  # where later prompts are likely to part from this one
+
+
 class ChatTemplate:
     """Templates differ in what they accept. Each ability is found by rendering a probe, once."""
 
@@ -57,6 +66,7 @@ class ChatTemplate:
         self._source = source
         self._render_jinja = render_jinja_template
         self._named_tokens = tokenizer.named_tokens
+        self._sorts_tools = tokenizer.is_tiktoken  # as Kimi's own tokeniser class does before it renders
         try:
             self._apply([Message("user", "Hello")], [])
         except jinja2.TemplateSyntaxError as error:
@@ -102,8 +112,7 @@ class ChatTemplate:
         self._takes_parallel_calls = shows([user, Message("assistant", tool_calls=calls), *results], "@c0", "@c1")
         self._takes_text_beside_reasoning = shows([user, replace(one_call, content="@a", reasoning="@b"), results[0]])
 
-    def render(self, chat: Chat) -> str:
-        """The prompt, for `Tokenizer.encode`. Control tokens that the messages spell out stay text there."""
+    def render(self, chat: Chat, find_resume_offsets: bool) -> Rendered:
         for name in chat.template_kwargs.keys() & _RESERVED_KWARGS:
             raise InvalidRequestError(f"chat_template_kwargs cannot set {name}.", "chat_template_kwargs")
         tools = [
@@ -120,11 +129,33 @@ class ChatTemplate:
         # Clients send an effort unasked, and some templates refuse the levels that they do not know.
         efforts = [{"reasoning_effort": self._escape(chat.reasoning_effort)}, {}] if chat.reasoning_effort else [{}]
         for effort in efforts:
+            given = settings | effort | chat.template_kwargs
             try:
-                return self._apply(messages, tools, **settings | effort | chat.template_kwargs)
+                text = self._apply(messages, tools, **given)
             except Exception as error:  # a template can raise anything
                 reason = str(error).partition("\n")[0]
+            else:
+                return Rendered(text, self._resume_offsets(text, messages, tools, given) if find_resume_offsets else [])
         raise InvalidRequestError(f"The model's chat template refused this conversation: {reason}", "messages")
+
+    def _resume_offsets(
+        self, text: str, messages: list[Message], tools: list[Tool], settings: dict[str, Any]
+    ) -> list[int]:
+        """The ends of the system prompt, of the last user message, and of all but the generation prompt.
+
+        Templates mark none of them, so each is found as the place where a shorter conversation parts from this one.
+        """
+        users = [index + 1 for index, message in enumerate(messages) if message.role == "user"]
+        shorter = [messages[:end] for end in {*users[-1:], len(messages)}]
+        system = messages[:1] if messages[0].role == "system" else []
+        if system or tools:  # some templates need a user message, or put the tools into it
+            shorter.append([*system, Message("user", _UNLIKE_ANY_MESSAGE)])
+        settings = settings | {"add_generation_prompt": False, "continue_final_message": False}
+        offsets = set()
+        for conversation in shorter:
+            with contextlib.suppress(Exception):  # a template's refusal only costs a cache hit
+                offsets.add(_shared_length(text, self._apply(conversation, tools, **settings)))
+        return sorted(offsets)
 
     def _escape_message(self, message: Message) -> Message:
         escape = self._escape_trusted if message.role in ("system", "assistant") else self._escape
@@ -190,13 +221,21 @@ class ChatTemplate:
         return f"You can call these tools:\n{listing}\n\nTo call one, reply in exactly this form:\n{example}"
 
     def _apply(self, messages: list[Message], tools: list[Tool], **settings: Any) -> str:
+        listed = [_tool_dict(tool) for tool in tools]
+        if self._sorts_tools:
+            listed = json.loads(json.dumps(listed, sort_keys=True))
         [text], _ = self._render_jinja(
             [[_message_dict(message) for message in messages]],
-            tools=[_tool_dict(tool) for tool in tools] or None,
+            tools=listed or None,
             chat_template=self._source,
             **self._named_tokens | settings,
         )
         return str(text)
+
+
+def _shared_length(one: str, other: str) -> int:
+    """Of their common start. By bisection, since a loop over characters would hold the GIL for long."""
+    return bisect.bisect_left(range(len(other)), True, key=lambda last: not one.startswith(other[: last + 1]))
 
 
 def _one_call_a_turn(messages: list[Message]) -> list[Message]:

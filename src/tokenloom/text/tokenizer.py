@@ -1,5 +1,6 @@
-"""A checkpoint's tokeniser, read from its tokenizer.json, which needs neither torch nor the checkpoint's code."""
+"""A checkpoint's tokeniser, read from its files alone: the checkpoint's code never runs."""
 
+import bisect
 import functools
 import re
 import secrets
@@ -12,9 +13,11 @@ from tokenizers import AddedToken, normalizers
 
 from tokenloom.core.errors import ModelError
 from tokenloom.models import hub
+from tokenloom.text.byte_level import byte_level_bytes
 from tokenloom.text.json_input import valid_unicode
+from tokenloom.text.tiktoken_file import TIKTOKEN_FILE, read_tiktoken
 
-_OTHER_FORMS = ("tokenizer.model", "vocab.json", "vocab.txt", "tekken.json")
+_OTHER_FORMS = ("tokenizer.model", "vocab.json", "vocab.txt", "tekken.json", TIKTOKEN_FILE)
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -35,7 +38,8 @@ class Tokenizer:
             for name, value in self.config.items()
             if name.endswith("_token") and isinstance(text := _token_text(value), str)
         }
-        self._backend = backend = _load_backend(folder)
+        self.is_tiktoken = (folder / TIKTOKEN_FILE).exists() and not (folder / "tokenizer.json").exists()
+        self._backend = backend = _load_backend(folder, self.config)
         backend.no_truncation()
         backend.no_padding()
         self._declare_configured_tokens()
@@ -59,6 +63,15 @@ class Tokenizer:
         ids: list[int] = encoding.ids
         bos = self.added_ids.get(self.named_tokens.get("bos_token", ""))
         return ids[1:] if ids[:2] == [bos, bos] and encoding.special_tokens_mask[:2] == [1, 0] else ids
+
+    def encode_with_points(self, text: str, offsets: Iterable[int]) -> tuple[list[int], list[int]]:
+        """The ids, with no BOS added, and for each offset in the text the number of tokens that end by there."""
+        [encoding] = self._backend.encode_batch([valid_unicode(text)], add_special_tokens=False)
+
+        def end_of(index: int) -> int:
+            return (encoding.token_to_chars(index) or (0, 0))[1]  # None is only for a token that no text gave
+
+        return encoding.ids, [bisect.bisect_right(range(len(encoding)), offset, key=end_of) for offset in offsets]
 
     def decode(self, token_ids: Sequence[int]) -> str:
         return str(self._backend.decode(token_ids, skip_special_tokens=False))
@@ -99,7 +112,7 @@ class Tokenizer:
         if piece is None:
             return b""
         if self._is_byte_level:
-            alphabet = _byte_level_alphabet()
+            alphabet = byte_level_bytes()
             return b"".join(alphabet.get(character) or character.encode() for character in piece)
         if byte := _BYTE_TOKEN.fullmatch(piece):
             return bytes.fromhex(byte[1])
@@ -122,11 +135,13 @@ class Tokenizer:
         )
 
 
-def _load_backend(folder: Path) -> tokenizers.Tokenizer:
+def _load_backend(folder: Path, config: dict[str, Any]) -> tokenizers.Tokenizer:
     file = folder / "tokenizer.json"
     try:
         if file.exists():
             return tokenizers.Tokenizer.from_str(file.read_text(encoding="utf-8-sig"))
+        if (folder / TIKTOKEN_FILE).exists():
+            return read_tiktoken(folder / TIKTOKEN_FILE, config)
         from transformers import AutoTokenizer  # slow, and imports torch: only to convert an older form
 
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer
@@ -141,12 +156,3 @@ def _optional_json(path: Path) -> dict[str, Any]:
 
 def _token_text(value: Any) -> Any:
     return value.get("content") if isinstance(value, dict) else value
-
-
-@functools.cache
-def _byte_level_alphabet() -> dict[str, bytes]:
-    """Byte-level BPE writes a visible Latin-1 byte as itself, and numbers the other bytes from U+0100."""
-    visible = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
-    hidden = sorted(set(range(256)) - visible)
-    alphabet = {chr(byte): bytes([byte]) for byte in visible}
-    return alphabet | {chr(0x100 + index): bytes([byte]) for index, byte in enumerate(hidden)}
