@@ -140,3 +140,4 @@ class Batch:
     # Where decode rows hold drafts, a layer leaves its states alone and adds a function here. After verification
     # each is called with [requests] int32: over how many of a request's tokens, from 1 on, to advance its state.
     unsettled: list[Callable[[Tensor], object]] = field(default_factory=list)
+    carried: Tensor | None = None  # for a drafter: the hidden state that each of the tokens was chosen from

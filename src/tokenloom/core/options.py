@@ -31,6 +31,13 @@ class SpeculativeConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknow
     revision: str | None = None
     prompt_lookup_min: Annotated[int, Meta(ge=1, le=8)] | None = None  # ngram: the tokens that must match
     prompt_lookup_max: Annotated[int, Meta(ge=1, le=8)] | None = None
+    adaptive: bool = True  # ours: false always verifies the most drafts that the batch has room for
+
+    def __post_init__(self) -> None:
+        if (self.prompt_lookup_min or 1) > (self.prompt_lookup_max or 8):
+            raise ValueError("prompt_lookup_min is above prompt_lookup_max")
+        if self.method == "eagle3" and self.model is None:
+            raise ValueError('eagle3 needs "model", the name or folder of its checkpoint')
 
 
 class EngineOptions(msgspec.Struct, frozen=True, kw_only=True):
@@ -78,8 +85,8 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def draft_reach(self) -> int:
-        """How far past a request's last token a step may write: the drafts that it verifies, and the next ones."""
-        return 2 * self.speculative_config.num_speculative_tokens if self.speculative_config else 0
+        """How far past a request's last token a step may write: the drafts that it verifies."""
+        return self.speculative_config.num_speculative_tokens if self.speculative_config else 0
 
 
 _IGNORED = {"trust_remote_code": "a checkpoint's code never runs", "enable_auto_tool_choice": "it is always on"}

@@ -5,6 +5,7 @@ import secrets
 from dataclasses import replace
 
 import torch
+from torch import nn
 
 from tokenloom.core.errors import ConfigError, NotEnoughMemoryError
 from tokenloom.core.options import EngineOptions
@@ -15,16 +16,22 @@ from tokenloom.engine.engine import Engine
 from tokenloom.engine.runner import Runner
 from tokenloom.engine.sampler import Sampler
 from tokenloom.engine.scheduler import Limits
+from tokenloom.engine.slots import Slots
+from tokenloom.engine.speculation.pacer import step_widths
+from tokenloom.engine.speculation.setup import make_drafter, make_pacer
 from tokenloom.engine.transfer import Transfers
 from tokenloom.engine.warm_up import warm_up
 from tokenloom.kernels.registry import Registry, detect_platform
-from tokenloom.layers.base import Work
+from tokenloom.layers.base import Site, Work
 from tokenloom.layers.caching import CachingLayer
 from tokenloom.models.config import ModelDescription, describe_model
+from tokenloom.models.drafters import load_draft_model
 from tokenloom.models.loader import load_model
 from tokenloom.models.outline import Outline, site_for
+from tokenloom.parallel.compiler import compile_plan
 from tokenloom.parallel.executor import Executor
 from tokenloom.parallel.launch import Seat
+from tokenloom.parallel.plan import stages_of
 from tokenloom.parallel.world import World
 
 logger = logging.getLogger(__name__)
@@ -64,43 +71,46 @@ def _build(
     device: torch.device,
     sharers: int,
 ) -> Engine:
-    config, rank = description.config, world.seat.rank
+    config, rank, reach = description.config, world.seat.rank, options.draft_reach
     kernels = Registry(detect_platform(device), options.kernels)
     site = site_for(description, options, kernels, device, rank)
-    plan = outline.plan()
+    outline.plan()  # a layout that cannot work fails before the weights load
     model = load_model(description, site, options)
-    layers = [layer for layer in model.modules() if isinstance(layer, CachingLayer)]
-    cache = CacheLayout(outline.caches, options.block_size)
+    draft_model = load_draft_model(description, site, options, model)
+    modules = [*model.modules(), *(draft_model.modules() if draft_model else ())]
+    layers = [layer for layer in modules if isinstance(layer, CachingLayer)]
+    cache = CacheLayout([layer.declared_cache for layer in layers], site.page_size, reach, int(bool(draft_model)))
     limits = _limits(options, cache, outline, world, device)
 
-    uncapturable = kernels.uncapturable(limits.max_num_seqs)  # of the model's ops: sampling launches apart
-    transfers = Transfers(device)
-    executor = Executor(plan, model, world, config.hidden_size, site.dtype)
-    runner = Runner(executor, cache.paging, limits.max_num_seqs, site.max_positions, transfers)
-    seed = _least(secrets.randbits(62) if options.seed is None else options.seed % 2**62, world)
-    seed += rank // site.layout.tensor_parallel
-    sampler = Sampler(limits.max_num_seqs, config.vocab_size, site.dtype, kernels, transfers, seed)
-    kernels.check_overrides_apply()
+    def executor_of(module: nn.Module) -> Executor:
+        plan = compile_plan(list(stages_of(module)), site.layout)
+        return Executor(plan, module, world, config.hidden_size, site.dtype)
 
+    slots = Slots(limits.max_num_seqs, site.max_positions, reach, cache.paging, Transfers(device))
+    runner = Runner(executor_of(model), slots, make_drafter(options, slots, draft_model, executor_of))
+    widths = {size: step_widths(size, reach, limits.max_step_tokens) for size in runner.buckets}
+    shapes = [(size, width) for size in widths for width in widths[size]]
+    rows = [size * width for size, width in shapes]
     uses_graphs = device.type == "cuda" and sharers == 1 and not options.enforce_eager
-    if uses_graphs and uncapturable:
+    if uses_graphs and (uncapturable := kernels.uncapturable(max(rows))):  # of the model's ops: sampling launches apart
         logger.warning("No CUDA graphs: the kernels chosen for %s wait for the device.", ", ".join(uncapturable))
         uses_graphs = False
+    seed = _least(secrets.randbits(62) if options.seed is None else options.seed % 2**62, world)
+    seed += rank // site.layout.tensor_parallel
+    sampler = Sampler(limits.max_num_seqs, config.vocab_size, site.dtype, kernels, slots.transfers, seed)
+    kernels.check_overrides_apply()
     if device.type == "cuda":
-        cache.allocate(layers, 0, device)
-        warm_up(runner, sampler, transfers, kernels, limits, site.max_positions, site.layout.data_parallel)
+        cache.allocate(layers, 0, 0, device)
+        warm_up(runner, sampler, kernels, limits, site.max_positions - reach, site.layout.data_parallel)
 
-    one_request = cache.paging.most_held(site.max_positions, limits.max_step_tokens)
-    graph_bytes = uses_graphs * (sum(runner.buckets) + runner.buckets[-1]) * config.vocab_size * site.dtype.itemsize
-    pages = _least(memory.affordable_pages(options, cache, device, sharers, one_request, graph_bytes), world)
-    fitting = cache.longest_context(pages, limits.max_step_tokens, site.max_positions)
-    context = memory.settle_context(options, site.max_positions, fitting, announce=rank == 0)
-    cache.allocate(layers, pages, device)
+    graph_bytes = uses_graphs * (sum(rows) + max(rows)) * config.vocab_size * site.dtype.itemsize
+    limits, context = _size_pools(options, cache, limits, site, world, sharers, graph_bytes)
+    cache.allocate(layers, limits.pages, limits.states, device)
     if uses_graphs:
         with torch.inference_mode():
-            runner.capture_graphs()
+            runner.capture_graphs(shapes)
     if rank == 0:
-        size = pages * cache.page_bytes / memory.GIB
+        size = (limits.pages * cache.page_bytes + limits.states * cache.state_bytes) / memory.GIB
         dtype = str(site.dtype).removeprefix("torch.")
         logger.info("%s on %s in %s: context %d, cache %.1f GiB.", options.model, device, dtype, context, size)
 
@@ -109,10 +119,30 @@ def _build(
         max_model_len=context,
         eos_token_ids=description.eos_token_ids,
         default_sampling=description.default_sampling,
+        keeps_states=bool(limits.states),
     )
     tensor_parallel = site.layout.tensor_parallel
     peers = world.groups([range(at, site.layout.world_size, tensor_parallel) for at in range(tensor_parallel)], "gloo")
-    return Engine(info, replace(limits, pages=pages), runner, sampler, transfers, peers)
+    pacer = make_pacer(options, widths, outline, draft_model, world.control)
+    return Engine(info, limits, runner, sampler, pacer, peers)
+
+
+def _size_pools(
+    options: EngineOptions, cache: CacheLayout, limits: Limits, site: Site, world: World, sharers: int, set_aside: int
+) -> tuple[Limits, int]:
+    """The limits with what memory allows filled in, and the context that they hold."""
+    reach, slots = options.draft_reach, limits.max_num_seqs
+    longest_step = max(limits.max_step_tokens, 2 * (reach + 1))  # two decode steps may be under way
+    one_request = cache.paging.most_held(site.max_positions, longest_step)
+    affordable = memory.affordable_pools(options, cache, site.device, sharers, slots, one_request, set_aside)
+    pages, states = (_least(count, world) for count in affordable)
+    fitting = cache.longest_context(pages, longest_step, site.max_positions)
+    context = memory.settle_context(options, site.max_positions - reach, fitting - reach, announce=site.rank == 0)
+    if 0 < states < 2 * slots:
+        slots = states // 2
+        if options.max_num_seqs is not None and site.rank == 0:
+            logger.warning("Only %d requests run at once: memory holds no more recurrent states.", slots)
+    return replace(limits, pages=pages, states=states, max_num_seqs=slots), context
 
 
 def _least(value: int, world: World) -> int:

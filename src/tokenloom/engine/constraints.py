@@ -49,13 +49,14 @@ class Constraints:
         except InvalidRequestError as error:
             self.failures[request_id] = str(error)
 
-    def masks(self, draws: Sequence[Draw]) -> np.ndarray:
-        """A bit for each draw and token, set where it is allowed."""
-        masks = np.full((len(draws), -(-self._vocab_size // 32)), -1, np.int32)
-        for row, request_id in zip(masks, (draw.sequence.request.id for draw in draws), strict=True):
+    def masks(self, draws: Sequence[Draw], drafts: Sequence[Sequence[int]]) -> np.ndarray:
+        """A bit for each token, set where it is allowed: a row for each draw, and one after each of its drafts."""
+        masks = np.full((len(draws), 1 + len(drafts[0]), -(-self._vocab_size // 32)), -1, np.int32)
+        for rows, draw, guesses in zip(masks, draws, drafts, strict=True):
+            request_id = draw.sequence.request.id
             try:
                 if request_id in self._matchers:
-                    self._matchers[request_id].fill_mask(row)
+                    self._matchers[request_id].fill_masks(rows, guesses)
             except InvalidRequestError as error:
                 self.failures[request_id] = str(error)
-        return masks
+        return masks.reshape(-1, masks.shape[2])

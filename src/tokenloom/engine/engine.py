@@ -12,15 +12,18 @@ from tokenloom.engine.logprobs import pack_logprobs, unpack_logprobs
 from tokenloom.engine.runner import Forward, Runner, StepShape
 from tokenloom.engine.sampler import Sampler
 from tokenloom.engine.scheduler import Chunk, Limits, Scheduler, StepPlan
-from tokenloom.engine.transfer import Download, Transfers
+from tokenloom.engine.speculation.pacer import Pacer
+from tokenloom.engine.speculation.verifier import DROPPED
+from tokenloom.engine.transfer import Download
 from tokenloom.parallel.collectives import Communicator
 
 
 @dataclass
 class _Launched:
     plan: StepPlan
+    width: int
     prompt_scores: Sequence[tuple[Chunk, Download]]
-    token_ids: Download | None = None
+    outcome: Download | None = None
     logprobs: Download | None = None
 
 
@@ -33,7 +36,7 @@ class Engine:
         limits: Limits,
         runner: Runner,
         sampler: Sampler,
-        transfers: Transfers,
+        pacer: Pacer | None,
         peers: Communicator,
     ) -> None:
         """`peers` holds one rank of each data-parallel group, on the CPU."""
@@ -41,9 +44,10 @@ class Engine:
         self.scheduler = Scheduler(limits)
         self.constraints = Constraints(info.vocab_size)
         self.runner = runner
-        self.device = transfers.device
+        self._transfers = runner.slots.transfers
+        self.device = self._transfers.device
         self._sampler = sampler
-        self._transfers = transfers
+        self._pacer = pacer
         self._peers = peers
         self._launched: _Launched | None = None
         self._prompt_logprobs: dict[str, list[TokenLogprobs]] = {}
@@ -75,37 +79,49 @@ class Engine:
     def step(self) -> list[RequestEvent]:
         """Launch one step, and return the events of the step before it."""
         events = self._end_failed_grammars()
-        plan = self.scheduler.plan_step()
-        shape = self._agree(plan)
+        width = self._pacer.width(self.scheduler.decoding_slots()) if self._pacer else 1
+        plan = self.scheduler.plan_step(width)
+        shape = self._agree(plan, width)
         launched = None
-        if any(shape.group_tokens):
+        if any(shape.group_rows):
             self._sampler.admit(plan.admitted)
-            forward = self.runner.forward(plan, shape)
+            if self._pacer:
+                self._pacer.admit(plan.admitted)
+            constrained = self.constraints.apply_to(plan.draws)
+            forward = self.runner.forward(plan, shape, wants_drafts=constrained)
             masks = None
-            if self.constraints.apply_to(plan.draws):  # a mask needs the last token; the forward pass runs meanwhile
+            if constrained:  # a mask needs the last token; the forward pass runs meanwhile
                 events += self._collect()
-                masks = self.constraints.masks(plan.draws)
-            launched = self._sample(plan, forward, masks)
+                drafts = forward.drafts.tolist() if forward.drafts else [[]] * len(plan.draws)
+                masks = self.constraints.masks(plan.draws, drafts)
+            launched = self._sample(plan, shape.width, forward, masks)
         events += self._collect()
         self._launched = launched
         return events
 
-    def _agree(self, plan: StepPlan) -> StepShape:
-        if self._peers.size == 1:
-            return StepShape([plan.tokens], bool(plan.chunks))
-        tokens, chunks = self._peers.all_gather(torch.tensor([[plan.tokens, len(plan.chunks)]])).T.tolist()
-        return StepShape(tokens, any(chunks))
+    def _agree(self, plan: StepPlan, width: int) -> StepShape:
+        """Drafts are verified only in steps without prompts, and only as many as every group has room for."""
+        wishes = [[plan.rows, len(plan.chunks), width]]
+        if self._peers.size > 1:
+            wishes = self._peers.all_gather(torch.tensor(wishes)).tolist()
+        prefills = any(chunks for _, chunks, _ in wishes)
+        width = 1 if prefills else min((width for rows, _, width in wishes if rows), default=1)
+        return StepShape([rows for rows, _, _ in wishes], prefills, width)
 
-    def _sample(self, plan: StepPlan, forward: Forward, masks: np.ndarray | None) -> _Launched:
-        launched = _Launched(plan, forward.prompt_scores)
-        if plan.draws:
-            allowed = None if masks is None else self._transfers.upload(masks, np.int32)
-            token_ids = self._sampler.sample(plan.draws, forward.logits, forward.slots, forward.positions, allowed)
-            launched.token_ids = self._transfers.download(token_ids)
-            self.runner.advance(forward, token_ids)
-            wanted = [top for draw in plan.draws if (top := draw.sequence.request.logprobs) is not None]
-            if wanted:
-                launched.logprobs = self._transfers.download(pack_logprobs(forward.logits, token_ids, max(wanted)))
+    def _sample(self, plan: StepPlan, width: int, forward: Forward, masks: np.ndarray | None) -> _Launched:
+        launched = _Launched(plan, width, forward.prompt_scores)
+        if not plan.draws:
+            forward.settle(forward.positions)  # no tokens, but a drafter must see the prompts and join the collectives
+            return launched
+        allowed = None if masks is None else self._transfers.upload(masks, np.int32)
+        token_ids = self._sampler.sample(plan.draws, forward.logits, forward.slots, forward.positions, allowed)
+        outcome = forward.settle(token_ids)
+        launched.outcome = self._transfers.download(outcome)
+        if width > 1:
+            self._sampler.forget(plan.draws, forward.slots, token_ids, outcome[:, :width])
+        wanted = [top for draw in plan.draws if (top := draw.sequence.request.logprobs) is not None]
+        if wanted:
+            launched.logprobs = self._transfers.download(pack_logprobs(forward.logits, token_ids, max(wanted)))
         return launched
 
     def _collect(self) -> list[RequestEvent]:
@@ -117,14 +133,15 @@ class Engine:
             if request.id in self._prompt_logprobs:  # by position, since preemption repeats chunks
                 entries = [unpack_logprobs(row, request.prompt_logprobs or 0) for row in scores.tolist()]
                 self._prompt_logprobs[request.id][chunk.start :] = entries
-        token_ids = launched.token_ids.tolist() if launched.token_ids else []
+        token_ids, width = self._read_outcome(launched), launched.width
         logprobs = launched.logprobs.tolist() if launched.logprobs else []
         events = []
-        for sequence, draw, new_ids, finish_reason in self.scheduler.commit(launched.plan, token_ids):
+        for sequence, draw, new_ids, finish_reason in self.scheduler.commit(launched.plan, token_ids, width):
             request = sequence.request
             event = RequestEvent(request.id, new_ids, sequence.cached_tokens or 0, finish_reason)
             if request.logprobs is not None:
-                event.logprobs = [] if draw is None else [unpack_logprobs(logprobs[draw], request.logprobs)]
+                rows = [] if draw is None else logprobs[draw * width : draw * width + len(new_ids)]
+                event.logprobs = [unpack_logprobs(row, request.logprobs) for row in rows]
             if request.prompt_logprobs is not None:
                 event.prompt_logprobs = self._prompt_logprobs.pop(request.id, None)
             if finish_reason:
@@ -133,6 +150,16 @@ class Engine:
                 self.constraints.accept(request.id, new_ids)
             events.append(event)
         return events
+
+    def _read_outcome(self, launched: _Launched) -> list[list[int]]:
+        """Each draw's tokens."""
+        rows = launched.outcome.tolist() if launched.outcome else []
+        if self._pacer is None:
+            return rows
+        for draw, row in zip(launched.plan.decodes, rows, strict=False):
+            if draw.sequence.slot is not None:
+                self._pacer.record(draw.slot, launched.width, row[-1])
+        return [[token for token in row[:-1] if token != DROPPED] for row in rows]
 
     def _end_failed_grammars(self) -> list[RequestEvent]:
         failures = list(self.constraints.failures.items())

@@ -1,5 +1,8 @@
 """Token masks for constrained requests, computed by llguidance on the host."""
 
+from collections.abc import Sequence
+from contextlib import suppress
+
 import llguidance
 import numpy as np
 from numpy.typing import NDArray
@@ -51,6 +54,18 @@ class Matcher:
             row[words] = mask[words] & ((1 << bits) - 1)
         if not row.any():
             raise InvalidRequestError("The grammar failed: it allows none of the model's tokens here.")
+
+    def fill_masks(self, rows: NDArray[np.int32], drafts: Sequence[int]) -> None:
+        """The mask now, then after each draft. It ends at one that is not allowed, since no later row can hold."""
+        self.fill_mask(rows[0])
+        ahead = None
+        with suppress(InvalidRequestError):  # it comes again if that draft is accepted
+            for before, row, draft in zip(rows, rows[1:], drafts, strict=False):
+                if not before[draft // _WORD_BITS] >> draft % _WORD_BITS & 1:
+                    return
+                ahead = ahead or Matcher(self._matcher.deep_copy(), list(self._awaited), self._known_tokens)
+                ahead.accept(draft)
+                ahead.fill_mask(row)
 
     def accept(self, token_id: int) -> None:
         if self._awaited:

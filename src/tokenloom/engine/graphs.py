@@ -1,7 +1,7 @@
 """CUDA graphs for decode steps."""
 
-from collections.abc import Callable, Iterable
-from typing import Generic, TypeVar
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 
@@ -14,28 +14,29 @@ def decode_buckets(most: int) -> list[int]:
     return [size for size in sizes if size < most] + [most]
 
 
-class Graphs(Generic[Result]):
-    """`run(key)`, captured for each key. A replay's result is valid until the next replay of any of them."""
+class Graphs:
+    """Graphs that share their memory. Capture the largest first, and the others fit in what it took."""
 
-    def __init__(self, run: Callable[[int], Result], keys: Iterable[int]) -> None:
-        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Result]] = {}
-        pool = torch.cuda.graph_pool_handle()
-        stream = torch.cuda.Stream()
-        torch.cuda.synchronize()
-        with torch.cuda.stream(stream):
-            for key in sorted(keys, reverse=True):  # the smaller ones then fit in the largest one's memory
-                run(key)  # compiles, and lets cuBLAS and NCCL set themselves up
-                stream.synchronize()
-                graph = torch.cuda.CUDAGraph()
-                # Not torch.cuda.graph(): it collects garbage each time, which would be most of the start-up.
-                graph.capture_begin(pool, capture_error_mode="thread_local")
-                try:
-                    self._graphs[key] = graph, run(key)
-                finally:
-                    graph.capture_end()
-        torch.cuda.synchronize()
+    def __init__(self) -> None:
+        self._pool = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream()
 
-    def replay(self, key: int) -> Result:
-        graph, result = self._graphs[key]
-        graph.replay()
-        return result
+    def capture(self, run: Callable[[], Result]) -> Callable[[], Result]:
+        """A function that replays `run`. Its result holds until a graph that was captured before it is replayed."""
+        torch.cuda.synchronize()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(self._stream):
+            run()  # compiles, and lets cuBLAS and NCCL set themselves up
+            self._stream.synchronize()
+            # Not torch.cuda.graph(): it collects garbage each time, which would be most of the start-up.
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                result = run()
+            finally:
+                graph.capture_end()
+
+        def replay() -> Result:
+            graph.replay()
+            return result
+
+        return replay

@@ -15,6 +15,7 @@ GIB = 2**30
 _CUDA_CONTEXT_BYTES = 0.75 * GIB  # what the process holds outside PyTorch's allocator
 _CUDA_SLACK_BYTES = 0.5 * GIB  # for kernels that load later, and the allocator's fragments
 _USUAL_CPU_CACHE_BYTES = 2 * GIB
+_SPARE_STATES = 256  # snapshots that stay cached even while every slot runs
 
 
 def check_weights_fit(options: EngineOptions, needed: int, device: torch.device, sharers: int) -> None:
@@ -33,31 +34,36 @@ def check_weights_fit(options: EngineOptions, needed: int, device: torch.device,
     )
 
 
-def affordable_pages(
+def affordable_pools(
     options: EngineOptions,
     layout: CacheLayout,
     device: torch.device,
     sharers: int,
+    slots: int,
     one_request: int,
     still_to_come: int,
-) -> int:
-    """The pool's size. Call it after the largest step has run, so that its memory is already taken."""
+) -> tuple[int, int]:
+    """How many pages and recurrent states. Call it after the largest step has run, so that its memory is taken."""
     free = free_bytes(device) // sharers
-    if options.num_gpu_blocks_override is not None:
-        needed = options.num_gpu_blocks_override * layout.page_bytes
-        if needed > free:
-            raise NotEnoughMemoryError(
-                f"{options.num_gpu_blocks_override} pages need {needed / GIB:.1f} GiB, and {device} has "
-                f"{free / GIB:.1f} GiB free. Lower --num-gpu-blocks-override, or leave it out."
-            )
-        return options.num_gpu_blocks_override
     if device.type == "cpu":
         budget = min(free / 2, max(_USUAL_CPU_CACHE_BYTES, one_request * layout.page_bytes))
     else:
         allowed = options.gpu_memory_utilization * torch.cuda.mem_get_info(device)[1] / sharers
         taken = torch.cuda.memory_reserved(device) + _CUDA_CONTEXT_BYTES
         budget = min(allowed - taken, free - _CUDA_SLACK_BYTES) - still_to_come
-    return max(0, int(budget // layout.page_bytes))
+    states = 0
+    if layout.state_bytes:
+        states = min(2 * slots + _SPARE_STATES, max(2, int(budget / 2 // layout.state_bytes)))
+    state_bytes = states and (states + 1) * layout.state_bytes
+    if options.num_gpu_blocks_override is None:
+        return max(0, int((budget - state_bytes) // layout.page_bytes)), states
+    needed = options.num_gpu_blocks_override * layout.page_bytes + state_bytes
+    if needed > free:
+        raise NotEnoughMemoryError(
+            f"{options.num_gpu_blocks_override} pages need {needed / GIB:.1f} GiB, and {device} has "
+            f"{free / GIB:.1f} GiB free. Lower --num-gpu-blocks-override, or leave it out."
+        )
+    return options.num_gpu_blocks_override, states
 
 
 def settle_context(options: EngineOptions, wanted: int, fitting: int, announce: bool) -> int:

@@ -1,19 +1,22 @@
-"""Launches a step's forward pass. What a request carries from step to step stays on the device, in its slot."""
+"""Launches a step's forward pass, and moves its slots on once its tokens are sampled."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tokenloom.core.batch import Batch, DecodeRows, PrefillRows, Span, query_tiles
+from tokenloom.core.batch import Batch
 from tokenloom.engine.graphs import Graphs, decode_buckets
 from tokenloom.engine.logprobs import pack_logprobs
 from tokenloom.engine.scheduler import Chunk, StepPlan
-from tokenloom.engine.sequence import PageUpdate, Paging
-from tokenloom.engine.transfer import Download, Transfers
+from tokenloom.engine.slots import Slots
+from tokenloom.engine.speculation import verifier
+from tokenloom.engine.speculation.drafter import Computed, Drafter
+from tokenloom.engine.transfer import Download
 from tokenloom.parallel.executor import Executor
 
 _SCORED_AT_ONCE = 128  # prompt positions; the logits of a whole chunk would take gigabytes
@@ -22,131 +25,138 @@ _SCORED_AT_ONCE = 128  # prompt positions; the logits of a whole chunk would tak
 class StepShape(NamedTuple):
     """What the data-parallel groups agree on before a step."""
 
-    group_tokens: Sequence[int]
+    group_rows: Sequence[int]  # a prompt token, or a request that decodes, is one
     prefills: bool  # in any group
+    width: int = 1  # the tokens of a request that decodes; 1 beside prompts
 
 
 class Forward(NamedTuple):
-    """One row for each of the plan's draws, and the packed logprobs of prompts that asked for them."""
+    """`width` rows for each of the plan's draws."""
 
     logits: Tensor
     slots: Tensor
     positions: Tensor
+    settle: Callable[[Tensor], Tensor]  # takes the rows' tokens; returns them by draw, as `verifier.settle` if drafting
+    drafts: Download | None = None  # [draws, width - 1], if asked for
     prompt_scores: Sequence[tuple[Chunk, Download]] = ()
 
 
+class _DecodeStep(NamedTuple):
+    """The launches of one batch size and width, as they are or as replays."""
+
+    propose: Callable[[], None] | None
+    compute: Callable[[], Computed]
+    settle: Callable[[], Tensor] | None = None  # a replay, which reads its tokens from `Runner._sampled`
+
+
 class Runner:
-    def __init__(self, executor: Executor, paging: Paging, slots: int, max_length: int, transfers: Transfers) -> None:
-        device = transfers.device
+    def __init__(self, executor: Executor, slots: Slots, drafter: Drafter | None = None) -> None:
+        self.slots = slots
+        self.buckets = decode_buckets(slots.count)
         self._executor = executor
-        self._paging = paging
-        self._transfers = transfers
+        self._drafter = drafter
+        self._transfers = slots.transfers
         self._groups = executor.plan.layout.data_parallel
-        self.buckets = decode_buckets(slots)
-        self._graphs: Graphs[tuple[Tensor, Tensor]] | None = None
+        self._replays: dict[tuple[int, int], _DecodeStep] = {}
 
-        # Padding rows use one more slot, which stays at position 0 of the null page.
-        self._null_slot = slots
-        width = paging.pages_for(max_length)
-        self._page_tables = torch.zeros(len(paging.windows), slots + 1, width, dtype=torch.int32, device=device)
-        self._next_tokens = torch.zeros(slots + 1, dtype=torch.int32, device=device)
-        self._next_positions = torch.zeros(slots + 1, dtype=torch.int32, device=device)
-
-        # A padded step's only inputs, and what they hold now. Most steps change neither.
-        self._decode_slots = torch.full((slots,), self._null_slot, device=device)
-        self._live = torch.ones(self._groups * slots, dtype=torch.bool, device=device)
+        # A decode step's only inputs, and what they hold now. Most steps change neither.
+        self._decode_slots = torch.full((slots.count,), slots.null, device=self._transfers.device)
+        self._live = torch.ones(self._groups * slots.count, dtype=torch.bool, device=self._transfers.device)
         self._staged: tuple[list[int], Sequence[int]] = ([], ())
+        self._sampled = torch.zeros_like(slots.tokens).view(-1)
 
-    def capture_graphs(self) -> None:
+    def capture_graphs(self, shapes: Iterable[tuple[int, int]]) -> None:
+        """For each batch size and width."""
+        graphs = Graphs()
         self._stage([], [0] * self._groups, self.buckets[-1])
-        self._graphs = Graphs(self._decode_padded, self.buckets)
+        for requests, width in sorted(shapes, key=lambda shape: -shape[0] * shape[1]):
+            step = self._decode_step(requests, width, padded=True)
+            propose, compute, settle = step.propose and graphs.capture(step.propose), graphs.capture(step.compute), None
+            if self._drafter is not None:
+                settle = graphs.capture(partial(self._settle, compute(), self._sampled[: requests * width]))
+            self._replays[requests, width] = _DecodeStep(propose, compute, settle)
 
-    def forward(self, plan: StepPlan, shape: StepShape) -> Forward:
-        self._update_page_tables(plan.page_updates)
-        slots = [draw.slot for draw in plan.decodes]
-        if shape.prefills or (self._graphs is None and self._groups == 1):
-            return self._forward_eagerly(plan, slots, shape)
-        bucket = self.buckets[bisect_left(self.buckets, max(shape.group_tokens))]
-        self._stage(slots, shape.group_tokens, bucket)
-        logits, positions = self._graphs.replay(bucket) if self._graphs else self._decode_padded(bucket)
-        return Forward(logits[: len(slots)], self._decode_slots[: len(slots)], positions[: len(slots)])
+    def forward(self, plan: StepPlan, shape: StepShape, wants_drafts: bool = False) -> Forward:
+        self.slots.update_page_tables(plan.page_updates)
+        if self._drafter is not None:
+            self._drafter.admit(plan.admitted)
+        if shape.prefills:
+            return self._prefill(plan, shape)
+        slots, width = [draw.slot for draw in plan.decodes], shape.width
+        padded = bool(self._replays) or self._groups > 1
+        requests = self.buckets[bisect_left(self.buckets, max(shape.group_rows))] if padded else len(slots)
+        self._stage(slots, shape.group_rows, requests)
+        step = self._replays[requests, width] if self._replays else self._decode_step(requests, width, padded)
+        if step.propose is not None:
+            step.propose()
+        drafts = None
+        if wants_drafts and width > 1:
+            drafts = self._transfers.download(self.slots.tokens[self._decode_slots[: len(slots)], 1:width])
+        computed, rows = step.compute(), len(slots) * width
 
-    def advance(self, forward: Forward, token_ids: Tensor) -> None:
-        """The sampled tokens become their slots' next inputs, without a trip to the host."""
-        self._next_tokens.index_copy_(0, forward.slots, token_ids)
-        self._next_positions.index_copy_(0, forward.slots, forward.positions + 1)
+        def settle(token_ids: Tensor) -> Tensor:
+            if self._drafter is None:
+                return self._settle(computed, token_ids)
+            self._sampled[:rows] = token_ids
+            outcome = step.settle() if step.settle else self._settle(computed, self._sampled[: requests * width])
+            return outcome[: len(slots)].clone()
 
-    def _update_page_tables(self, updates: Sequence[PageUpdate]) -> None:
-        if updates:
-            _, slots, width = self._page_tables.shape
-            entries: list[int] = []
-            pages: list[int] = []
-            for update in updates:
-                first = (update.group * slots + update.slot) * width + update.first
-                entries += range(first, first + len(update.pages))
-                pages += update.pages
-            where, what = self._transfers.upload([entries, pages])
-            self._page_tables.view(-1).index_copy_(0, where, what.int())
+        return Forward(computed.logits[:rows], computed.slots[:rows], computed.positions[:rows], settle, drafts)
 
-    def _stage(self, slots: list[int], group_tokens: Sequence[int], bucket: int) -> None:
-        if (slots, group_tokens) != self._staged:
-            self._staged = slots, group_tokens
-            self._decode_slots[:bucket] = self._transfers.upload(slots + [self._null_slot] * (bucket - len(slots)))
-            live = np.arange(bucket) < np.array(group_tokens)[:, None]
+    def _settle(self, computed: Computed, token_ids: Tensor) -> Tensor:
+        if self._drafter is not None:
+            return verifier.settle(self.slots, self._drafter, computed, token_ids)
+        draws = len(token_ids)
+        self.slots.advance(computed.slots[:draws], token_ids, computed.positions[:draws] + 1)
+        return token_ids[:, None]
+
+    def _stage(self, slots: list[int], group_rows: Sequence[int], requests: int) -> None:
+        if (slots, group_rows) != self._staged:
+            self._staged = slots, group_rows
+            self._decode_slots[:requests] = self._transfers.upload(slots + [self.slots.null] * (requests - len(slots)))
+            live = np.arange(requests) < np.array(group_rows)[:, None]
             self._live[: live.size] = self._transfers.upload(live.ravel(), np.bool_)
 
-    def _decode_padded(self, bucket: int) -> tuple[Tensor, Tensor]:
-        token_ids, rows = self._decode_inputs(self._decode_slots[:bucket])
-        batch = Batch(token_ids, rows, (), [bucket] * self._groups, self._live[: self._groups * bucket])
-        hidden, _ = self._executor.body(batch)
-        return self._executor.head(hidden, batch), rows[0].positions
+    def _decode_step(self, requests: int, width: int, padded: bool) -> _DecodeStep:
+        slots, live = self._decode_slots[:requests], self._live[: self._groups * requests] if padded else None
 
-    def _decode_inputs(self, slots: Tensor) -> tuple[Tensor, list[DecodeRows]]:
-        positions = self._next_positions.index_select(0, slots)
-        tables = zip(self._page_tables, self._paging.windows, strict=True)
-        rows = [DecodeRows(positions, slots, table, self._paging.page_size, window) for table, window in tables]
-        return self._next_tokens.index_select(0, slots), rows
+        def compute() -> Computed:
+            token_ids, rows = self.slots.decode_inputs(slots, width)
+            live_rows = live if live is None else live[:, None].expand(-1, width).contiguous().view(-1)
+            batch = Batch(token_ids, rows, (), [requests * width] * self._groups, live_rows)
+            hidden, aux = self._executor.body(batch)
+            return Computed(batch, aux, self._executor.head(hidden, batch), rows[0].slots, rows[0].positions, width)
 
-    def _prefill_inputs(self, chunks: Sequence[Chunk]) -> tuple[Tensor, list[PrefillRows]]:
-        spans: list[Span] = []
-        token_ids: list[int] = []
-        for chunk in chunks:
-            spans.append(Span(chunk.slot, len(token_ids), chunk.start, chunk.end - chunk.start))
-            token_ids += chunk.sequence.tokens[chunk.start : chunk.end]
-        upload = self._transfers.upload
-        positions = upload(np.concatenate([np.arange(chunk.start, chunk.end) for chunk in chunks]), np.int32)
-        slots = upload(np.repeat([span.slot for span in spans], [span.length for span in spans]))
-        tiles = upload(query_tiles(spans), np.int32)
-        return upload(token_ids, np.int32), [
-            PrefillRows(positions, slots, table, self._paging.page_size, window, spans, tiles)
-            for table, window in zip(self._page_tables, self._paging.windows, strict=True)
-        ]
+        if self._drafter is None or not self._drafter.drafts_in_passes or width <= 2:
+            return _DecodeStep(None, compute)
+        return _DecodeStep(partial(self._drafter.propose, slots, width - 1, [requests] * self._groups, live), compute)
 
-    def _forward_eagerly(self, plan: StepPlan, decode_slots: list[int], shape: StepShape) -> Forward:
-        upload = self._transfers.upload
+    def _prefill(self, plan: StepPlan, shape: StepShape) -> Forward:
+        """Prompt chunks, behind one token of each request that decodes."""
+        upload, decodes = self._transfers.upload, len(plan.decodes)
         slots = upload([draw.slot for draw in plan.draws])
-        token_ids, decode = self._decode_inputs(slots[: len(decode_slots)])
+        token_ids, decode = self.slots.decode_inputs(slots[:decodes])
         positions = decode[0].positions
-        batch = Batch(token_ids, decode if decode_slots else (), (), shape.group_tokens)
+        batch = Batch(token_ids, decode if decodes else (), (), shape.group_rows)
         if plan.chunks:
-            prompt_ids, batch.prefill = self._prefill_inputs(plan.chunks)
+            prompt_ids, batch.prefill = self.slots.prefill_inputs(plan.chunks)
             batch.token_ids = torch.cat([token_ids, prompt_ids])
-        hidden, _ = self._executor.body(batch)
-        if not plan.chunks:
-            return Forward(self._head(hidden, batch), slots, positions)
+            positions = torch.cat([positions, batch.prefill[0].positions])
+        hidden, aux = self._executor.body(batch)
 
-        drawn_rows, scores = list(range(len(decode_slots))), []
-        for chunk, span in zip(plan.chunks, batch.prefill[0].spans, strict=True):
-            first = len(decode_slots) + span.first_row
-            drawn_rows += [first + span.length - 1] * chunk.samples
+        drawn_rows, scores, first = list(range(decodes)), [], decodes
+        for chunk in plan.chunks:
+            end = first + chunk.end - chunk.start
+            drawn_rows += [end - 1] * chunk.samples
             if chunk.sequence.request.prompt_logprobs is not None and not chunk.sequence.generated:
-                scores += self._score_prompt(chunk, hidden[first : first + span.length], batch)
+                scores += self._score_prompt(chunk, hidden[first:end], batch)
+            first = end
         rows = upload(drawn_rows)
-        positions = torch.cat([positions, batch.prefill[0].positions]).index_select(0, rows)
-        return Forward(self._head(hidden.index_select(0, rows), batch), slots, positions, scores)
-
-    def _head(self, hidden: Tensor, batch: Batch) -> Tensor:
-        return self._executor.head(hidden, batch) if len(hidden) else hidden
+        hidden, positions = hidden.index_select(0, rows), positions.index_select(0, rows)
+        logits = self._executor.head(hidden, batch) if drawn_rows else hidden
+        following = None if self._drafter is None else upload(_following_tokens(plan), np.int32)
+        computed = Computed(batch, aux, logits, slots, positions, 1, rows, following)
+        return Forward(logits, slots, positions, partial(self._settle, computed), prompt_scores=scores)
 
     def _score_prompt(self, chunk: Chunk, hidden: Tensor, batch: Batch) -> list[tuple[Chunk, Download]]:
         request = chunk.sequence.request
@@ -159,3 +169,11 @@ class Runner:
             for rows, target in zip(hidden[: len(following)].split(_SCORED_AT_ONCE), targets, strict=True)
         ]
         return [(chunk, self._transfers.download(torch.cat(packed)))]
+
+
+def _following_tokens(plan: StepPlan) -> list[int]:
+    """The token after each of a step's rows; 0 where that is still to be sampled."""
+    following = [0] * len(plan.decodes)
+    for sequence, _, start, end, _ in plan.chunks:
+        following += sequence.tokens[start + 1 : end + 1] + [0] * (end == len(sequence.tokens))
+    return following

@@ -11,11 +11,18 @@ from tokenloom.core.protocol import EngineRequest
 from tokenloom.engine.scheduler import Draw
 from tokenloom.engine.sequence import SequenceState
 from tokenloom.engine.transfer import Transfers
-from tokenloom.kernels.ops.sampling import PENALIZE, SAMPLE, Draws, Penalties, PenaltyCase, SampleCase
+from tokenloom.kernels.ops.sampling import (
+    GENERATED,
+    IN_PROMPT,
+    PENALIZE,
+    SAMPLE,
+    STOPS,
+    Draws,
+    Penalties,
+    PenaltyCase,
+    SampleCase,
+)
 from tokenloom.kernels.registry import Registry
-
-# Finite, so that a grammar which allows only the end still gets it.
-_FORBIDDEN = -1e30
 
 
 def _needs_penalties(request: EngineRequest) -> bool:
@@ -37,6 +44,7 @@ class Sampler:
             torch.zeros(slots, 4, device=device),
             torch.empty(slots, vocab_size, dtype=torch.int32, device=device),
             torch.empty(slots, vocab_size, device=device),
+            torch.zeros(slots, dtype=torch.int32, device=device),
         )
         self._is_penalized = [False] * slots
         self._penalize = kernels.bind(PENALIZE, PenaltyCase(vocabulary=vocab_size, dtype=dtype))
@@ -64,27 +72,45 @@ class Sampler:
     def sample(
         self, draws: Sequence[Draw], logits: Tensor, slots: Tensor, positions: Tensor, allowed: Tensor | None
     ) -> Tensor:
-        rows = len(draws)
-        penalized = [draw for draw in draws if self._is_penalized[draw.slot]]
-        for draw in penalized:
-            if 0 < draw.sequence.request.min_tokens == draw.generated:
-                self._set_bias(draw.sequence.request, draw.slot, may_stop=True)
-        if penalized or allowed is not None:
-            logits = self._penalize[rows](logits, slots, self._penalties, allowed)
-        token_ids = self._sample[rows](logits, slots, positions, self._draws)
-        if penalized:
-            self._penalties.counts[slots, token_ids] += 2
-        return token_ids
+        """A token for each row. Each draw has equally many rows."""
+        width = len(logits) // len(draws)
+        if not self._penalizes(draws):
+            return self._sample_rows(logits, slots, positions, allowed, penalize=allowed is not None)
+        # A draw's rows go in turn, since each is penalised for the tokens before it.
+        columns = []
+        for column in range(width):
+            rows, own, at = (x[column::width].contiguous() for x in (logits, slots, positions))
+            masks = None if allowed is None else allowed[column::width].contiguous()
+            columns.append(self._sample_rows(rows, own, at, masks, penalize=True))
+            self._penalties.counts[own, columns[-1]] += GENERATED
+        return torch.stack(columns, 1).view(-1) if width > 1 else columns[0]
+
+    def forget(self, draws: Sequence[Draw], slots: Tensor, token_ids: Tensor, kept: Tensor) -> None:
+        """Stop counting the rows' tokens that `kept` [draws, width] no longer has."""
+        if self._penalizes(draws):
+            counts = self._penalties.counts
+            dropped = (kept.flatten() != token_ids).int()
+            counts.view(-1).index_add_(0, slots * counts.shape[1] + token_ids, dropped, alpha=-GENERATED)
+
+    def _penalizes(self, draws: Sequence[Draw]) -> bool:
+        return any(self._is_penalized[draw.slot] for draw in draws)
+
+    def _sample_rows(
+        self, logits: Tensor, slots: Tensor, positions: Tensor, allowed: Tensor | None, penalize: bool
+    ) -> Tensor:
+        if penalize:
+            logits = self._penalize[len(logits)](logits, slots, positions, self._penalties, allowed)
+        return self._sample[len(logits)](logits, slots, positions, self._draws)
 
     def _reset_penalties(self, sequence: SequenceState, slot: int) -> None:
         """From all its tokens so far, since it may be coming back from preemption."""
-        counts = self._penalties.counts[slot].zero_()
-        prompt, generated = self._transfers.upload(sequence.tokens).split([sequence.prompt_length, sequence.generated])
-        counts.index_fill_(0, prompt, 1).index_add_(0, generated, counts.new_full(generated.shape, 2))
-        self._set_bias(sequence.request, slot, may_stop=sequence.generated >= sequence.request.min_tokens)
-
-    def _set_bias(self, request: EngineRequest, slot: int, may_stop: bool) -> None:
-        bias = request.sampling.logit_bias | dict.fromkeys(() if may_stop else request.stop_token_ids, _FORBIDDEN)
-        row = self._penalties.bias[slot].zero_()
+        request, upload = sequence.request, self._transfers.upload
+        sizes = [sequence.prompt_length, sequence.generated, len(sequence.stop_token_ids)]
+        prompt, generated, stops = upload([*sequence.tokens, *sequence.stop_token_ids]).split(sizes)
+        counts = self._penalties.counts[slot].zero_().index_fill_(0, prompt, IN_PROMPT)
+        for token_ids, mark in ((generated, GENERATED), (stops, STOPS)):
+            counts.index_add_(0, token_ids, counts.new_full(token_ids.shape, mark))
+        self._penalties.stop_from[slot].fill_(sequence.prompt_length - 1 + request.min_tokens)
+        row, bias = self._penalties.bias[slot].zero_(), request.sampling.logit_bias
         if bias:
-            row[self._transfers.upload(list(bias))] = self._transfers.upload(list(bias.values()), np.float32)
+            row[upload(list(bias))] = upload(list(bias.values()), np.float32)

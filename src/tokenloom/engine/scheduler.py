@@ -14,8 +14,9 @@ from typing import NamedTuple
 import msgspec
 
 from tokenloom.core.protocol import EngineRequest, EngineStats, FinishReason
+from tokenloom.engine.paging import PageUpdate, Paging
 from tokenloom.engine.pool import PagePool
-from tokenloom.engine.sequence import Hit, PageUpdate, Paging, SequenceState
+from tokenloom.engine.sequence import Hit, SequenceState
 
 _BUDGET_BESIDE_STREAMS = 4096  # every running stream waits for the step's prompt tokens
 _OVERTAKERS = 8  # how far into the queue to look for short prompts
@@ -27,6 +28,7 @@ class Limits:
     max_num_seqs: int
     max_step_tokens: int
     paging: Paging
+    states: int = 0  # recurrent ones; at least two for each request that may run
     prefix_caching: bool = True
     costly_context: float = math.inf  # the context at which attention doubles what a prompt token costs
 
@@ -40,11 +42,11 @@ class Chunk(NamedTuple):
 
 
 class Draw(NamedTuple):
-    """A row that samples. `generated` counts the tokens before it, confirmed or not."""
+    """A request that samples in this step."""
 
     sequence: SequenceState
     slot: int
-    generated: int
+    most: int = 1  # the tokens that it has room for
 
 
 @dataclass
@@ -56,7 +58,7 @@ class StepPlan:
     draws: list[Draw] = field(default_factory=list)  # the decodes, then the chunks that sample
 
     @property
-    def tokens(self) -> int:
+    def rows(self) -> int:
         return len(self.decodes) + sum(chunk.end - chunk.start for chunk in self.chunks)
 
 
@@ -71,6 +73,7 @@ class Scheduler:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self.pool = PagePool(limits.pages)
+        self.state_pool = PagePool(limits.states)
         self.sequences: dict[str, SequenceState] = {}
         self._waiting: deque[SequenceState] = deque()
         self._running: list[SequenceState] = []  # the oldest first
@@ -87,22 +90,27 @@ class Scheduler:
 
     def add(self, request: EngineRequest) -> None:
         assert request.id not in self.sequences
-        self.sequences[request.id] = SequenceState(request, self.pool, self.limits.paging)
+        self.sequences[request.id] = SequenceState(request, self.pool, self.state_pool, self.limits.paging)
         self._waiting.append(self.sequences[request.id])
 
     def cancel(self, request_id: str) -> None:
         if request_id in self.sequences:
             self._end(self.sequences[request_id])
 
-    def plan_step(self) -> StepPlan:
+    def decoding_slots(self) -> list[int]:
+        return [sequence.slot for sequence in self._running if sequence.decoding and sequence.slot is not None]
+
+    def plan_step(self, width: int = 1) -> StepPlan:
+        """A request that decodes gets room for `width` tokens."""
         plan = StepPlan()
         self._short_of_pages = False
-        self._plan_decodes(plan)
+        self._plan_decodes(plan, width)
         budget = float(self.limits.max_step_tokens - len(plan.decodes))
         if plan.decodes:
             budget = min(budget, _BUDGET_BESIDE_STREAMS)
         prefilling = [s for s in self._running if not s.decoding and s.scheduled < len(s.tokens)]
         if prefilling:
+            prefilling.sort(key=lambda s: len(s.tokens) - s.scheduled > budget / 2)  # what is nearly done goes first
             budget -= self._admit_short_prompts(plan, budget / 2)
         for sequence in prefilling:
             if sequence.slot is not None and budget >= 1:
@@ -111,24 +119,24 @@ class Scheduler:
             budget -= spent
         return plan
 
-    def commit(self, plan: StepPlan, token_ids: Sequence[int]) -> list[Progress]:
-        """Take in a step's results, one token for each of its draws."""
+    def commit(self, plan: StepPlan, token_ids: Sequence[list[int]], width: int = 1) -> list[Progress]:
+        """Take in a step's results: for each draw, from one to `width` tokens."""
         progress = []
-        for index, (draw, token) in enumerate(zip(plan.draws, token_ids, strict=True)):
+        for index, (draw, tokens) in enumerate(zip(plan.draws, token_ids, strict=True)):
             sequence = draw.sequence
             if sequence.ended:
                 continue
-            sequence.unconfirmed -= 1
-            sequence.tokens.append(token)
+            sequence.unconfirmed -= draw.most
+            tokens, reason = sequence.extend(tokens)
             if sequence.slot is not None and self.limits.prefix_caching:
                 sequence.publish(len(sequence.tokens) - 1)
-            reason: FinishReason | None = None
-            if token in sequence.stop_token_ids:
-                reason = "stop"
-            elif len(sequence.tokens) == sequence.max_length:
-                reason = "length"
-            progress.append(Progress(sequence, index, [token], reason))
-        self._counts.generated_tokens += len(progress)
+            progress.append(Progress(sequence, index, tokens, reason))
+        generated = sum(len(item.token_ids) for item in progress)
+        self._counts.generated_tokens += generated
+        if width > 1:
+            self._counts.draft_steps += len(progress)
+            self._counts.drafted_tokens += len(progress) * (width - 1)
+            self._counts.accepted_tokens += generated - len(progress)
         for chunk in plan.chunks:
             if chunk.end == chunk.sequence.max_length and not chunk.sequence.ended:  # max_tokens is 0
                 progress.append(Progress(chunk.sequence, None, [], "length"))
@@ -137,21 +145,22 @@ class Scheduler:
                 self._end(item.sequence)
         return progress
 
-    def _plan_decodes(self, plan: StepPlan) -> None:
+    def _plan_decodes(self, plan: StepPlan, width: int) -> None:
         for sequence in self._running:  # preemption only shortens the list behind this one
             if not sequence.decoding or len(sequence.tokens) + sequence.unconfirmed >= sequence.max_length:
                 continue
             if len(plan.decodes) == self.limits.max_step_tokens:
                 return
-            end = sequence.scheduled + 1
+            end = len(sequence.tokens) - 1 + sequence.unconfirmed + width
             if sequence.has_room(end) or self._reserve(plan, sequence, end):
                 sequence.scheduled = end
-                plan.decodes.append(self._draw(plan, sequence))
+                plan.decodes.append(self._draw(plan, sequence, width))
 
     def _plan_chunk(self, plan: StepPlan, sequence: SequenceState, budget: float) -> float:
         """Returns the budget that it spent."""
         start = sequence.scheduled
         end = self._chunk_end(sequence, start, budget)
+        end = sequence.states.chunk_end(start, end) if sequence.states else end
         if not self._reserve(plan, sequence, end):
             return 0.0
         sequence.scheduled = end
@@ -164,10 +173,10 @@ class Scheduler:
             self._draw(plan, sequence)
         return (end - start) * self._token_cost(start)
 
-    def _draw(self, plan: StepPlan, sequence: SequenceState) -> Draw:
+    def _draw(self, plan: StepPlan, sequence: SequenceState, most: int = 1) -> Draw:
         assert sequence.slot is not None
-        plan.draws.append(Draw(sequence, sequence.slot, sequence.generated + sequence.unconfirmed))
-        sequence.unconfirmed += 1
+        plan.draws.append(Draw(sequence, sequence.slot, most))
+        sequence.unconfirmed += most
         return plan.draws[-1]
 
     def _token_cost(self, position: int) -> float:
@@ -215,7 +224,7 @@ class Scheduler:
             return 0.0
         self._waiting.remove(sequence)
         self._running.append(sequence)
-        sequence.start(self._free_slots.pop(), hit)
+        sequence.start(self._free_slots.pop(), hit, keeps_snapshots=self.limits.prefix_caching)
         plan.admitted.append(sequence)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = hit.tokens

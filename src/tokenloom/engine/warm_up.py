@@ -11,34 +11,27 @@ from tokenloom.engine.runner import Runner, StepShape
 from tokenloom.engine.sampler import Sampler
 from tokenloom.engine.scheduler import Chunk, Draw, Limits, StepPlan
 from tokenloom.engine.sequence import SequenceState
-from tokenloom.engine.transfer import Transfers
 from tokenloom.kernels.registry import Registry
 
 
 @torch.inference_mode()
-def warm_up(
-    runner: Runner,
-    sampler: Sampler,
-    transfers: Transfers,
-    kernels: Registry,
-    limits: Limits,
-    max_length: int,
-    groups: int,
-) -> None:
+def warm_up(runner: Runner, sampler: Sampler, kernels: Registry, limits: Limits, max_length: int, groups: int) -> None:
     """The page tables are still blank, so every key goes to the null page."""
-    most = limits.max_step_tokens
+    most, transfers = limits.max_step_tokens, runner.slots.transfers
     # Kernels specialise on powers of two of tokens at most, and only while they are few or the choice changes.
     sizes = {2**power for power in range(8)} | kernels.turning_points()
     for tokens in [most, *sorted((size for size in sizes if size < most), reverse=True)]:
         plan = _made_up_step(tokens, limits, max_length, scored=tokens == most)
         sampler.admit(plan.admitted)
-        forward = runner.forward(plan, StepShape([plan.tokens] * groups, prefills=True))
+        forward = runner.forward(plan, StepShape([plan.rows] * groups, prefills=True))
         if tokens == most:
             words = -(-forward.logits.shape[1] // 32)
             allowed = transfers.upload(np.full((len(plan.draws), words), -1), np.int32)
             sampler.sample(plan.draws, forward.logits, forward.slots, forward.positions, allowed)
         token_ids = sampler.sample(plan.draws, forward.logits, forward.slots, forward.positions, None)
         transfers.download(pack_logprobs(forward.logits, token_ids, MAX_LOGPROBS)).tolist()
+        forward.settle(token_ids)
+        runner.slots.positions.zero_()
 
 
 def _made_up_step(tokens: int, limits: Limits, max_length: int, scored: bool) -> StepPlan:
@@ -55,12 +48,12 @@ def _made_up_step(tokens: int, limits: Limits, max_length: int, scored: bool) ->
             sampling=Sampling(presence_penalty=float(scored and slot == 0)),
             prompt_logprobs=MAX_LOGPROBS if scored and slot == 0 else None,
         )
-        sequence = SequenceState(request, PagePool(0), limits.paging)
+        sequence = SequenceState(request, PagePool(0), PagePool(0), limits.paging)
         sequence.slot = slot
         plan.admitted.append(sequence)
         if slot == requests - 1 > 0:
-            plan.decodes.append(Draw(sequence, slot, 0))
+            plan.decodes.append(Draw(sequence, slot))
         else:
             plan.chunks.append(Chunk(sequence, slot, 0, length, samples=True))
-    plan.draws = plan.decodes + [Draw(chunk.sequence, chunk.slot, 0) for chunk in plan.chunks]
+    plan.draws = plan.decodes + [Draw(chunk.sequence, chunk.slot) for chunk in plan.chunks]
     return plan

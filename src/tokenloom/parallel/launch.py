@@ -30,7 +30,8 @@ def torchrun_seat(environ: Mapping[str, str]) -> Seat | None:
     """The seat that torchrun gave this process, if it started it."""
     if "TORCHELASTIC_RUN_ID" not in environ:
         return None
-    return Seat(*(int(environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")))
+    rank, local_rank = int(environ["RANK"]), int(environ["LOCAL_RANK"])
+    return Seat(rank, int(environ["WORLD_SIZE"]), local_rank, int(environ["LOCAL_WORLD_SIZE"]))
 
 
 def take_seat() -> Seat:

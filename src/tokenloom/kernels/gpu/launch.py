@@ -23,7 +23,7 @@ class Card(NamedTuple):
 def card_of(device: torch.device) -> Card:
     if device.type != "cuda":  # the interpreter
         return Card(multiprocessors=4, shared_memory=227 * 1024, has_pdl=False)
-    traits = torch.cuda.get_device_properties(device)
+    traits: Any = torch.cuda.get_device_properties(device)
     return Card(traits.multi_processor_count, traits.shared_memory_per_block_optin, traits.major >= 9)
 
 

@@ -6,20 +6,26 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenloom.kernels.gpu.launch import blocks, power_of_two
-from tokenloom.kernels.ops.sampling import MIX_FIRST, MIX_SECOND, Draws, Penalties
+from tokenloom.kernels.ops import sampling
+from tokenloom.kernels.ops.sampling import Draws, Penalties
 
-_MIX_FIRST = tl.constexpr(MIX_FIRST)
-_MIX_SECOND = tl.constexpr(MIX_SECOND)
+_STOPS = tl.constexpr(sampling.STOPS)
+_IN_PROMPT = tl.constexpr(sampling.IN_PROMPT)
+_GENERATED = tl.constexpr(sampling.GENERATED)
+_FORBIDDEN = tl.constexpr(sampling.FORBIDDEN)
+_MIX_FIRST = tl.constexpr(sampling.MIX_FIRST)
+_MIX_SECOND = tl.constexpr(sampling.MIX_SECOND)
 _RUN = tl.constexpr(128)  # tokens that one summary stands for
 _SUMMARIZED_AT_ONCE = tl.constexpr(16)
 _SWEPT_AT_ONCE = tl.constexpr(64)
 _NO_TOKEN = tl.constexpr(2**31 - 1)
 
 
-@triton.jit(do_not_specialize=["slots"])
+@triton.jit(do_not_specialize=["slots", "positions"])
 def _penalize(
-    logits: tl.tensor, slots: tl.tensor, strengths: tl.tensor, counts: tl.tensor, bias: tl.tensor, allowed: tl.tensor,
-    out: tl.tensor, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr,
+    logits: tl.tensor, slots: tl.tensor, positions: tl.tensor, strengths: tl.tensor, counts: tl.tensor,
+    bias: tl.tensor, stop_from: tl.tensor, allowed: tl.tensor, out: tl.tensor,
+    VOCABULARY: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(1).to(tl.int64)
     slot = tl.load(slots + row).to(tl.int64)
@@ -31,19 +37,22 @@ def _penalize(
         count = tl.load(counts + slot * VOCABULARY + token, inside)
         repetition = tl.load(strengths + 1)
         x += tl.load(bias + slot * VOCABULARY + token, inside)
-        x = tl.where(count > 0, tl.where(x > 0, x / repetition, x * repetition), x)
-        x -= tl.load(strengths + 3) * (count >> 1) + tl.where(count > 1, tl.load(strengths + 2), 0.0)
+        x = tl.where(count >= _IN_PROMPT, tl.where(x > 0, x / repetition, x * repetition), x)
+        x = tl.where((count & _STOPS != 0) & (tl.load(positions + row) < tl.load(stop_from + slot)), _FORBIDDEN, x)
+        x -= tl.load(strengths + 3) * (count // _GENERATED) + tl.where(count >= _GENERATED, tl.load(strengths + 2), 0.0)
     if allowed is not None:
         words = tl.load(allowed + row * tl.cdiv(VOCABULARY, 32) + token // 32, inside)
         x = tl.where((words >> (token % 32)) & 1 == 1, x, -float("inf"))
     tl.store(out + row * VOCABULARY + token, x, inside)
 
 
-def penalize(logits: Tensor, slots: Tensor, penalties: Penalties, allowed: Tensor | None = None) -> Tensor:
+def penalize(
+    logits: Tensor, slots: Tensor, positions: Tensor, penalties: Penalties, allowed: Tensor | None = None
+) -> Tensor:
     """One pass; rows without penalties read neither counts nor bias."""
     rows, vocabulary = logits.shape
     out = logits.new_empty(rows, vocabulary, dtype=torch.float32)
-    _penalize[(blocks(vocabulary, 2048), rows)](logits, slots, *penalties, allowed, out, vocabulary, 2048)
+    _penalize[(blocks(vocabulary, 2048), rows)](logits, slots, positions, *penalties, allowed, out, vocabulary, 2048)
     return out
 
 

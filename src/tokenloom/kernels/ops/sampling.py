@@ -13,11 +13,15 @@ MIX_FIRST = 0x85EBCA6B
 MIX_SECOND = 0xC2B2AE35
 _LOW_32 = 0xFFFFFFFF
 
+STOPS, IN_PROMPT, GENERATED = 1, 2, 4
+FORBIDDEN = -1e30  # finite, so that a grammar which allows only the end still gets it
+
 
 class Penalties(NamedTuple):
     strengths: Tensor  # [slots, 4] float32: whether the rest applies (0 or 1), repetition, presence, frequency
-    counts: Tensor  # [slots, vocabulary] int32: twice the times generated, plus one if in the prompt
+    counts: Tensor  # [slots, vocabulary] int32: GENERATED for each time it was, plus IN_PROMPT and STOPS as they apply
     bias: Tensor  # [slots, vocabulary] float32
+    stop_from: Tensor  # [slots] int32: the first position whose logits may choose a token that stops
 
 
 class Draws(NamedTuple):
@@ -37,13 +41,16 @@ class SampleCase(Case):
     filters: tuple[tuple[float, int, float, float], ...] = ((0.0, 0, 1.0, 0.0),)  # rows take them in turn
 
 
-def penalize(logits: Tensor, slots: Tensor, penalties: Penalties, allowed: Tensor | None = None) -> Tensor:
+def penalize(
+    logits: Tensor, slots: Tensor, positions: Tensor, penalties: Penalties, allowed: Tensor | None = None
+) -> Tensor:
     """Float32 logits after bias and penalties. `allowed` [rows, vocabulary / 32] int32 has a bit for each token."""
     applies, repetition, presence, frequency = penalties.strengths[slots].T[:, :, None]
     counts = penalties.counts[slots]
-    generated = counts >> 1
+    generated = counts // GENERATED
     x = logits.float() + penalties.bias[slots]
-    x = torch.where(counts > 0, torch.where(x > 0, x / repetition, x * repetition), x)
+    x = torch.where(counts >= IN_PROMPT, torch.where(x > 0, x / repetition, x * repetition), x)
+    x.masked_fill_((counts & STOPS > 0) & (positions < penalties.stop_from[slots])[:, None], FORBIDDEN)
     x = torch.where(applies > 0, x - frequency * generated - presence * (generated > 0), logits)
     if allowed is not None:
         bits = allowed[:, :, None] >> torch.arange(32, device=logits.device, dtype=torch.int32) & 1
@@ -100,11 +107,14 @@ def _penalty_inputs(case: PenaltyCase, random: Random) -> Inputs:
     rows, vocabulary = case.tokens, case.vocabulary
     strengths = random.normal(rows, 4, dtype=torch.float32, mean=1.0, std=0.2)
     strengths[:, 0] = torch.arange(rows) % 3 != 1
-    counts = random.integers(-8, 8, rows, vocabulary).clamp(min=0)
+    counts = random.integers(-16, 16, rows, vocabulary).clamp(min=0)
+    counts[:, 5:] &= ~STOPS
+    bias = random.normal(rows, vocabulary, dtype=torch.float32)
     return {
         "logits": random.normal(rows, vocabulary, dtype=case.dtype, std=3.0),
         "slots": random.permutation(rows),
-        "penalties": Penalties(strengths, counts, random.normal(rows, vocabulary, dtype=torch.float32)),
+        "positions": random.permutation(rows),
+        "penalties": Penalties(strengths, counts, bias, random.permutation(rows) + 1),
         "allowed": random.integers(-(2**31), 2**31 - 1, rows, -(-vocabulary // 32)) if case.masked else None,
     }
 

@@ -1,0 +1,58 @@
+"""From --speculative-config to a drafter and a pacer."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import nn
+
+from tokenloom.core.options import EngineOptions
+from tokenloom.engine.slots import Slots
+from tokenloom.engine.speculation.drafter import Drafter
+from tokenloom.engine.speculation.model_drafter import ModelDrafter
+from tokenloom.engine.speculation.ngram import NgramDrafter
+from tokenloom.engine.speculation.pacer import Pacer
+from tokenloom.layers.base import Layer, Work
+from tokenloom.models.draft_model import DraftModel
+from tokenloom.models.outline import Outline
+from tokenloom.parallel.collectives import Communicator
+from tokenloom.parallel.executor import Executor
+
+_FLOPS_A_BYTE = {"cuda": 250.0, "cpu": 5.0}  # the arithmetic that takes as long as reading one byte
+_VERIFYING = 1.1  # a step with drafts gives up the one-token kernels and their fusions
+
+
+def make_drafter(
+    options: EngineOptions, slots: Slots, model: DraftModel | None, executor_of: Callable[[nn.Module], Executor]
+) -> Drafter | None:
+    config = options.speculative_config
+    if config is None:
+        return None
+    if model is not None:
+        return ModelDrafter(slots, model, executor_of(model.stages))
+    shortest = config.prompt_lookup_min or min(2, config.prompt_lookup_max or 2)
+    return NgramDrafter(slots, shortest, config.prompt_lookup_max or max(4, shortest))
+
+
+def make_pacer(
+    options: EngineOptions,
+    widths: Mapping[int, Sequence[int]],
+    outline: Outline,
+    model: DraftModel | None,
+    ranks: Communicator,
+) -> Pacer | None:
+    """`widths` has those of each batch size. A step is costed by the slowest rank."""
+    if options.speculative_config is None:
+        return None
+    flops_a_byte = _FLOPS_A_BYTE[outline.site.kernels.platform.device_type]
+
+    def time_of(module: nn.Module | None, rows: int) -> float:
+        costs = [layer.cost(Work(rows, 1)) for layer in module.modules() if isinstance(layer, Layer)] if module else []
+        return sum(cost.stored_bytes + cost.flops / flops_a_byte for cost in costs)
+
+    def step_time(size: int, width: int) -> float:
+        verifying = time_of(outline.model, size * width) * (_VERIFYING if width > 1 else 1)
+        drafting = time_of(model, size * width) + max(0, width - 2) * time_of(model, size)
+        return float(ranks.all_reduce(torch.tensor([verifying + drafting]), "max"))
+
+    costs = {size: {width: step_time(size, width) for width in widths[size]} for size in widths}
+    return Pacer(costs, options.speculative_config.adaptive)
