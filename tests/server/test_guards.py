@@ -96,6 +96,7 @@ _RICH_BODIES = {
             {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "x"}]},
             {"type": "custom_tool_call", "call_id": "c", "name": "f", "input": "x"},
             {"type": "function_call_output", "call_id": "c", "output": "x"},
+            {"type": "additional_tools", "tools": [{"name": "g"}]},
         ],
         "tools": [{"type": "namespace", "name": "n", "tools": [{"name": "f", "parameters": _SCHEMA}]}],
         "tool_choice": {"type": "allowed_tools", "tools": [{"type": "function", "name": "f"}]},
@@ -106,6 +107,8 @@ _RICH_BODIES = {
         "messages": [
             {"role": "assistant", "content": [{"type": "tool_use", "id": "c", "name": "f", "input": {"a": 1}}]},
             {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "content": [{"type": "image"}]}]},
+            {"role": "user", "content": [{"type": "search_result", "content": [{"text": "x"}]}]},
+            {"role": "system", "content": [{"type": "tool_addition", "tool": {"definition": {"name": "g"}}}]},
         ],
         "tools": [{"name": "f", "input_schema": _SCHEMA}],
         "tool_choice": {"type": "tool", "name": "f"},

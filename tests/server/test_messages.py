@@ -118,3 +118,43 @@ def test_an_image_from_the_user_is_refused_and_one_from_a_tool_becomes_a_notice(
     result = {"type": "tool_result", "tool_use_id": "t", "content": [IMAGE], "is_error": True}
     create_message(server, False, [{"role": "user", "content": [result]}], max_tokens=1)
     assert "tool\nError: [image left out" in server.engine.prompt()
+
+
+def test_a_search_result_from_a_tool_keeps_its_text(server):
+    found = {"type": "search_result", "title": "Sky", "source": "notes", "content": [{"type": "text", "text": "Blue."}]}
+    result = {"type": "tool_result", "tool_use_id": "t", "content": [found]}
+    create_message(server, False, [{"role": "user", "content": [result]}], max_tokens=1)
+    assert "tool\nSky (notes)\nBlue." in server.engine.prompt()
+
+
+@pytest.mark.parametrize("how", ["found by a tool", "added by name", "added by definition"])
+def test_a_deferred_tool_is_shown_where_it_is_loaded_and_keeps_the_cache(server, how):
+    weather, now = TOOLS[0] | {"defer_loading": True}, TOOLS[1]
+    server.engine.will_say(says_call("now"), ROME)
+    first = create_message(server, False, tools=[weather, now])
+    assert "The sky." not in server.engine.prompt()
+    result = {"type": "tool_result", "tool_use_id": first.content[0].id, "content": "Noon."}
+    messages = [*HELLO, {"role": "assistant", "content": first.content}, {"role": "user", "content": [result]}]
+    tools, added = [weather, now], {"type": "tool_reference", "name": "weather"}
+    if how == "added by definition":
+        tools, added = [now], {"type": "tool_definition", "definition": weather}
+    if how == "found by a tool":
+        result["content"] = [{"type": "tool_reference", "tool_name": "weather"}]
+    else:
+        messages.append({"role": "system", "content": [{"type": "tool_addition", "tool": added}]})
+    second = create_message(server, False, messages, tools=tools, tool_choice={"type": "tool", "name": "weather"})
+    assert second.content[0].input == {"city": "Rome"}
+    assert second.usage.cache_read_input_tokens == first.usage.input_tokens + first.usage.output_tokens
+    assert "The sky." in server.engine.prompt().rpartition("</tool_call>")[2]
+
+
+def test_deferred_tools_that_only_a_hosted_search_could_load_are_listed_at_once(server):
+    search = {"type": "tool_search_tool_regex_20251119", "name": "tool_search_tool_regex"}
+    create_message(server, False, max_tokens=1, tools=[search, TOOLS[0] | {"defer_loading": True}, TOOLS[1]])
+    assert "The sky." in server.engine.prompt()
+
+
+def test_the_model_is_told_of_a_tool_that_was_removed(server):
+    removal = {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "now"}}
+    create_message(server, False, [*HELLO, {"role": "system", "content": [removal]}], max_tokens=1, tools=TOOLS)
+    assert "system\nThe tool now is not available." in server.engine.prompt()

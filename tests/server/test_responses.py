@@ -160,3 +160,17 @@ def test_the_store_forgets_its_oldest_responses(toy_folder, bound):
         for response in (oldest, deleted, unstored):
             with pytest.raises(openai.NotFoundError, match=response.id):
                 create(server, False, previous_response_id=response.id)
+
+
+def test_tools_that_come_as_items_are_callable_and_later_ones_keep_the_cache(server):
+    def offer(*tools):
+        return {"type": "additional_tools", "role": "developer", "tools": tools}
+
+    server.engine.will_say(ROME, says_call("maps__patch", input="x"))
+    first = create(server, False, [offer(WEATHER), {"role": "user", "content": "Hello"}])
+    assert first.output[0].name == "weather" and server.engine.prompt().startswith("<s><|im_start|>tools\n")
+    result = {"type": "function_call_output", "call_id": first.output[0].call_id, "output": "Sun."}
+    second = create(server, False, [result, offer(NAMESPACE)], previous_response_id=first.id, tool_choice="required")
+    assert (second.output[0].namespace, second.output[0].input) == ("maps", "x")
+    assert second.usage.input_tokens_details.cached_tokens == first.usage.total_tokens
+    assert "maps__patch" in server.engine.prompt().rpartition("Sun.")[2]

@@ -156,7 +156,7 @@ def logprob_entries(tokenizer: Tokenizer | None, token_ids: list[int], logprobs:
 
 def _check_limits(request: Request, limits: Limits) -> None:
     params, stops = request.params, request.params.stop_strings
-    tools = max((len(prompt.tools) for prompt in request.prompts if isinstance(prompt, Chat)), default=0)
+    tools = max((len(prompt.all_tools) for prompt in request.prompts if isinstance(prompt, Chat)), default=0)
     for param, what, value, limit in [
         ("n", "n", params.n, limits.n),
         ("prompt", "The number of prompts times n", len(request.prompts) * params.n, limits.replies),

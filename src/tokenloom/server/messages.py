@@ -17,10 +17,11 @@ from tokenloom.server.exchange import (
     read_body,
     structured_format,
 )
-from tokenloom.text.conversation import Chat, Message, Tool, ToolCall
+from tokenloom.server.messages_input import MessagesTool, Toolbox, Turn, read_turn
+from tokenloom.text.conversation import Chat, Message
 from tokenloom.text.detokenizer import Delta
 from tokenloom.text.dispatcher import Request
-from tokenloom.text.messages import Content, content_text, convert
+from tokenloom.text.messages import Content, content_text
 from tokenloom.text.parser import Kind
 from tokenloom.text.reply import Reply
 
@@ -33,31 +34,6 @@ _DELTAS = {
     "arguments": ("input_json_delta", "partial_json"),
 }
 _UNSUPPORTED = {"mcp_servers": "connect to them in the client", "container": "this server runs no code"}
-
-
-class Turn(msgspec.Struct):
-    role: Literal["user", "assistant", "system"]
-    content: str | list[Json]
-
-
-class ToolUse(msgspec.Struct):
-    id: str
-    name: str
-    input: Json | None = None
-
-
-class ToolResult(msgspec.Struct):
-    tool_use_id: str
-    content: Content = None
-    is_error: bool | None = None
-
-
-class MessagesTool(msgspec.Struct):
-    type: str | None = None
-    name: str = ""
-    description: str | None = None
-    input_schema: Json | None = None
-    strict: bool | None = None
 
 
 class MessagesToolChoice(msgspec.Struct):
@@ -92,18 +68,15 @@ class CountBody(SamplingBody, kw_only=True):
     def chat(self) -> Chat:
         system = _BILLING_LINE.sub("", content_text(self.system))
         messages = [Message("system", system)] if system else []
+        toolbox = Toolbox(self.tools)
         for index, turn in enumerate(self.messages):
-            messages += _read_turn(turn, f"messages[{index}].content")
+            messages += read_turn(turn, toolbox, f"messages[{index}].content")
         choice = self.tool_choice
         last = messages[-1] if messages else None
         return Chat(
             messages=messages,
-            # Tools of other types are Anthropic's own, and come without a schema.
-            tools=[
-                Tool(tool.name, tool.description, tool.input_schema, tool.strict)
-                for tool in self.tools
-                if tool.type in (None, "custom")
-            ],
+            tools=toolbox.tools,
+            late_tools=list(toolbox.late_tools.values()),
             tool_choice="required" if choice.type == "any" or choice.type == "tool" else choice.type,
             allowed_tools=[choice.name or ""] if choice.type == "tool" else None,
             parallel_tool_calls=not choice.disable_parallel_tool_use,
@@ -118,28 +91,6 @@ class MessagesBody(CountBody, kw_only=True):
     max_tokens: int
     stop_sequences: list[str] | None = None
     output_format: OutputFormat | None = None
-
-
-def _read_turn(turn: Turn, where: str) -> list[Message]:
-    """A user's turn holds the tools' results too. They become messages of their own, ahead of its text."""
-    if isinstance(turn.content, str):
-        return [Message(turn.role, turn.content)]
-    results, parts, message = [], [], Message(turn.role)
-    for index, block in enumerate(turn.content):
-        kind, place = str(block.get("type")), f"{where}[{index}]"
-        if kind == "tool_result":
-            result = convert(block, ToolResult, place)
-            text = "Error: " * bool(result.is_error) + content_text(result.content, is_tool_result=True)
-            results.append(Message("tool", text, tool_call_id=result.tool_use_id))
-        elif kind == "tool_use":
-            use = convert(block, ToolUse, place)
-            message.tool_calls.append(ToolCall(use.id, use.name, use.input))
-        elif kind == "thinking":
-            message.reasoning += convert(block.get("thinking"), str, f"{place}.thinking")
-        elif kind == "text" or turn.role == "user":  # the rest is what only Anthropic's own models and tools write
-            parts.append(block)
-    message.content = content_text(list(parts))
-    return [*results, message] if parts or not results else results
 
 
 def count_tokens(data: Any, served: ServedModel) -> Json:

@@ -114,6 +114,7 @@ class Responses(Exchange):
         self._custom_input: _StringArgument | None = None
 
     def _chat(self, body: ResponsesBody) -> Chat:
+        messages = read_items(self._input, self._toolbox)  # first, since items may bring tools
         choice, allowed = body.tool_choice, None
         if isinstance(choice, ResponsesTool):
             is_list = choice.type == "allowed_tools"
@@ -121,8 +122,9 @@ class Responses(Exchange):
             choice, allowed = choice.mode if is_list else "required", list(map(self._toolbox.chosen_name, listed))
         instructions = [Message("system", body.instructions)] if body.instructions else []
         return Chat(
-            messages=instructions + read_items(self._input),
+            messages=instructions + messages,
             tools=self._toolbox.tools,
+            late_tools=self._toolbox.late_tools,
             tool_choice=choice,
             allowed_tools=allowed,
             parallel_tool_calls=body.parallel_tool_calls,

@@ -6,7 +6,7 @@ import msgspec
 
 from tokenloom.core.errors import InvalidRequestError
 from tokenloom.server.exchange import Json
-from tokenloom.text.conversation import Message, Tool, ToolCall
+from tokenloom.text.conversation import Message, Tool, ToolCall, announce_tools
 from tokenloom.text.messages import Content, content_text, convert, read_role
 
 CUSTOM_PARAMETER = "input"
@@ -42,27 +42,37 @@ class Toolbox:
 
     def __init__(self, declared: list[ResponsesTool]) -> None:
         self.tools: list[Tool] = []
+        self.late_tools: list[Tool] = []
         self._targets: dict[str, Target] = {}
+        self.add(declared)
+
+    def add(self, declared: list[ResponsesTool]) -> list[Message]:
+        """The first tools are the template's to list. Later ones get a message, which leaves the cache intact."""
+        tools = []
         for tool in declared:
             is_namespace = tool.type == "namespace"
             for member in (tool.tools or []) if is_namespace else [tool]:
                 if member.type in ("function", "custom"):  # the others are hosted by OpenAI
-                    self._add(member, tool.name if is_namespace else None)
+                    tools.append(self._flatten(member, tool.name if is_namespace else None))
+        if self.tools and tools:
+            self.late_tools += tools
+            return [Message("system", announce_tools(tools))]
+        self.tools += tools
+        return []
 
-    def _add(self, tool: ResponsesTool, namespace: str | None) -> None:
+    def _flatten(self, tool: ResponsesTool, namespace: str | None) -> Tool:
         if not tool.name:
             raise InvalidRequestError("Each tool needs a name, at its top level in this API.", "tools")
         name = flat_name(tool.name, namespace)
         self._targets[name] = Target(tool.name, namespace, tool.type == "custom")
         if tool.type == "function":
-            self.tools.append(Tool(name, tool.description, tool.parameters, tool.strict))
-            return
+            return Tool(name, tool.description, tool.parameters, tool.strict)
         about = "The tool's whole input, as plain text."
         if tool.format and tool.format.definition:
             about += f" It must follow this {tool.format.syntax} grammar:\n{tool.format.definition}"
         properties = {CUSTOM_PARAMETER: {"type": "string", "description": about}}
         schema = {"type": "object", "properties": properties, "required": [CUSTOM_PARAMETER]}
-        self.tools.append(Tool(name, tool.description, schema))
+        return Tool(name, tool.description, schema)
 
     def target(self, name: str) -> Target:
         """Models sometimes leave the namespace out. A name that fits no tool is the client's to refuse."""
@@ -103,7 +113,7 @@ class _ResultItem(msgspec.Struct):
     output: Content = None
 
 
-def read_items(items: list[Json]) -> list[Message]:
+def read_items(items: list[Json], toolbox: Toolbox) -> list[Message]:
     """The items of one turn of the model, its reasoning, text and calls, become one message."""
     messages: list[Message] = []
 
@@ -134,6 +144,8 @@ def read_items(items: list[Json]) -> list[Message]:
             result = convert(item, _ResultItem, where)
             text = content_text(result.output, is_tool_result=True)
             messages.append(Message("tool", text, tool_call_id=result.call_id))
+        elif kind == "additional_tools":
+            messages += toolbox.add(convert(item.get("tools"), list[ResponsesTool], f"{where}.tools"))
         elif not _is_of_hosted_tool(kind):
             raise InvalidRequestError(f"Input items of type {kind} are not supported.", where)
     return messages

@@ -1,10 +1,12 @@
 """A conversation, in the one form that every API's messages are translated to."""
 
+from collections.abc import Iterable
 from typing import Any, Literal
 
 import msgspec
 
 from tokenloom.core.errors import InvalidRequestError
+from tokenloom.text.formats import to_json
 
 
 class ToolCall(msgspec.Struct):
@@ -28,10 +30,21 @@ class Tool(msgspec.Struct):
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
 
+    def definition(self) -> dict[str, Any]:
+        """As the model sees it. Templates fail on a missing field, so each has a value."""
+        parameters = self.parameters or {"type": "object", "properties": {}}
+        return {"name": self.name, "description": self.description or "", "parameters": parameters}
+
+
+def announce_tools(tools: Iterable[Tool]) -> str:
+    """For tools that the template does not list."""
+    return "\n".join(["You can call these tools:", *(to_json(tool.definition()) for tool in tools)])
+
 
 class Chat(msgspec.Struct, kw_only=True):
     messages: list[Message]
     tools: list[Tool] = []
+    late_tools: list[Tool] = []  # announced in the messages, so that the prompt's head stays cached when one comes
     tool_choice: Literal["auto", "none", "required"] = "auto"
     allowed_tools: list[str] | None = None  # narrows the choice, and leaves the prompt (and so the cache) as it is
     parallel_tool_calls: bool = True
@@ -44,7 +57,7 @@ class Chat(msgspec.Struct, kw_only=True):
     def __post_init__(self) -> None:
         if not self.messages:
             raise InvalidRequestError("The conversation is empty: it needs at least one message.", "messages")
-        names = {tool.name for tool in self.tools}
+        names = {tool.name for tool in self.all_tools}
         if "" in names:
             raise InvalidRequestError("Each tool needs a name.", "tools")
         for name in set(self.allowed_tools or ()) - names:
@@ -53,10 +66,14 @@ class Chat(msgspec.Struct, kw_only=True):
             raise InvalidRequestError("tool_choice requires a call, but there is no tool to call.", "tool_choice")
 
     @property
+    def all_tools(self) -> list[Tool]:
+        return self.tools + self.late_tools
+
+    @property
     def callable_tools(self) -> list[Tool]:
         if self.tool_choice == "none":
             return []
-        return [tool for tool in self.tools if self.allowed_tools is None or tool.name in self.allowed_tools]
+        return [tool for tool in self.all_tools if self.allowed_tools is None or tool.name in self.allowed_tools]
 
     @property
     def constrains_calls(self) -> bool:

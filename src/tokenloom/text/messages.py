@@ -100,6 +100,9 @@ def _part_text(part: dict[str, Any] | str, is_tool_result: bool) -> str:
     source = part.get("source")
     if kind == "document" and isinstance(source, dict) and source.get("type") == "text":
         return convert(source.get("data"), str, "The data of a document")
+    if kind == "search_result":
+        found = content_text(convert(part.get("content"), list[dict[str, Any] | str], "The content of a search result"))
+        return f"{part.get('title', '')} ({part.get('source', '')})\n{found}"
     if is_tool_result:
         return f"[{kind.removeprefix('input_').removesuffix('_url')} left out: this model reads only text]"
     raise InvalidRequestError(f"Content of type {kind} is not supported: this model reads only text.", "content")

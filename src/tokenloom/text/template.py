@@ -11,8 +11,8 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenloom.core.errors import ConfigError, InvalidRequestError, ModelError
-from tokenloom.text.conversation import Chat, Message, Tool, ToolCall
-from tokenloom.text.formats import Formats, to_json
+from tokenloom.text.conversation import Chat, Message, Tool, ToolCall, announce_tools
+from tokenloom.text.formats import Formats
 from tokenloom.text.json_input import read_json
 from tokenloom.text.tokenizer import Tokenizer
 
@@ -217,11 +217,10 @@ class ChatTemplate:
 
     def _explain_tools(self, tools: list[Tool]) -> str:
         example = self.formats.calls[0].write([("TOOL_NAME", {"PARAMETER": "VALUE"})])
-        listing = "\n".join(to_json(_tool_dict(tool)["function"]) for tool in tools)
-        return f"You can call these tools:\n{listing}\n\nTo call one, reply in exactly this form:\n{example}"
+        return f"{announce_tools(tools)}\n\nTo call one, reply in exactly this form:\n{example}"
 
     def _apply(self, messages: list[Message], tools: list[Tool], **settings: Any) -> str:
-        listed = [_tool_dict(tool) for tool in tools]
+        listed = [{"type": "function", "function": tool.definition()} for tool in tools]
         if self._sorts_tools:
             listed = json.loads(json.dumps(listed, sort_keys=True))
         [text], _ = self._render_jinja(
@@ -266,14 +265,6 @@ def _message_dict(message: Message) -> dict[str, Any]:
         "name": message.name,
     }
     return {"role": message.role, "content": message.content} | {key: value for key, value in optional.items() if value}
-
-
-def _tool_dict(tool: Tool) -> dict[str, Any]:
-    parameters = tool.parameters or {"type": "object", "properties": {}}
-    return {
-        "type": "function",
-        "function": {"name": tool.name, "description": tool.description or "", "parameters": parameters},
-    }
 
 
 def _arguments_object(arguments: Any) -> dict[str, Any]:
