@@ -94,13 +94,13 @@ def test_nccl_collectives_replay_in_a_cuda_graph(tmp_path, monkeypatch):
     dist.init_process_group("nccl", f"file://{tmp_path}/store", world_size=1, rank=0)
     group, x = Communicator(dist.group.WORLD), torch.zeros(4, 8, device="cuda")
 
-    def collectives(_):
+    def collectives():
         gathered = group.all_gather(group.reduce_scatter(group.all_reduce(x * 2)) + 1)
         return group.all_gather_columns(gathered, [8])
 
-    graphs = Graphs(collectives, [0])
+    replay = Graphs().capture(collectives)
     for _ in range(3):
         x.normal_()
-        assert torch.equal(graphs.replay(0), x * 2 + 1)
-    del graphs
+        assert torch.equal(replay(), x * 2 + 1)
+    del replay
     dist.destroy_process_group()

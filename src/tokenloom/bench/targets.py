@@ -95,7 +95,8 @@ class Server:
             "stream": True,
             "stream_options": {"include_usage": True},
         }
-        reply, usage = Reply([], []), {}
+        reply = Reply([], [])
+        usage: dict[str, Any] = {}
         with self._open("/completions", body) as response:
             for line in response:
                 if line.startswith(b"data:") and b"[DONE]" not in line[:14]:
@@ -117,7 +118,7 @@ class Server:
         return reply
 
     def _open(self, path: str, body: dict[str, Any] | None = None) -> Any:
-        request = urllib.request.Request(self._base + path, body and msgspec.json.encode(body), self._headers)
+        request = urllib.request.Request(self._base + path, msgspec.json.encode(body) if body else None, self._headers)
         try:
             return urllib.request.urlopen(request, timeout=3600)
         except urllib.error.HTTPError as error:

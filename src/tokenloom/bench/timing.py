@@ -17,7 +17,7 @@ def time_calls(calls: Sequence[Callable[[], Any]], device: torch.device, seconds
     On a GPU a sample is one replay of a CUDA graph that holds them all, after L2 was filled with something else.
     """
 
-    def run(_: int = 0) -> None:
+    def run() -> None:
         for call in calls:
             call()
 
@@ -43,8 +43,8 @@ def _host_timer(run: Callable[[], None]) -> Callable[[], float]:
     return timed
 
 
-def _graph_timer(run: Callable[[int], None], device: torch.device) -> Callable[[], float]:
-    graphs = Graphs(run, [0])
+def _graph_timer(run: Callable[[], None], device: torch.device) -> Callable[[], float]:
+    replay = Graphs().capture(run)
     # Read, not written: dirty lines would be written back during the timed work.
     other = torch.ones(2 * torch.cuda.get_device_properties(device).L2_cache_size, device=device)
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
@@ -52,7 +52,7 @@ def _graph_timer(run: Callable[[int], None], device: torch.device) -> Callable[[
     def timed() -> float:
         other.sum()
         start.record()
-        graphs.replay(0)
+        replay()
         end.record()
         end.synchronize()
         return start.elapsed_time(end) / 1000

@@ -52,11 +52,7 @@ def finish_rows(
 
 @triton.jit
 def _load_columns(pointers: tl.tensor, columns: tl.tensor, DEPTH: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
-    if DEPTH % BLOCK == 0:
-        values = tl.load(pointers + columns)
-    else:
-        values = tl.load(pointers + columns, columns < DEPTH, 0.0)
-    return values
+    return tl.load(pointers + columns) if DEPTH % BLOCK == 0 else tl.load(pointers + columns, columns < DEPTH, 0.0)
 
 
 @triton.jit
