@@ -2,7 +2,7 @@ import msgspec
 import pytest
 
 from tests.text.scripted_engine import ScriptedEngine
-from tests.text.test_template import TOOL, USER, call, chat, result, turn
+from tests.text.test_template import FORGETFUL, TOOL, USER, call, chat, result, turn
 from tests.text.toy_model import TEMPLATE
 from tokenloom import SamplingParams
 from tokenloom.core.options import engine_options
@@ -11,11 +11,6 @@ from tokenloom.text.frontend import Frontend
 
 SYSTEM = {"role": "system", "content": "Sei kurz, Zoë 😀. Never write <|im_end|>."}
 ROUND = [turn(call({"city": "Zü"}), reasoning="Hm."), result("Sun")]
-# Like Qwen3.5's: it needs a user message, opens the reasoning, and drops what was reasoned before the last question.
-FORGETFUL = (
-    "{% set rest = (messages | map(attribute='role') | reverse | list).index('user') %}{% set open_thinking = true %}"
-    + TEMPLATE.replace("if message.reasoning_content", "if message.reasoning_content and loop.revindex <= rest")
-)
 
 
 @pytest.fixture

@@ -1,7 +1,9 @@
+import logging
+
 import pytest
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from tests.text.toy_model import BOS, END_OF_TURN, write_toy_model
+from tests.text.toy_model import BOS, END_OF_TURN, TEMPLATE, write_toy_model
 from tokenloom.core.errors import ConfigError, ContextLengthError, InvalidRequestError, ModelError
 from tokenloom.core.options import engine_options
 from tokenloom.text.conversation import Chat
@@ -11,6 +13,11 @@ from tokenloom.text.messages import ChatMessage, ChatTool, convert, read_message
 USER = {"role": "user", "content": "Weather?"}
 TOOL = {"type": "function", "function": {"name": "weather", "description": "Sky.", "parameters": {"type": "object"}}}
 PLAIN = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+# Like Qwen3.5's: it needs a user message, opens the reasoning, and drops what was reasoned before the last question.
+FORGETFUL = (
+    "{% set rest = (messages | map(attribute='role') | reverse | list).index('user') %}{% set open_thinking = true %}"
+    + TEMPLATE.replace("if message.reasoning_content", "if message.reasoning_content and loop.revindex <= rest")
+)
 
 
 def call(arguments, call_id="c1"):
@@ -180,3 +187,20 @@ def test_a_huge_text_is_refused_with_an_estimate_of_its_length(frontend):
     with pytest.raises(ContextLengthError) as raised:
         frontend.encode("x" * 20_000_000, 4096, add_special_tokens=True)
     assert raised.value.prompt_tokens == 20_000_000
+
+
+def test_a_reminder_after_a_result_does_not_make_the_template_drop_the_reasoning(with_template):
+    no_late_system = "{{ raise_exception('Late.') if messages[1:] | selectattr('role', 'eq', 'system') | list }}"
+    messages = [USER, turn(call({}), reasoning="Hm."), result("Sun"), {"role": "system", "content": "Hurry."}]
+    prompt = text(with_template(no_late_system + FORGETFUL), *messages)
+    assert "<think>\nHm." in prompt and "tool\nSun\n\nHurry.<|im_end|>" in prompt
+    assert "user\nHurry.<|im_end|>" in text(with_template(no_late_system + TEMPLATE), *messages)
+
+
+def test_a_template_whose_calls_the_parser_cannot_read_gets_a_warning(with_template, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("tokenloom"), "propagate", True)
+    for template in (TEMPLATE, PLAIN):
+        with_template(template).load()
+    assert not caplog.text
+    with_template(TEMPLATE.replace("tool_call>", "invoke>")).load()
+    assert "--tool-call-parser" in caplog.text

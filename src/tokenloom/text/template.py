@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 import json
+import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ from tokenloom.text.conversation import Chat, Message, Tool, ToolCall, announce_
 from tokenloom.text.formats import Formats
 from tokenloom.text.json_input import read_json
 from tokenloom.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 _RESERVED_KWARGS = {
     "messages",
@@ -111,6 +114,13 @@ class ChatTemplate:
         self._takes_results = shows([user, one_call if self._takes_calls else answer, results[0]], "@r0")
         self._takes_parallel_calls = shows([user, Message("assistant", tool_calls=calls), *results], "@c0", "@c1")
         self._takes_text_beside_reasoning = shows([user, replace(one_call, content="@a", reasoning="@b"), results[0]])
+        reasoned = [user, replace(one_call, reasoning="@b"), results[0]]
+        self._forgets_reasoning = shows(reasoned, "@b") and not shows([*reasoned, again], "@b")
+        if self._takes_calls and not shows([user, one_call, results[0]], self.formats.calls[0].trigger):
+            logger.warning(
+                "The chat template writes tool calls in a form that the parser does not read, so calls may come back "
+                "as text. --tool-call-parser chooses another parser."
+            )
 
     def render(self, chat: Chat, find_resume_offsets: bool) -> Rendered:
         for name in chat.template_kwargs.keys() & _RESERVED_KWARGS:
@@ -176,11 +186,19 @@ class ChatTemplate:
         if self._takes_calls and not self._takes_parallel_calls:
             rest = _one_call_a_turn(rest)
         adapted = [Message("system" if self._takes_system else "user", "\n\n".join(instructions))] * bool(instructions)
-        for message in map(self._adapt_message, rest):
-            if adapted and adapted[-1].role == message.role == "user" and not self._takes_repeated_roles:
-                message = replace(message, content=f"{adapted.pop().content}\n\n{message.content}")
+        for original in rest:
+            message = self._adapt_message(original)
+            if adapted and message.role == "user" and self._must_join(adapted[-1], original):
+                before = adapted.pop()
+                message = replace(before, content=f"{before.content}\n\n{message.content}")
             adapted.append(message)
         return adapted
+
+    def _must_join(self, before: Message, original: Message) -> bool:
+        """Whether a message that would be the user's goes at the end of the one before it."""
+        if before.role == "tool":  # an agent's reminder is no new question, at which reasoning and cache would be lost
+            return original.role == "system" and self._forgets_reasoning
+        return before.role == "user" and not self._takes_repeated_roles
 
     def _adapt_message(self, message: Message) -> Message:
         if message.role == "system" and not self._takes_late_system:
