@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -55,6 +55,11 @@ class Rows:
     def locations(self) -> Tensor:
         """Where in the cache each token is written."""
         return self._locate(self.slots, self.positions)
+
+    @cached_property
+    def derived(self) -> dict[object, Any]:
+        """For indexes that only one kind of layer knows how to make."""
+        return {}
 
     def _locate(self, slots: Tensor, positions: Tensor) -> Tensor:
         pages = self.page_table[slots, positions // self.page_size]
