@@ -34,6 +34,7 @@ def detect_platform(device: torch.device) -> Platform:
 class Choice:
     kernel: Kernel[Any]
     passed_over: dict[str, str]  # every other kernel's name, and why not
+    named: bool = False  # by the user
 
     @property
     def is_reference(self) -> bool:
@@ -49,6 +50,11 @@ class Chosen:
 
     def __getitem__(self, tokens: int) -> Function:
         return self._functions[bucket_index(tokens)]
+
+    def is_wanted(self, tokens: int) -> bool:
+        """For an op that a layer can do without: has it a fast kernel at this size, or one that the user named?"""
+        choice = self.choices[bucket_index(tokens)]
+        return choice.named or not choice.is_reference
 
 
 class Registry:
@@ -107,7 +113,7 @@ class Registry:
             else:
                 passed_over[kernel.name] = reason
         assert chosen is not None, "the reference refuses nothing"
-        return Choice(chosen, passed_over)
+        return Choice(chosen, passed_over, chosen.name == named)
 
     def bind(self, op: Op[CaseT], case: CaseT) -> Chosen:
         """Choose for every token count; the case's own is ignored."""

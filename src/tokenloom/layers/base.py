@@ -1,13 +1,16 @@
 """What every layer is built with, loads from, and is costed on."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from tokenloom.kernels.op import Cost
 from tokenloom.kernels.registry import Registry
+from tokenloom.layers.quantization import Quantization
 from tokenloom.parallel.layout import Layout, cut
 from tokenloom.parallel.placement import Group
 
@@ -46,12 +49,17 @@ class Site:
     max_positions: int
     page_size: int = 16
     shared: dict[object, Tensor] = field(default_factory=dict)  # tables that many layers read
+    quantization: Quantization | None = None
+
+    @property
+    def cut_block(self) -> int:
+        return math.lcm(_CHANNEL_BLOCK, self.quantization.cut_block if self.quantization else 1)
 
     def position_in(self, group: Group) -> int:
         return self.rank % self.layout.size(group)
 
     def channel_cuts(self, total: int, group: Group) -> list[range]:
-        return cut(total, self.layout.size(group), _CHANNEL_BLOCK)
+        return cut(total, self.layout.size(group), self.cut_block)
 
     def channels(self, total: int, group: Group) -> Slice:
         """This rank's share of `total` channels that are cut over the group."""
@@ -59,6 +67,11 @@ class Site:
 
     def parameter(self, *shape: int, dtype: torch.dtype | None = None) -> nn.Parameter:
         return nn.Parameter(torch.empty(shape, dtype=dtype or self.dtype, device=self.device), requires_grad=False)
+
+
+class Header(NamedTuple):
+    shape: list[int]
+    is_quantized: bool
 
 
 class Weights(ABC):
@@ -71,6 +84,14 @@ class Weights(ABC):
     def read(self, name: str, *dimensions: Slice | int, mean: float = 0.0, std: float = 0.02) -> Tensor:
         """Reads only this rank's slice, after checking the tensor's shape. `mean` and `std` shape a stand-in."""
 
+    def header(self, name: str) -> Header:
+        """Of a tensor that is there. Stand-ins have none."""
+        raise KeyError(name)
+
+    def read_quantized(self, name: str, dtype: torch.dtype, *dimensions: Slice | int) -> Tensor:
+        """As `read`, for the values or packed scales of a quantised tensor that is there."""
+        raise KeyError(name)
+
 
 @dataclass(frozen=True)
 class Work:
@@ -79,6 +100,7 @@ class Work:
     requests: int
     tokens: int
     past: int = 0
+    share_hit: float | None = None  # of a layer's routed experts, as measured; by default, as if tokens chose evenly
 
     @property
     def rows(self) -> int:
@@ -87,6 +109,9 @@ class Work:
 
 class Layer(nn.Module):
     """A module that knows how its own weights are cut, and what it costs. Its children answer for themselves."""
+
+    def settle(self, name: str, weights: Weights | None) -> None:
+        """Comes before `load`. Which layers are quantised goes by their names, which they do not know when built."""
 
     def load(self, weights: Weights, name: str) -> None:
         load_whole(self, weights, name)

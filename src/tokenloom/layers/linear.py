@@ -1,16 +1,20 @@
 """Linear layers, which also carry the norm before them and the gate or residual add after them."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
+from itertools import accumulate
 
 from torch import Tensor
 
-from tokenloom.kernels.op import Cost
+from tokenloom.kernels.matrix import MXFP4, Format, Matrix, dequantize
+from tokenloom.kernels.op import Cost, Op
 from tokenloom.kernels.ops.activation import SILU_AND_MUL, GateCase
 from tokenloom.kernels.ops.linear import LINEAR, LinearCase
+from tokenloom.kernels.ops.quantized import QUANTIZE_ROWS, QUANTIZED_LINEAR, SCALED_LINEAR, QuantizedCase, RoundingCase
 from tokenloom.kernels.registry import bucket_index
 from tokenloom.layers.base import Layer, Site, Slice, Weights, Work
 from tokenloom.layers.norm import RMSNorm
+from tokenloom.layers.storage import allocate, fit_blocks, is_quantized, place, read_matrix
 
 
 class Linear(Layer):
@@ -18,6 +22,9 @@ class Linear(Layer):
 
     A mapping of `outputs` stacks several of the checkpoint's matrices, named as siblings of this layer. `gated` takes
     two, and returns silu(first) * second.
+
+    The weight is kept in the site's quantised format, unless a part of it is among the modules that the checkpoint
+    leaves unconverted. With `quantize=False` it always has the site's dtype, and is dequantised at load if need be.
     """
 
     def __init__(
@@ -29,48 +36,79 @@ class Linear(Layer):
         bias: bool = False,
         gated: bool = False,
         multiplier: float = 1.0,
+        quantize: bool = True,
     ) -> None:
         super().__init__()
+        self._site = site
         self._inputs = Slice.whole(inputs) if isinstance(inputs, int) else inputs
         outputs = Slice.whole(outputs) if isinstance(outputs, int) else outputs
         self._outputs = {"": outputs} if isinstance(outputs, Slice) else dict(outputs)
-        rows = sum(map(len, self._outputs.values()))
-        self.weight = site.parameter(rows, len(self._inputs))
+        *self._first_rows, self._rows = accumulate(map(len, self._outputs.values()), initial=0)
         # Of the ranks whose products are summed, only the first adds the bias.
-        self.bias = site.parameter(rows) if bias and self._inputs.own.start == 0 else None
+        self.bias = site.parameter(self._rows) if bias and self._inputs.own.start == 0 else None
         self._gated, self._multiplier = gated, float(multiplier)
 
-        self._case = LinearCase(rows=rows, columns=len(self._inputs), bias=self.bias is not None, dtype=site.dtype)
-        self._plain = site.kernels.bind(LINEAR, self._case)
-        self._with_gate = site.kernels.bind(LINEAR, replace(self._case, gated=gated))
-        self._with_norm = site.kernels.bind(LINEAR, replace(self._case, gated=gated, norm=True))
+        self._offered: Format | None = None
+        if quantize and site.quantization and site.quantization.format != MXFP4:  # which is for experts alone
+            row_edges = self._first_rows + [part.own.start for part in self._outputs.values()]
+            self._offered = fit_blocks(site.quantization.format, row_edges, [self._inputs.own.start])
+        self._allocate(self._offered)
+
+    def _allocate(self, format: Format | None) -> None:
+        site, rows, columns, gated = self._site, self._rows, len(self._inputs), self._gated
+        self.format = format
+        self.weight, self.scales = allocate(site, format, rows, columns)
+        self._case = LinearCase(rows=rows, columns=columns, bias=self.bias is not None, dtype=site.dtype)
+        self._op: Op = LINEAR
+        if format is not None and format.for_inputs is not None:
+            self._op, self._case = QUANTIZED_LINEAR, QuantizedCase(format=format, **asdict(self._case))
+            rounding = RoundingCase(width=columns, format=format.for_inputs, dtype=site.dtype)
+            self._round = site.kernels.bind(QUANTIZE_ROWS, rounding)
+            self._scaled = site.kernels.bind(SCALED_LINEAR, replace(self._case, gated=gated))
+        self._plain = site.kernels.bind(self._op, self._case)
+        self._with_gate = site.kernels.bind(self._op, replace(self._case, gated=gated))
+        self._with_norm = site.kernels.bind(self._op, replace(self._case, gated=gated, norm=True))
         self._gate = site.kernels.bind(SILU_AND_MUL, GateCase(width=rows // 2, dtype=site.dtype)) if gated else None
 
     def forward(self, x: Tensor, norm: RMSNorm | None = None, residual: Tensor | None = None) -> Tensor:
         """What no kernel of this token count offers to fold in runs apart, on its own op's kernel."""
         tokens = x.shape[0]
         bucket = bucket_index(tokens)
-        weight, bias, gated, multiplier = self.weight, self.bias, self._gated, self._multiplier
+        bias, gated, multiplier, format = self.bias, self._gated, self._multiplier, self.format
+        weight = self.weight if format is None else Matrix(self.weight, self.scales, format)
+        if format is not None and self._scaled.is_wanted(tokens) and self.weight.numel():
+            values, scales = self._round[tokens](x if norm is None else norm.forward(x), format.for_inputs)
+            rounded = Matrix(values, scales, format.for_inputs)
+            return self._scaled[tokens](rounded, weight, bias, x.dtype, gated, multiplier, residual)
         if norm is not None:
             if not self._with_norm.choices[bucket].is_reference:
                 return self._with_norm[tokens](x, weight, bias, norm.weight, norm.eps, gated, multiplier, residual)
             x = norm.forward(x)
-        if self._gate is None or not self._with_gate.choices[bucket].is_reference or not weight.shape[0]:
+        if self._gate is None or not self._with_gate.choices[bucket].is_reference or not self._rows:
             return self._with_gate[tokens](x, weight, bias, None, 0.0, gated, multiplier, residual)
         y = self._gate[tokens](self._plain[tokens](x, weight, bias))
         y = y if multiplier == 1.0 else y.mul_(multiplier)
         return y if residual is None else residual.add_(y)
 
+    def dequantized(self) -> Tensor:
+        """This rank's weight in the site's dtype, once it is loaded."""
+        return dequantize(Matrix(self.weight, self.scales, self.format), self._site.dtype)
+
+    def _sources(self, name: str) -> list[str]:
+        return [f"{name.rpartition('.')[0]}.{part}" if part else name for part in self._outputs]
+
+    def settle(self, name: str, weights: Weights | None) -> None:
+        converted = all(is_quantized(self._site, weights, part, f"{part}.weight") for part in self._sources(name))
+        format = self._offered if converted else None
+        if format != self.format:
+            self._allocate(format)
+
     def load(self, weights: Weights, name: str) -> None:
-        parent = name.rpartition(".")[0]
-        start = 0
-        for part, outputs in self._outputs.items():
-            source, rows = f"{parent}.{part}" if part else name, slice(start, start + len(outputs))
-            std = self._inputs.total**-0.5
-            self.weight[rows] = weights.read(f"{source}.weight", outputs, self._inputs, std=std)
+        for source, outputs, first in zip(self._sources(name), self._outputs.values(), self._first_rows, strict=True):
+            part = read_matrix(self._site, weights, f"{source}.weight", self.format, outputs, self._inputs)
+            place(Matrix(self.weight, self.scales, self.format), first, part)
             if self.bias is not None:
-                self.bias[rows] = weights.read(f"{source}.bias", outputs)
-            start = rows.stop
+                self.bias[first : first + len(outputs)] = weights.read(f"{source}.bias", outputs)
 
     def cost(self, work: Work) -> Cost:
-        return LINEAR.cost(replace(self._case, tokens=work.rows))
+        return self._op.cost(replace(self._case, tokens=work.rows))

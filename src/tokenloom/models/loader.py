@@ -16,7 +16,7 @@ from tokenloom.models.weights import Checkpoint, RandomWeights
 
 logger = logging.getLogger(__name__)
 
-_NEVER_NEEDED = re.compile(r"rotary_emb\.")
+_NEVER_NEEDED = re.compile(r"rotary_emb\.|\.input_(scale|zero_point)$")  # activations are scaled as they come
 
 
 def load_model(description: ModelDescription, site: Site, options: EngineOptions) -> nn.Module:
@@ -48,6 +48,7 @@ def _fill(model: nn.Module, weights: Weights, show_progress: bool) -> None:
         task = bar.add_task("", total=sum(sizes.values()))
         for name, module in model.named_modules():
             if isinstance(module, Layer):
+                module.settle(name, weights)
                 module.load(weights, name)
             else:
                 load_whole(module, weights, name)

@@ -3,12 +3,12 @@
 import torch
 
 from tokenloom.core.cache import PagedCache, StateCache
-from tokenloom.core.errors import ModelError
 from tokenloom.core.options import EngineOptions
 from tokenloom.kernels.op import Cost, Platform
 from tokenloom.kernels.registry import Registry
 from tokenloom.layers.base import Layer, Site, Work
 from tokenloom.layers.caching import CachingLayer
+from tokenloom.layers.quantization import choose_quantization
 from tokenloom.models.config import ModelDescription
 from tokenloom.parallel.compiler import compile_plan
 from tokenloom.parallel.layout import Layout
@@ -18,9 +18,6 @@ from tokenloom.parallel.plan import Plan, stages_of
 def site_for(
     description: ModelDescription, options: EngineOptions, kernels: Registry, device: torch.device, rank: int = 0
 ) -> Site:
-    if description.quantization_config:
-        method = description.quantization_config.get("quant_method", "unnamed")
-        raise ModelError(f"{options.model} is quantised in the format {method!r}, which is not supported.")
     dtype = description.dtype(options.dtype, kernels.platform.device_type)
     return Site(
         layout=Layout.of(options),
@@ -31,6 +28,7 @@ def site_for(
         kernels=kernels,
         max_positions=(options.max_model_len or description.max_context) + options.draft_reach,
         page_size=options.block_size,
+        quantization=choose_quantization(options.model, description.quantization_config, options.quantization),
     )
 
 
@@ -40,6 +38,9 @@ class Outline:
     def __init__(self, description: ModelDescription, options: EngineOptions, device_type: str, rank: int = 0) -> None:
         self.site = site_for(description, options, Registry(Platform(device_type)), torch.device("meta"), rank)
         self.model = description.family(self.site, description.config)
+        for name, layer in self.model.named_modules():
+            if isinstance(layer, Layer):
+                layer.settle(name, None)
 
     def plan(self) -> Plan:
         return compile_plan(list(stages_of(self.model)), self.site.layout)

@@ -10,9 +10,10 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tokenloom.core.errors import ModelError
-from tokenloom.layers.base import Slice, Weights
+from tokenloom.layers.base import Header, Slice, Weights
 
 _PLAIN_DTYPES = ("F64", "F32", "F16", "BF16")
+_QUANTIZED_DTYPES = {torch.float8_e4m3fn: "F8_E4M3", torch.int8: "I8", torch.uint8: "U8"}
 
 
 def _shape_and_index(dimensions: Sequence[Slice | int]) -> tuple[list[int], tuple[slice, ...]]:
@@ -38,14 +39,25 @@ class Checkpoint(Weights):
         return name in self._files
 
     def read(self, name: str, *dimensions: Slice | int, mean: float = 0.0, std: float = 0.02) -> Tensor:
+        return self._read(name, dimensions, _PLAIN_DTYPES)
+
+    def header(self, name: str) -> Header:
+        stored = self._files[name].get_slice(name)
+        return Header(stored.get_shape(), stored.get_dtype() not in _PLAIN_DTYPES)
+
+    def read_quantized(self, name: str, dtype: torch.dtype, *dimensions: Slice | int) -> Tensor:
+        return self._read(name, dimensions, [_QUANTIZED_DTYPES[dtype]])
+
+    def _read(self, name: str, dimensions: Sequence[Slice | int], dtypes: Sequence[str]) -> Tensor:
         if name not in self:
             raise ModelError(f"{self._model} lacks the tensor {name}, which its config calls for.")
         shape, index = _shape_and_index(dimensions)
         stored = self._files[name].get_slice(name)
         if stored.get_shape() != shape:
             raise ModelError(f"{name} has the shape {stored.get_shape()}, and the config calls for {shape}.")
-        if stored.get_dtype() not in _PLAIN_DTYPES:
-            raise ModelError(f"{name} is stored as {stored.get_dtype()}, but the config names no quantisation.")
+        if stored.get_dtype() not in dtypes:
+            wanted = "no quantisation for it" if dtypes is _PLAIN_DTYPES else dtypes[0]
+            raise ModelError(f"{name} is stored as {stored.get_dtype()}, but the config names {wanted}.")
         self.unread.discard(name)
         return self._files[name].get_tensor(name)[index]
 

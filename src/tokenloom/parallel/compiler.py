@@ -16,6 +16,21 @@ def compile_plan(stages: Sequence[Stage], layout: Layout) -> Plan:
     """The first stage takes token ids, and the last gives logits. The plan is checked before it is returned."""
     if len(stages) < 2 or ModuleKind.NORM in (stages[0].spec.kind, stages[-1].spec.kind):
         raise ModelError("A model must begin with an embedding and end with a head.")
+    exchanged = [stage.spec.exchanged_rows for stage in stages if stage.spec.exchanged_rows is not None]
+    if not exchanged or layout.world_size == 1 or layout.dispatcher == "static":
+        return _compile(stages, layout)
+    # A norm inside the head could leave the two plans with different heads.
+    before_head = Stage(stages[-2].name, replace(stages[-2].spec, fusion=Fusion.NONE))
+    stages = [*stages[:-2], before_head, stages[-1]]
+    static = _compile(stages, layout)
+    dynamic = _compile([Stage(name, spec.exchanging()) for name, spec in stages], layout)
+    sent_statically, sent_dynamically = (sum(move.shards_sent for move in plan.moves()) for plan in (static, dynamic))
+    saved = (sent_statically - sent_dynamically - sum(exchanged)) / len(exchanged)
+    is_of_use = saved > 1e-6 or layout.dispatcher == "dynamic"
+    return replace(static, dynamic=dynamic, rows_saved=saved) if is_of_use else static
+
+
+def _compile(stages: Sequence[Stage], layout: Layout) -> Plan:
     compiler = _Compiler(layout)
     for stage, following in zip(stages, [*stages[1:], None], strict=True):
         if stage.spec.kind is ModuleKind.NORM and following is not None:

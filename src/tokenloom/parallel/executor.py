@@ -38,13 +38,18 @@ class Executor:
         self._model = model
         self._world = world
         self._idle_output = lambda like: like.new_empty(0, hidden_size, dtype=dtype)
+        self._row_bytes = hidden_size * dtype.itemsize
         self._body = [self._bind(step) for step in plan.body]
+        self._dynamic_body = [self._bind(step, dynamic=True) for step in plan.dynamic.body] if plan.dynamic else []
         self._head = [self._bind(step) for step in plan.head]
         self._head_reads_residual = isinstance(plan.head[0], Run) and plan.head[0].norm is not None
 
     def body(self, batch: Batch) -> tuple[Tensor, list[Tensor]]:
         """What `head` takes, for every token; and the hidden states that the specs capture."""
-        values = self._run(self._body, batch, batch.token_ids)
+        shard_bytes = sum(batch.group_tokens) * self._row_bytes / self.plan.layout.world_size
+        # A padded batch may be in a CUDA graph, where nothing can wait for the counts of an exchange.
+        dynamic = batch.live is None and self.plan.dispatches_dynamically(shard_bytes)
+        values = self._run(self._dynamic_body if dynamic else self._body, batch, batch.token_ids)
         return values.residual if self._head_reads_residual else values.hidden, values.aux
 
     def head(self, rows: Tensor, batch: Batch) -> Tensor:
@@ -57,12 +62,12 @@ class Executor:
             call(values)
         return values
 
-    def _bind(self, step: Step) -> _Call:
+    def _bind(self, step: Step, dynamic: bool = False) -> _Call:
         match step:
             case Move():
                 return self._bind_move(step)
             case Run():
-                return self._bind_run(step)
+                return self._bind_run(step, dynamic)
             case AddNorm():
                 return self._bind_add_norm(step)
             case Begin():
@@ -70,15 +75,19 @@ class Executor:
             case Capture():
                 return lambda values: values.aux.append(values.residual.clone())
 
-    def _bind_run(self, step: Run) -> _Call:
+    def _bind_run(self, step: Run, dynamic: bool) -> _Call:
         module: Any = self._model.get_submodule(step.module)
         norm = None if step.norm is None else self._model.get_submodule(step.norm)
-        forward, adds, skips = module.forward, step.adds, module.spec.skip_on_idle
+        spec, layout = module.spec.exchanging() if dynamic else module.spec, self.plan.layout
+        forward, adds, skips = module.forward, step.adds, spec.skip_on_idle
+        if spec.call is Call.EXCHANGE:
+            group = self._world.groups(layout.partition(layout.size(spec.input_placement.group)))
         call: Callable[[Tensor, _Values], Tensor] = {
             Call.HIDDEN: lambda x, values: forward(x),
             Call.WITH_BATCH: lambda x, values: forward(x, values.batch),
             Call.FUSED: lambda x, values: forward(x, values.batch, norm, values.residual if adds else None),
-        }[module.spec.call]
+            Call.EXCHANGE: lambda x, values: module.exchange(x, values.batch, group),
+        }[spec.call]
 
         def run(values: _Values) -> None:
             x = values.hidden if norm is None else values.residual

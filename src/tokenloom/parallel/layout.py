@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from typing import Literal
 
 from tokenloom.core.errors import ConfigError
 from tokenloom.core.options import EngineOptions
@@ -15,8 +16,15 @@ class Layout:
     tensor_parallel: int = 1
     data_parallel: int = 1
     dense_parallel: int | None = None  # by default, as attention
+    expert_parallel: int = 1  # sets of experts; each is cut over its run of ranks
+    dispatcher: Literal["auto", "static", "dynamic"] = "auto"
 
     def __post_init__(self) -> None:
+        if self.world_size % self.expert_parallel:
+            raise ConfigError(
+                f"--expert-parallel-size {self.expert_parallel} must divide the number of ranks, {self.world_size} "
+                "(--tensor-parallel-size times --data-parallel-size)."
+            )
         if self.world_size % self.size(Group.DENSE):
             raise ConfigError(
                 f"--dense-tp-size {self.dense_parallel} must divide the number of ranks, {self.world_size} "
@@ -25,7 +33,8 @@ class Layout:
 
     @classmethod
     def of(cls, options: EngineOptions) -> "Layout":
-        return cls(options.tensor_parallel_size, options.data_parallel_size, options.dense_tp_size)
+        sets = options.expert_parallel_size or (options.world_size if options.enable_expert_parallel else 1)
+        return cls(options.tensor_parallel_size, options.data_parallel_size, options.dense_tp_size, sets)
 
     @property
     def world_size(self) -> int:
@@ -44,6 +53,7 @@ class Layout:
         flags = [f"--tensor-parallel-size {self.tensor_parallel}"] * (self.tensor_parallel > 1)
         flags += [f"--data-parallel-size {self.data_parallel}"] * (self.data_parallel > 1)
         flags += [f"--dense-tp-size {self.dense_parallel}"] * (self.size(Group.DENSE) != self.tensor_parallel)
+        flags += [f"--expert-parallel-size {self.expert_parallel}"] * (self.expert_parallel > 1)
         return " ".join(flags)
 
 

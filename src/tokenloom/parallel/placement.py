@@ -4,7 +4,7 @@ A step's tokens are cut into one shard for each rank. A placement on a group say
 (Shard), or those of its whole group (Replicate), perhaps as one term of a sum over that group (Partial).
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 
 
@@ -48,6 +48,7 @@ class Call(Enum):
     WITH_BATCH = "forward(hidden, batch)"
     FUSED = "forward(hidden, batch, norm, residual)"  # applies a norm first and adds to a residual last, if given
     NORM = "forward(hidden, residual)"  # adds hidden to the residual in place, if given, and norms the sum
+    EXCHANGE = "exchange(hidden, batch, group)"  # sends its rows to other ranks of the group, and takes them back
 
 
 class Fusion(Enum):
@@ -69,9 +70,17 @@ class ModuleSpec:
     fusion: Fusion = Fusion.NONE  # for a norm: may it run as one step with a reduction, or inside the next module
     captures_aux: bool = False  # keep the residual, once this module's branch is added, for a drafter
     skip_on_idle: bool = True  # a rank with no tokens skips the module, but joins the collectives
+    exchanged_rows: float | None = None  # a module that also has `exchange`: the rows that it sends for each token
 
     def __post_init__(self) -> None:
         if self.call is None:
             object.__setattr__(self, "call", _USUAL_CALLS.get(self.kind, Call.HIDDEN))
         if self.output_placement is None:
             object.__setattr__(self, "output_placement", self.input_placement)
+
+    def exchanging(self) -> "ModuleSpec":
+        """The same module under dynamic dispatch."""
+        if self.exchanged_rows is None or self.input_placement is None:
+            return self
+        own = Shard(self.input_placement.group)
+        return replace(self, input_placement=own, output_placement=own, call=Call.EXCHANGE, skip_on_idle=False)

@@ -11,6 +11,14 @@ from tokenloom.core.errors import ModelError
 from tokenloom.parallel.layout import Layout
 from tokenloom.parallel.placement import ModuleSpec, Partial, Placement, Shard
 
+# What a rank can send in the time that dynamic dispatch adds to a layer: its launches, and a wait for the counts.
+_EXCHANGE_PRICE_BYTES = 32 * 2**20
+
+
+def exchange_pays(bytes_saved: float) -> bool:
+    """Whether dynamic dispatch is the faster, if it spares each rank that much traffic in a layer."""
+    return bytes_saved > _EXCHANGE_PRICE_BYTES
+
 
 class Stage(NamedTuple):
     name: str
@@ -114,6 +122,15 @@ class Plan:
     layout: Layout
     body: tuple[Step, ...]  # over all tokens, from their ids
     head: tuple[Step, ...]  # over the rows that need logits; it involves only the attention group
+    dynamic: "Plan | None" = (
+        None  # the same model with dynamic dispatch, where that can be of use. Its head is the same.
+    )
+    rows_saved: float = 0.0  # by `dynamic`: in each MoE layer, for each token of a rank's shard
+
+    def dispatches_dynamically(self, shard_bytes: float) -> bool:
+        """For a step outside CUDA graphs, whose hidden state has that many bytes for each rank."""
+        named = self.layout.dispatcher == "dynamic"
+        return self.dynamic is not None and (named or exchange_pays(self.rows_saved * shard_bytes))
 
     def moves(self) -> Iterator[Move]:
         for step in self.body + self.head:

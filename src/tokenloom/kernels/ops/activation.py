@@ -8,6 +8,24 @@ from torch import Tensor
 from tokenloom.kernels.op import Case, Cost, Inputs, Kernel, Op, Random
 
 
+@dataclass(frozen=True)
+class Gate:
+    """g * sigmoid(alpha * g) * (u + shift), where g = min(gate, limit) and u = clamp(up, -limit, limit)."""
+
+    alpha: float = 1.0
+    limit: float | None = None
+    shift: float = 0.0
+
+    def __call__(self, gate: Tensor, up: Tensor) -> Tensor:
+        if self.limit is not None:
+            gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
+        opened = F.silu(gate) if self.alpha == 1.0 else gate * (gate * self.alpha).sigmoid()
+        return opened * (up + self.shift if self.shift else up)
+
+
+SILU = Gate()
+
+
 @dataclass(frozen=True, kw_only=True)
 class GateCase(Case):
     width: int  # of the output

@@ -1,0 +1,256 @@
+"""The experts' matrix products, and the weighted sum of their results."""
+
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tokenloom.kernels.matrix import MXFP4, Format, Matrix, dequantize, quantize, random_matrix, stored_bytes
+from tokenloom.kernels.op import Case, Cost, Inputs, Op, Random
+from tokenloom.kernels.ops.activation import SILU, Gate
+from tokenloom.kernels.ops.norm import rms_norm
+from tokenloom.kernels.ops.routing import NOWHERE, sort_by_expert
+
+_FP8_BLOCKS = Format("fp8", 128, 128)
+_SWIGLU = Gate(1.702, 0.7, 1.0)
+
+
+def expected_hits(experts: int, choices: float, tokens: int) -> float:
+    """How many experts get a token, if each token picks that many of them at random."""
+    return experts * (1 - (1 - min(1.0, choices / experts)) ** tokens) if experts else 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupedCase(Case):
+    experts: int
+    choices: int  # of each token
+    rows: int  # of one expert's weight: twice the output's width if gated
+    columns: int
+    format: Format | None = None
+    rounded_inputs: bool = False
+    bias: bool = False
+    gate: Gate | None = None
+    running_totals: bool = False
+    transposed: bool = False  # the weight is a view of [experts, columns, rows]
+
+
+def grouped_linear(
+    x: Matrix,
+    weight: Matrix,
+    bias: Tensor | None,
+    order: Tensor,
+    group_sizes: Tensor,
+    dtype: torch.dtype,
+    gate: Gate | None = None,
+    running_totals: bool = False,
+) -> Tensor:
+    """gate(x @ weight[e].T + bias[e]) for each pair of a token and an expert e: [pairs, width], in the pairs' order.
+
+    `order` lists the pairs by expert, in groups of `group_sizes`, which are counts or running totals. x has a row for
+    each pair, or one for each token's run of pairs. Pairs beyond the last group are not computed: their rows hold
+    anything (here NaN, so that a reader shows).
+    """
+    sizes = group_sizes.tolist()
+    inputs, pairs = dequantize(x, dtype), order.long()
+    out = inputs.new_full((len(order), weight.values.shape[1] // (2 if gate else 1)), torch.nan)
+    for expert, (start, end) in enumerate(pairwise([0, *(sizes if running_totals else accumulate(sizes))])):
+        if end > start:
+            own = pairs[start:end]
+            matrix = dequantize(weight.select(expert), dtype)
+            y = F.linear(inputs[own // (len(order) // len(inputs))], matrix, None if bias is None else bias[expert])
+            out[own] = gate(*y.chunk(2, -1)) if gate else y
+    return out
+
+
+def _random_ids(tokens: int, experts: int, choices: int, random: Random) -> Tensor:
+    return random.normal(tokens, experts, dtype=torch.float32).topk(choices).indices.int()
+
+
+def _grouped_inputs(case: GroupedCase, random: Random) -> Inputs:
+    # One more expert than there are stands for those of other ranks.
+    order, counts = sort_by_expert(_random_ids(case.tokens, case.experts + 1, case.choices, random), case.experts)
+    x = random.normal(case.tokens * (1 if case.gate else case.choices), case.columns, dtype=case.dtype)
+    weight = random_matrix(random, case.experts, case.rows, case.columns, dtype=case.dtype, format=case.format)
+    return {
+        "x": quantize(x, case.format.for_inputs if case.format and case.rounded_inputs else None),
+        "weight": weight._replace(values=weight.values.mT.contiguous().mT) if case.transposed else weight,
+        "bias": random.normal(case.experts, case.rows, dtype=case.dtype) if case.bias else None,
+        "order": order,
+        "group_sizes": counts.cumsum(0, dtype=torch.int32) if case.running_totals else counts,
+        "dtype": case.dtype,
+        "gate": case.gate,
+        "running_totals": case.running_totals,
+    }
+
+
+def _grouped_cost(case: GroupedCase) -> Cost:
+    pairs, size = case.tokens * case.choices, case.dtype.itemsize
+    hit = expected_hits(case.experts, case.choices, case.tokens)
+    moved = case.tokens * case.columns + pairs * case.rows // 2 if case.gate else pairs * (case.columns + case.rows)
+    stored = stored_bytes(case.rows, case.columns, case.format, case.dtype)
+    return Cost(2 * pairs * case.rows * case.columns, hit * stored, moved * size)
+
+
+_SMALL = GroupedCase(tokens=9, experts=3, choices=2, rows=72, columns=160)
+GROUPED_LINEAR = Op(
+    name="grouped_linear",
+    reference=grouped_linear,
+    inputs=_grouped_inputs,
+    cost=_grouped_cost,
+    kernels=[],
+    checks=[
+        GroupedCase(tokens=2, experts=9, choices=2, rows=7, columns=33, bias=True, running_totals=True),
+        replace(_SMALL, format=Format("int8"), rounded_inputs=True, bias=True, gate=SILU, transposed=True),
+        replace(_SMALL, format=_FP8_BLOCKS, rounded_inputs=True, rows=136),
+        replace(_SMALL, format=Format("fp8", 4, 64), gate=SILU),
+        replace(_SMALL, tokens=150, experts=2, gate=SILU),
+        replace(_SMALL, format=MXFP4, bias=True, gate=_SWIGLU),
+    ],
+    benchmarks=[
+        GroupedCase(tokens=tokens, experts=128, choices=8, rows=rows, columns=columns, gate=gate)
+        for tokens in (32, 8192)
+        for rows, columns, gate in ((1536, 2048, SILU), (2048, 768, None))
+    ],
+    reference_is_capturable=False,
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CombineCase(Case):
+    width: int
+    choices: int
+    adds: bool = False
+
+
+def combine(rows: Tensor, weights: Tensor, ids: Tensor, experts: int, residual: Tensor | None = None) -> Tensor:
+    """Each token's weighted sum of its `rows` [pairs, width], over its ids below `experts`; added to the residual."""
+    served = ((ids >= 0) & (ids < experts))[..., None]
+    y = torch.where(served, rows.unflatten(0, ids.shape) * weights[..., None], 0.0).sum(1)
+    return y.to(rows.dtype) if residual is None else residual.add_(y)
+
+
+def _combine_inputs(case: CombineCase, random: Random) -> Inputs:
+    ids = random.integers(NOWHERE, 65 if case.tokens > 9 else 3, case.tokens, case.choices)
+    experts = 64 if case.tokens > 9 else 2
+    rows = random.normal(ids.numel(), case.width, dtype=case.dtype)
+    return {
+        "rows": rows.masked_fill_(((ids < 0) | (ids == experts)).view(-1, 1), torch.nan),
+        "weights": random.normal(*ids.shape, dtype=torch.float32),
+        "ids": ids,
+        "experts": experts,
+        "residual": random.normal(case.tokens, case.width, dtype=case.dtype) if case.adds else None,
+    }
+
+
+def _combine_cost(case: CombineCase) -> Cost:
+    return Cost(activation_bytes=case.tokens * (case.choices + 1 + case.adds) * case.width * case.dtype.itemsize)
+
+
+COMBINE = Op(
+    name="combine",
+    reference=combine,
+    inputs=_combine_inputs,
+    cost=_combine_cost,
+    kernels=[],
+    checks=[CombineCase(tokens=3, width=7, choices=9), CombineCase(tokens=2, width=2880, choices=4, adds=True)],
+    benchmarks=[CombineCase(tokens=tokens, width=2048, choices=8, adds=True) for tokens in (32, 8192)],
+    mutates=["residual"],
+)
+
+
+class Experts(NamedTuple):
+    """A rank's experts. The first half of `up`'s rows is the gate."""
+
+    up: Matrix  # [experts, 2 * width, hidden]
+    down: Matrix  # [experts, hidden, width]
+    up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
+    gate: Gate = SILU
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertsCase(Case):
+    experts: int
+    choices: int
+    hidden_size: int
+    width: int
+    format: Format | None = None
+    bias: bool = False
+    gate: Gate = SILU
+    transposed: bool = False
+    fused: bool = False  # with the norm before, and the residual add after
+
+    def products(self, rounded_inputs: bool = False) -> tuple[GroupedCase, GroupedCase]:
+        alike = ("tokens", "dtype", "experts", "choices", "format", "bias", "transposed")
+        down = GroupedCase(
+            rows=self.hidden_size,
+            columns=self.width,
+            rounded_inputs=rounded_inputs,
+            **{name: getattr(self, name) for name in alike},
+        )
+        return replace(down, rows=2 * self.width, columns=self.hidden_size, gate=self.gate), down
+
+
+def token_experts(
+    x: Tensor,
+    experts: Experts,
+    weights: Tensor,
+    ids: Tensor,
+    norm_weight: Tensor | None = None,
+    eps: float = 0.0,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """Both products and the weighted sum for one token, which needs no sort: residual += experts(norm(x))."""
+    count = len(experts.up.values)
+    chosen = ids.flatten().clamp(0, count - 1).long()
+
+    def product(rows: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
+        y = (dequantize(matrix.select(chosen), x.dtype) @ rows[..., None])[..., 0]
+        return y if bias is None else y + bias[chosen]
+
+    normed = x if norm_weight is None else rms_norm(x, norm_weight, eps)
+    up = product(normed.repeat_interleave(ids.shape[1], 0), experts.up, experts.up_bias)
+    down = product(experts.gate(*up.chunk(2, -1)), experts.down, experts.down_bias)
+    return combine(down, weights, ids, count, residual)
+
+
+def _token_inputs(case: ExpertsCase, random: Random) -> Inputs:
+    dtype, hidden = case.dtype, case.hidden_size
+    shapes = (case.experts, 2 * case.width, hidden), (case.experts, hidden, case.width)
+    up, down = (random_matrix(random, *shape, dtype=dtype, format=case.format) for shape in shapes)
+    up_bias, down_bias = (random.normal(*shape[:2], dtype=dtype, std=0.3) if case.bias else None for shape in shapes)
+    ids = _random_ids(case.tokens, case.experts, case.choices, random)
+    if case.choices == case.experts:
+        ids[:, 1] = NOWHERE
+    return {
+        "x": random.normal(case.tokens, hidden, dtype=dtype, std=3.0 if case.fused else 1.0),
+        "experts": Experts(up, down, up_bias, down_bias, case.gate),
+        "weights": random.normal(*ids.shape, dtype=torch.float32),
+        "ids": ids,
+        "norm_weight": random.normal(hidden, dtype=dtype, mean=1.0, std=0.3) if case.fused else None,
+        "eps": 1e-1,
+        "residual": random.normal(case.tokens, hidden, dtype=dtype) if case.fused else None,
+    }
+
+
+TOKEN_EXPERTS = Op(
+    name="token_experts",
+    reference=token_experts,
+    inputs=_token_inputs,
+    cost=lambda case: sum(map(_grouped_cost, case.products()), Cost()),
+    kernels=[],
+    checks=[
+        ExpertsCase(experts=3, choices=3, hidden_size=21, width=5, bias=True),
+        ExpertsCase(experts=3, choices=2, hidden_size=48, width=16, format=Format("int8")),
+        ExpertsCase(experts=3, choices=2, hidden_size=48, width=40, format=Format("fp8", 8, 16), fused=True),
+        ExpertsCase(experts=3, choices=3, hidden_size=64, width=32, format=MXFP4, bias=True, gate=_SWIGLU, fused=True),
+    ],
+    benchmarks=[
+        ExpertsCase(experts=128, choices=8, hidden_size=2048, width=768, fused=True),
+        ExpertsCase(experts=32, choices=4, hidden_size=2880, width=2880, format=MXFP4, bias=True, fused=True),
+    ],
+    mutates=["residual"],
+)

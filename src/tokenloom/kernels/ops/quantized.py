@@ -1,0 +1,126 @@
+"""Products with quantised weights, and the rounding of activations that lets 8-bit matrix units do them."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from tokenloom.kernels.matrix import Format, Matrix, dequantize, quantize, random_matrix, stored_bytes
+from tokenloom.kernels.op import Case, Cost, Inputs, Op, Random
+from tokenloom.kernels.ops.linear import LINEAR, LinearCase, linear
+
+_FP8, _FP8_BLOCKS, _INT8 = Format("fp8"), Format("fp8", 128, 128), Format("int8")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RoundingCase(Case):
+    width: int
+    format: Format
+
+
+def quantize_rows(x: Tensor, format: Format) -> tuple[Tensor, Tensor | None]:
+    """The values and scales of x [tokens, width], in a format whose blocks are one row high."""
+    return quantize(x, format)[:2]
+
+
+QUANTIZE_ROWS = Op(
+    name="quantize_rows",
+    reference=quantize_rows,
+    inputs=lambda case, random: {"x": random.normal(case.tokens, case.width, dtype=case.dtype), "format": case.format},
+    cost=lambda case: Cost(activation_bytes=case.tokens * case.width * (case.dtype.itemsize + 1)),
+    kernels=[],
+    checks=[
+        RoundingCase(tokens=3, width=7, format=_FP8),
+        RoundingCase(tokens=2, width=576, format=_INT8),
+        RoundingCase(tokens=5, width=2880, format=Format("fp8", 1, 128)),
+    ],
+    benchmarks=[RoundingCase(tokens=8192, width=4096, format=format) for format in (_FP8, Format("fp8", 1, 128))],
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuantizedCase(LinearCase):
+    format: Format
+
+
+def quantized_linear(
+    x: Tensor,
+    weight: Matrix,
+    bias: Tensor | None = None,
+    norm_weight: Tensor | None = None,
+    eps: float = 0.0,
+    gated: bool = False,
+    multiplier: float = 1.0,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """The op `linear`, on weights that are widened on the way. The activations keep their precision."""
+    return linear(x, dequantize(weight, x.dtype), bias, norm_weight, eps, gated, multiplier, residual)
+
+
+def scaled_linear(
+    x: Matrix,
+    weight: Matrix,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    gated: bool = False,
+    multiplier: float = 1.0,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """The op `linear`, with activations and weights both in 8 bits (W8A8)."""
+    return quantized_linear(dequantize(x, dtype), weight, bias, None, 0.0, gated, multiplier, residual)
+
+
+def _inputs(case: QuantizedCase, random: Random) -> Inputs:
+    weight = random_matrix(random, case.rows, case.columns, dtype=case.dtype, format=case.format)
+    return LINEAR.inputs(case, random) | {"weight": weight}
+
+
+def _scaled_inputs(case: QuantizedCase, random: Random) -> Inputs:
+    inputs = {name: value for name, value in _inputs(case, random).items() if name not in ("norm_weight", "eps")}
+    return inputs | {"x": quantize(inputs["x"], case.format.for_inputs), "dtype": case.dtype}
+
+
+def _cost(case: QuantizedCase) -> Cost:
+    return replace(LINEAR.cost(case), stored_bytes=stored_bytes(case.rows, case.columns, case.format, case.dtype))
+
+
+def _real_shapes(*token_counts: int) -> list[QuantizedCase]:
+    return [
+        QuantizedCase(tokens=tokens, rows=rows, columns=columns, format=format, gated=gated)
+        for tokens in token_counts
+        for format in (_FP8, _FP8_BLOCKS, _INT8)
+        for rows, columns, gated in ((24576, 4096, True), (4096, 12288, False))
+    ]
+
+
+QUANTIZED_LINEAR = Op(
+    name="quantized_linear",
+    reference=quantized_linear,
+    inputs=_inputs,
+    cost=_cost,
+    kernels=[],
+    checks=[
+        QuantizedCase(rows=7, columns=33, format=_INT8, bias=True),
+        QuantizedCase(tokens=3, rows=70, columns=200, format=_INT8, gated=True, bias=True),
+        QuantizedCase(rows=16, columns=4096, format=_FP8, adds=True),
+        QuantizedCase(rows=24, columns=2880, format=Format("fp8", 4, 128), norm=True, gated=True),
+        QuantizedCase(tokens=19, rows=130, columns=576, format=_FP8_BLOCKS, adds=True),
+    ],
+    benchmarks=_real_shapes(1, 16),
+    mutates=["residual"],
+)
+
+SCALED_LINEAR = Op(
+    name="scaled_linear",
+    reference=scaled_linear,
+    inputs=_scaled_inputs,
+    cost=_cost,
+    kernels=[],
+    checks=[
+        QuantizedCase(tokens=70, rows=70, columns=200, format=_FP8, gated=True, bias=True),
+        QuantizedCase(tokens=130, rows=33, columns=100, format=_INT8, adds=True, bias=True),
+        QuantizedCase(tokens=65, rows=130, columns=320, format=_FP8_BLOCKS),
+    ],
+    benchmarks=_real_shapes(8192),
+    mutates=["residual"],
+)

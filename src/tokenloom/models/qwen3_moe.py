@@ -1,0 +1,28 @@
+"""Qwen3 with experts."""
+
+from collections.abc import Iterator
+
+from tokenloom.layers.attention import Attention
+from tokenloom.layers.base import Site
+from tokenloom.layers.mlp import GatedMLP
+from tokenloom.models.decoder import Block, Config, Decoder, attention_shape, require_silu, window_of
+from tokenloom.moe.layer import MoE
+from tokenloom.moe.shape import MoEShape, Routing
+
+
+def qwen3_moe(site: Site, config: Config) -> Decoder:
+    require_silu(config)
+    return Decoder(site, config, _blocks(site, config))
+
+
+def _blocks(site: Site, config: Config) -> Iterator[Block]:
+    bias = config.attention_bias
+    routing = Routing(experts=config.num_experts, top_k=config.num_experts_per_tok, renormalize=config.norm_topk_prob)
+    experts = MoEShape(hidden_size=config.hidden_size, width=config.moe_intermediate_size, routing=routing)
+    for layer in range(config.num_hidden_layers):
+        shape = attention_shape(
+            config, qkv_bias=bias, output_bias=bias, qk_norm_eps=config.rms_norm_eps, window=window_of(config, layer)
+        )
+        is_dense = layer in config.mlp_only_layers or not config.num_experts or (layer + 1) % config.decoder_sparse_step
+        mlp = GatedMLP(site, config.hidden_size, config.intermediate_size) if is_dense else MoE(site, experts)
+        yield Block(site, config, Attention(site, shape), mlp)
