@@ -65,8 +65,9 @@ def test_a_prompt_is_continued_on_stdout(generate, engine, capsys):
         b"".join((line + "\n").encode("utf-8-sig") for line in LINES),
         "\n".join(json.dumps(record, indent=2) for record in RECORDS).encode(),
         json.dumps(RECORDS, indent=2).encode(),
+        "\n".join(LINES).replace('"max_tokens": 3', '"max_tokens": 3.0').replace('"n": 2', '"n": "2"').encode(),
     ],
-    ids=["plain", "BOM, CRLF, blank lines", "UTF-16, CR", "joined files", "indented", "one array"],
+    ids=["plain", "BOM, CRLF, blank lines", "UTF-16, CR", "joined files", "indented", "one array", "exported numbers"],
 )
 def test_a_batch_file_is_read_however_it_was_saved(batch, engine, content):
     assert batch(content) == 0
@@ -88,7 +89,7 @@ def test_without_an_output_file_results_go_to_stdout_in_order(generate, tmp_path
         (b'{"prompt": "a"', "not valid JSON"),
         (b'"a"', "JSON object"),
         (b'{"text": "a"}', '"prompt"'),
-        (b'{"prompt": "a", "max_tokens": "3"}', "max_tokens"),
+        (b'{"prompt": "a", "max_tokens": 3.5}', "max_tokens"),
         (b'{"id": 1, "prompt": "a"}', "already used on line 1"),
         (b'{"url": "/v1/embeddings", "body": {}}', "/v1/embeddings"),
         (b'{"prompt": "\xe9"}', "UTF-8"),

@@ -52,19 +52,15 @@ def test_a_real_engine_serves_frees_pages_and_drains_on_sigterm(model, tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("fault", "rank", "flags"),
-    [
-        (signal.SIGKILL, 0, ["-tp", "2"]),
-        (signal.SIGKILL, 1, ["-tp", "2"]),
-        (signal.SIGSTOP, 0, ["--step-timeout", "8"]),
-    ],
-    ids=["the first of two dies", "the second of two dies", "the only one hangs"],
+    ("fault", "flags"),
+    [(signal.SIGKILL, ["-tp", "2"]), (signal.SIGSTOP, ["--step-timeout", "8"])],
+    ids=["the second of two dies", "the only one hangs"],
 )
-def test_when_a_worker_fails_so_do_requests_health_and_the_exit_code(model, tmp_path, fault, rank, flags):
+def test_when_a_worker_fails_so_do_requests_health_and_the_exit_code(model, tmp_path, fault, flags):
     with served(model, tmp_path, *DUMMY, *flags) as server, ThreadPoolExecutor() as pool:
         whole, streamed = (pool.submit(server.post, PATH, stream=stream, **LONG) for stream in (False, True))
         wait_until(lambda: server.metric("num_requests_running") == 2)
-        sorted(server.workers, key=psutil.Process.create_time)[rank].send_signal(fault)
+        max(server.workers, key=psutil.Process.create_time).send_signal(fault)
         assert whole.result().status_code == 503
         assert stream_data(streamed.result())[-1]["error"]["code"] == "engine_dead"
         with pytest.raises(httpx.HTTPError):

@@ -47,9 +47,12 @@ class ChatTool(msgspec.Struct):
 
 
 def convert(value: Any, shape: type[T], name: str = "") -> T:
-    """Check plain data against a type. The error names the field, below `name`."""
+    """Check plain data against a type. The error names the field, below `name`.
+
+    3.0 and "3" count as 3, as they do in vLLM: tables that are exported to JSON write numbers so.
+    """
     try:
-        return msgspec.convert(value, shape)
+        return msgspec.convert(value, shape, strict=False)
     except msgspec.ValidationError as error:
         if isinstance(error.__cause__, InvalidRequestError):
             raise error.__cause__ from None
