@@ -35,6 +35,17 @@ def parts_of(request: tl.tensor, counts: tl.tensor) -> tuple[tl.tensor, tl.tenso
     return tl.sum(tl.where(index < request, counts, 0)), tl.sum(tl.where(index == request, counts, 0))
 
 
+@triton.jit
+def _absorb_first(
+    q: tl.tensor, key: tl.tensor, value: tl.tensor, scale: tl.tensor, top: tl.tensor, total: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """`absorb` for a single key ahead of all others. A matrix instruction would take 16, and their registers."""
+    score = tl.sum(q.to(tl.float32) * key.to(q.dtype).to(tl.float32), 1) * scale
+    new_top = tl.maximum(top, score)
+    weight = tl.exp2(score - new_top)
+    return new_top, total * tl.exp2(top - new_top) + weight, weight[:, None] * value.to(q.dtype).to(tl.float32)
+
+
 @triton.jit(do_not_specialize=["requests", "spare", "table_width", "positions", "slots", "page_table"])
 def _attend_to_part(
     qkv: tl.tensor, cache: tl.tensor, out: tl.tensor, part_values: tl.tensor, part_weights: tl.tensor,
@@ -43,7 +54,7 @@ def _attend_to_part(
     scale: tl.tensor, requests: tl.tensor, spare: tl.tensor, table_width: tl.tensor,
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, ROTARY: tl.constexpr, PAGE: tl.constexpr,
     STEP: tl.constexpr, WINDOW: tl.constexpr, KEYS: tl.constexpr, REQUESTS: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    ROWS: tl.constexpr, NEW: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     kv_head, part = tl.program_id(0), tl.program_id(1)
     counts = count_parts(positions, requests, spare, STEP, WINDOW, KEYS, REQUESTS)
@@ -63,7 +74,7 @@ def _attend_to_part(
     # A row is one of the KV head's queries, for one new token.
     row = tl.minimum(tl.arange(0, ROWS), STEP * GROUP - 1)
     token, head = row // GROUP, kv_head * GROUP + row % GROUP
-    new = tl.minimum(tl.arange(0, 16), STEP - 1)
+    new = tl.minimum(tl.arange(0, NEW), STEP - 1)
     d = tl.arange(0, BLOCK)[None, :]
     query_own, query_other = rotation_factors(table, query_norm, past + token, SIZE, ROTARY, BLOCK)
     key_own, key_other = rotation_factors(table, key_norm, past + new, SIZE, ROTARY, BLOCK)
@@ -88,11 +99,14 @@ def _attend_to_part(
         source = qkv + new * width + (GROUP * KV_HEADS + kv_head) * SIZE
         new_keys = as_cached(rotate(source, key_own, key_other, eps, SIZE, ROTARY, key_norm is not None), cache)
         new_values = as_cached(tl.load(source[:, None] + KV_HEADS * SIZE + d, d < SIZE, 0.0), cache)
-        is_new = (tl.arange(0, 16)[:, None] < STEP) & (d < SIZE)
+        is_new = (tl.arange(0, NEW)[:, None] < STEP) & (d < SIZE)
         tl.store(new_entry, new_keys, is_new)
         tl.store(new_entry + KV_HEADS * SIZE, new_values, is_new)
-        among_new = sees(token, tl.arange(0, 16), WINDOW)
-        top, total, mixed = absorb(q, new_keys, new_values, among_new, scale, top, total, mixed)
+        if NEW == 1:
+            top, total, mixed = _absorb_first(q, new_keys, new_values, scale, top, total)
+        else:
+            among_new = sees(token, tl.arange(0, NEW), WINDOW)
+            top, total, mixed = absorb(q, new_keys, new_values, among_new, scale, top, total, mixed)
     if begin < end:
         visible = sees(past + token, position, WINDOW) & (position < end)[None, :]
         top, total, mixed = absorb(q, keys, values, visible, scale, top, total, mixed)
@@ -174,12 +188,13 @@ def decode_attention(
     out = qkv.new_empty(tokens, heads, size)
     part_values = qkv.new_empty(requests + spare, step * heads, size, dtype=torch.float32)
     part_weights = qkv.new_empty(requests + spare, step * heads, dtype=torch.float32)
-    cut = (step, rows.window or 0, keys, max(256, power_of_two(requests)))
+    cut = (step, rows.window or 0, keys, 1 if requests == 1 else max(256, power_of_two(requests)))
     _attend_to_part[(kv_heads, requests + spare)](
         qkv, cache, out, part_values, part_weights, rows.positions, rows.slots, rows.page_table, sinks, *rotation,
         scale, requests, spare, rows.page_table.stride(0),
         group, kv_heads, size, rotation.table.shape[2], rows.page_size, *cut,
-        max(16, power_of_two(step * group)), block, num_warps=warps, num_stages=stages, **chained(qkv.device),
+        power_of_two(step * group), 1 if step == 1 else 16, block,
+        num_warps=warps, num_stages=stages, **chained(qkv.device),
     )  # fmt: skip
     merge_parts[(step * heads, min(requests, spare))](
         part_values, part_weights, out, rows.positions, requests, spare, step * heads, size, *cut, 16, block,

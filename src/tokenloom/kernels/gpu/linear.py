@@ -9,6 +9,8 @@ from torch import Tensor
 
 from tokenloom.kernels.gpu.launch import Card, blocks, card_of, chained, power_of_two, prefetch, wait_for_inputs
 
+_READ_ONCE = tl.constexpr("evict_first")  # weights must not push x, which every program reads, out of the caches
+
 
 class Tile(NamedTuple):
     rows: int
@@ -51,8 +53,13 @@ def finish_rows(
 
 
 @triton.jit
-def _load_columns(pointers: tl.tensor, columns: tl.tensor, DEPTH: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
-    return tl.load(pointers + columns) if DEPTH % BLOCK == 0 else tl.load(pointers + columns, columns < DEPTH, 0.0)
+def _load_columns(
+    pointers: tl.tensor, columns: tl.tensor, DEPTH: tl.constexpr, BLOCK: tl.constexpr, EVICT: tl.constexpr = ""
+) -> tl.tensor:
+    if DEPTH % BLOCK == 0:
+        return tl.load(pointers + columns, eviction_policy=EVICT)
+    else:
+        return tl.load(pointers + columns, columns < DEPTH, 0.0, eviction_policy=EVICT)
 
 
 @triton.jit
@@ -65,13 +72,13 @@ def _gemv(
     rows = weight_rows(WIDTH, ROWS, GATED)
     starts = weight + rows[:, None] * DEPTH
     columns = tl.arange(0, BLOCK)[None, :]
-    tile = _load_columns(starts, columns, DEPTH, BLOCK)
+    tile = _load_columns(starts, columns, DEPTH, BLOCK, _READ_ONCE)
     wait_for_inputs(PDL)
     products = tl.zeros([ROWS, BLOCK], tl.float32)
     squares = tl.zeros([1, BLOCK], tl.float32)
     for start in tl.static_range(0, DEPTH, BLOCK):
         if start > 0:
-            tile = _load_columns(starts, start + columns, DEPTH, BLOCK)
+            tile = _load_columns(starts, start + columns, DEPTH, BLOCK, _READ_ONCE)
         values = _load_columns(x, start + columns, DEPTH, BLOCK).to(tl.float32)
         if norm_weight is not None:
             squares += values * values
@@ -98,22 +105,29 @@ def _skinny(
     wait_for_inputs(PDL)
     y = tl.zeros([ROWS, TOKENS], tl.float32)
     for start in range(0, DEPTH, BLOCK):
-        tile = _load_columns(starts, start + columns, DEPTH, BLOCK)
+        tile = _load_columns(starts, start + columns, DEPTH, BLOCK, _READ_ONCE)
         y = tl.dot(tile, tl.trans(_load_columns(inputs, start + columns, DEPTH, BLOCK)), y)
     finish_rows(tl.trans(y), rows, bias, out, multiplier, tokens, WIDTH, GATED, ADDS)
 
 
 @functools.cache
 def gemv_tile(rows: int, depth: int) -> Tile:
-    columns = min(2048, power_of_two(depth))
-    return Tile(rows=min(16, 4096 // columns), columns=columns, warps=4)
+    """Chosen on an H100, by timing whole layers of the 1B and 8B shapes."""
+    if rows >= 16384:  # so many programs that their launches overlap: each takes whole rows at once
+        elements, columns = 2 * min(4096, max(2048, power_of_two(depth))), 4096
+    elif depth >= rows:  # few programs, so each keeps more in flight
+        elements, columns = (16384, 4096) if rows <= 2048 and depth >= 4096 else (8192, 2048)
+    else:
+        elements, columns = 4096, 2048 if depth >= 4096 else 1024
+    columns = min(columns, power_of_two(depth))
+    return Tile(rows=min(16, elements // columns), columns=columns, warps=8 if elements >= 8192 else 4)
 
 
 @functools.cache
 def skinny_tile(card: Card, tokens: int, rows: int, depth: int) -> Tile:
-    tile_rows = 64 if rows >= 64 * card.multiprocessors else 32
-    columns = max(16, min(256 if tile_rows == 32 else 128, power_of_two(depth)))
-    stages = min(4, card.shared_memory // (2 * columns * (tile_rows + tokens)))
+    tile_rows = 64 if rows >= max(4096, depth) else 32
+    columns = max(16, min(256, power_of_two(depth)))
+    stages = min(4 if tile_rows == 64 else 6, card.shared_memory // (2 * columns * (tile_rows + tokens)))
     return Tile(tile_rows, columns, warps=4, stages=stages, prefetched=512)
 
 

@@ -58,7 +58,7 @@ def _prefill(
 @functools.cache
 def prefill_tile(card: Card, head_bytes: int) -> tuple[int, int, int, int]:
     """Query rows, keys, warps and stages: the first that fits the card's shared memory."""
-    for rows, keys, warps, stages in ((128, 128, 8, 3), (128, 64, 8, 3), (64, 32, 4, 2)):
+    for rows, keys, warps, stages in ((128, 64, 4, 3), (64, 32, 4, 2)):
         if (rows + 2 * keys * stages) * head_bytes + 2048 <= card.shared_memory and head_bytes <= 256:
             return rows, keys, warps, stages
     return 32, 16, 4, 2
