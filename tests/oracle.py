@@ -30,7 +30,9 @@ def random_model(model_type, seed=0, device="cpu", **settings):
     generator = torch.Generator(device).manual_seed(seed)
     for name, tensor in model.state_dict().items():
         if "norm" in name:
-            tensor.normal_(1.0, 0.3, generator=generator)
+            tensor.normal_(tensor.mean().item(), 0.3, generator=generator)  # some are centred on zero
+        elif name.endswith("A_log"):  # so that recurrent states remember more than a few tokens
+            tensor.normal_(-3.0, 1.5, generator=generator)
         else:
             tensor.normal_(0.0, 0.3 if tensor.ndim == 1 else 1.5 * tensor.shape[-1] ** -0.5, generator=generator)
     return model

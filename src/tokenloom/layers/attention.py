@@ -18,6 +18,7 @@ from tokenloom.kernels.ops.attention import (
     AttentionCase,
     Rotation,
 )
+from tokenloom.kernels.ops.output_gate import OUTPUT_GATE, OutputGateCase
 from tokenloom.layers.base import Site, Slice, Weights, Work
 from tokenloom.layers.caching import CachingLayer
 from tokenloom.layers.linear import Linear
@@ -40,6 +41,8 @@ class AttentionShape:
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm_eps: float | None = None  # None: no norm on queries and keys
+    norm: type[RMSNorm] = RMSNorm  # of queries and keys
+    gated: bool = False  # in q_proj, each head's query is followed by a sigmoid gate for its output
     sinks: bool = False
     multiplier: float = 1.0  # on the output
 
@@ -63,14 +66,23 @@ class Attention(CachingLayer):
         size = shape.head_size
         self._heads = Slice(shape.heads, heads)
         queries, keys = self._heads.times(size), Slice(shape.kv_heads, kv_heads).times(size)
-        parts = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
-        self.qkv_proj = Linear(site, shape.hidden_size, parts, bias=shape.qkv_bias)
+        gates_then_queries = [
+            Slice(2 * shape.heads, range(2 * head + half, 2 * head + half + 1)).times(size)
+            for half in (1, 0)
+            for head in heads
+        ]
+        self.qkv_proj = Linear(
+            site,
+            shape.hidden_size,
+            {"q_proj": gates_then_queries if shape.gated else queries, "k_proj": keys, "v_proj": keys},
+            bias=shape.qkv_bias,
+        )
         self.o_proj = Linear(site, queries, shape.hidden_size, bias=shape.output_bias, multiplier=shape.multiplier)
         self.sinks = site.parameter(len(heads)) if shape.sinks else None
 
         self._rotation = Rotation(shared_rotary_table(site, shape.rotary_size or size, shape.rope))
         if shape.qk_norm_eps is not None:
-            self.q_norm, self.k_norm = (RMSNorm(site, size, shape.qk_norm_eps) for _ in range(2))
+            self.q_norm, self.k_norm = (shape.norm(site, size, shape.qk_norm_eps) for _ in range(2))
             self._rotation = Rotation(self._rotation.table, self.q_norm.weight, self.k_norm.weight, self.q_norm.eps)
         self._scale = size**-0.5 if shape.scale is None else float(shape.scale)
         self.declared_cache = PagedCache((2, len(kv_heads), size), site.cache_dtype, shape.window)
@@ -90,10 +102,16 @@ class Attention(CachingLayer):
         self._rotate = site.kernels.bind(ROTATE_AND_CACHE, self._case)
         self._prefill = site.kernels.bind(PREFILL_ATTENTION, self._case)
         self._decode = site.kernels.bind(DECODE_ATTENTION, self._case)
+        gate = OutputGateCase(heads=len(heads), head_size=size, dtype=site.dtype)
+        self._gate = site.kernels.bind(OUTPUT_GATE, gate) if shape.gated else None
 
     def forward(self, x: Tensor, batch: Batch, norm: RMSNorm | None, residual: Tensor | None) -> Tensor:
         qkv = self.qkv_proj.forward(x, norm).view(x.shape[0], -1, self._case.head_size)
-        return self.o_proj.forward(self.attend(qkv, batch).flatten(1), residual=residual)
+        if self._gate is None:
+            return self.o_proj.forward(self.attend(qkv, batch).flatten(1), residual=residual)
+        gate, qkv = qkv.tensor_split([self._case.heads], 1)
+        mixed = self._gate[x.shape[0]](self.attend(qkv.contiguous(), batch).flatten(1), gate.flatten(1))
+        return self.o_proj.forward(mixed, residual=residual)
 
     def attend(self, qkv: Tensor, batch: Batch) -> Tensor:
         outputs = []

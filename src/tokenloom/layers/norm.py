@@ -1,5 +1,8 @@
 """RMS norm."""
 
+from dataclasses import replace
+
+import torch
 from torch import Tensor
 
 from tokenloom.kernels.op import Cost
@@ -15,7 +18,8 @@ class RMSNorm(Layer):
         super().__init__()
         self.weight = site.parameter(width)
         self.eps = float(eps)
-        self._kernel = site.kernels.bind(ADD_RMS_NORM, NormCase(width=width, dtype=site.dtype))
+        self._case = NormCase(width=width, dtype=site.dtype)
+        self._kernel = site.kernels.bind(ADD_RMS_NORM, self._case)
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         return self._kernel[x.shape[0]](x, self.weight, self.eps, residual)
@@ -24,4 +28,15 @@ class RMSNorm(Layer):
         self.weight.copy_(weights.read(f"{name}.weight", len(self.weight), mean=1.0, std=0.1))
 
     def cost(self, work: Work) -> Cost:
-        return ADD_RMS_NORM.cost(NormCase(tokens=work.rows, width=len(self.weight), dtype=self.weight.dtype))
+        return ADD_RMS_NORM.cost(replace(self._case, tokens=work.rows))
+
+
+class ZeroCentredNorm(RMSNorm):
+    """The checkpoint holds each gain minus one. The sum is kept in float32, since 16 bits would round it coarsely."""
+
+    def __init__(self, site: Site, width: int, eps: float) -> None:
+        super().__init__(site, width, eps)
+        self.weight = site.parameter(width, dtype=torch.float32)
+
+    def load(self, weights: Weights, name: str) -> None:
+        self.weight.copy_(weights.read(f"{name}.weight", len(self.weight), std=0.1)).add_(1)

@@ -11,6 +11,7 @@ from tokenloom.core.errors import ConfigError, ModelError
 from tokenloom.kernels.matrix import MXFP4, Format
 
 _SUPPORTED = "fp8, compressed-tensors (fp8 and int8) and mxfp4"
+TEXT_MODEL = "model.language_model."  # in place of "model.", in checkpoints that also hold a vision tower
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Quantization:
         return math.lcm(self.format.block_rows, self.format.block_columns or 1)
 
     def ignores(self, module: str) -> bool:
-        return bool(self.ignored) and self._ignored.match(module) is not None
+        return bool(self.ignored) and any(map(self._ignored.match, (module, module.replace("model.", TEXT_MODEL, 1))))
 
     @cached_property
     def _ignored(self) -> re.Pattern[str]:

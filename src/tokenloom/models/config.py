@@ -19,6 +19,7 @@ _DTYPES = {
     **dict.fromkeys(("float32", "fp32", "float"), torch.float32),
 }
 _SIZES = ("vocab_size", "hidden_size", "num_attention_heads", "num_key_value_heads", "max_position_embeddings")
+_OF_THE_WHOLE = ("architectures", "quantization_config", "tie_word_embeddings", "eos_token_id", "dtype", "torch_dtype")
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ def choose_dtype(asked: str, device_type: str, saved: torch.dtype | None = None)
 
 def describe_model(options: EngineOptions, *, config_only: bool = False) -> ModelDescription:
     folder = hub.locate(options.model, options.revision, presets=config_only or options.load_format == "dummy")
-    raw = hub.read_json(folder / "config.json") | (options.hf_overrides or {})
+    raw = _text_model(hub.read_json(folder / "config.json"), options.hf_overrides or {})
     family = find_family(_architecture(raw))
     config = _parse(raw, options.model)
     generation_file = folder / "generation_config.json"
@@ -67,6 +68,18 @@ def describe_model(options: EngineOptions, *, config_only: bool = False) -> Mode
     ]
     sampling = _default_sampling(generation)
     return ModelDescription(options.model, config, family, eos_token_ids, sampling, raw.get("quantization_config"))
+
+
+def _text_model(raw: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """The config with its overrides. Of a model that also sees, it is the text part, with what holds for the whole."""
+    text, text_overrides = raw.get("text_config"), overrides.get("text_config", {})
+    if not isinstance(text_overrides, dict):
+        raise ConfigError("text_config in --hf-overrides must be an object.")
+    if isinstance(text, dict):
+        whole = {name: raw[name] for name in _OF_THE_WHOLE if raw.get(name) is not None}
+        raw = {"model_type": f"{raw.get('model_type')}_text"} | text | whole
+    raw = raw | {name: value for name, value in overrides.items() if name != "text_config"} | text_overrides
+    return raw | {"model_type": "deepseek_v3"} if raw.get("model_type") == "kimi_k2" else raw
 
 
 def _architecture(raw: dict[str, Any]) -> str:

@@ -18,11 +18,20 @@ Family = Callable[[Site, Config], nn.Module]
 class Block(nn.Module):
     """Attention, then an MLP, each behind a norm and added to the residual."""
 
-    def __init__(self, site: Site, config: Config, attention: nn.Module, mlp: nn.Module) -> None:
+    def __init__(
+        self,
+        site: Site,
+        config: Config,
+        attention: nn.Module,
+        mlp: nn.Module,
+        *,
+        norm: type[RMSNorm] = RMSNorm,
+        attention_name: str = "self_attn",
+    ) -> None:
         super().__init__()
-        self.input_layernorm = RMSNorm(site, config.hidden_size, config.rms_norm_eps)
-        self.self_attn = attention
-        self.post_attention_layernorm = RMSNorm(site, config.hidden_size, config.rms_norm_eps)
+        self.input_layernorm = norm(site, config.hidden_size, config.rms_norm_eps)
+        self.add_module(attention_name, attention)
+        self.post_attention_layernorm = norm(site, config.hidden_size, config.rms_norm_eps)
         self.mlp = mlp
 
 
@@ -33,6 +42,7 @@ class Decoder(nn.Module):
         config: Config,
         blocks: Iterable[nn.Module],
         *,
+        norm: type[RMSNorm] = RMSNorm,
         embedding_multiplier: float = 1.0,
         logits_multiplier: float = 1.0,
     ) -> None:
@@ -41,25 +51,29 @@ class Decoder(nn.Module):
         self.model = nn.Module()
         self.model.embed_tokens = embedding
         self.model.layers = nn.ModuleList(blocks)
-        self.model.norm = RMSNorm(site, config.hidden_size, config.rms_norm_eps)
+        self.model.norm = norm(site, config.hidden_size, config.rms_norm_eps)
         self.lm_head = Head(site, embedding, tied=config.tie_word_embeddings, multiplier=logits_multiplier)
+
+
+def rope_of(config: Config, may_be_partial: bool = False) -> dict[str, Any]:
+    rope = dict(config.rope_parameters)
+    if "rope_theta" not in rope:
+        raise ModelError("rope_parameters that differ by layer type are not supported.")
+    if rope.get("partial_rotary_factor", 1.0) != 1.0 and not may_be_partial:
+        raise ModelError(f"partial_rotary_factor is not supported for {config.model_type} models.")
+    if rope.get("rope_type") == "yarn" and rope.get("factor") is None:
+        rope["factor"] = config.max_position_embeddings / rope["original_max_position_embeddings"]
+    return rope
 
 
 def attention_shape(config: Config, **options: Any) -> AttentionShape:
     """The sizes that every config names alike, and the family's own options."""
-    rope = dict(config.rope_parameters)
-    if "rope_theta" not in rope:
-        raise ModelError("rope_parameters that differ by layer type are not supported.")
-    if rope.get("partial_rotary_factor", 1.0) != 1.0 and "rotary_size" not in options:
-        raise ModelError(f"partial_rotary_factor is not supported for {config.model_type} models.")
-    if rope.get("rope_type") == "yarn" and rope.get("factor") is None:
-        rope["factor"] = config.max_position_embeddings / rope["original_max_position_embeddings"]
     return AttentionShape(
         hidden_size=config.hidden_size,
         heads=config.num_attention_heads,
         kv_heads=config.num_key_value_heads,
         head_size=getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
-        rope=rope,
+        rope=rope_of(config, may_be_partial="rotary_size" in options),
         **options,
     )
 

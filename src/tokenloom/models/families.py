@@ -20,6 +20,12 @@ _BUILT_IN = {
     "GraniteMoeForCausalLM": "granite_moe:granite_moe",
     "Glm4MoeForCausalLM": "glm4_moe:glm4_moe",
     "GptOssForCausalLM": "gpt_oss:gpt_oss",
+    "DeepseekV3ForCausalLM": "deepseek_v3:deepseek_v3",
+    "Qwen3NextForCausalLM": "qwen3_5:qwen3_5",
+    "Qwen3_5ForCausalLM": "qwen3_5:qwen3_5",
+    "Qwen3_5MoeForCausalLM": "qwen3_5:qwen3_5",
+    "Qwen3_5ForConditionalGeneration": "qwen3_5:qwen3_5",
+    "Qwen3_5MoeForConditionalGeneration": "qwen3_5:qwen3_5",
 }
 
 

@@ -29,12 +29,20 @@ def load_model(description: ModelDescription, site: Site, options: EngineOptions
     _fill(model, weights, show_progress=site.rank == 0)
     # With several ranks, each leaves out what the others hold.
     if isinstance(weights, Checkpoint) and site.layout.world_size == 1:
-        unused = sorted(name for name in weights.unread if not _NEVER_NEEDED.search(name))
+        others = _other_models(description)
+        unused = sorted(name for name in weights.unread if not (_NEVER_NEEDED.search(name) or name.startswith(others)))
         if unused:
             logger.warning(
                 "The config has no use for %d of the checkpoint's tensors, such as %s.", len(unused), unused[0]
             )
     return model
+
+
+def _other_models(description: ModelDescription) -> tuple[str, ...]:
+    """Where a checkpoint keeps its vision tower, and the layers that predict drafts."""
+    first = description.config.num_hidden_layers
+    predictors = range(first, first + (getattr(description.config, "num_nextn_predict_layers", 0) or 0))
+    return ("model.visual.", "mtp.", *(f"model.layers.{layer}." for layer in predictors))
 
 
 @torch.no_grad()

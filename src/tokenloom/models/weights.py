@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tokenloom.core.errors import ModelError
 from tokenloom.layers.base import Header, Slice, Weights
+from tokenloom.layers.quantization import TEXT_MODEL
 
 _PLAIN_DTYPES = ("F64", "F32", "F16", "BF16")
 _QUANTIZED_DTYPES = {torch.float8_e4m3fn: "F8_E4M3", torch.int8: "I8", torch.uint8: "U8"}
@@ -26,13 +27,13 @@ class Checkpoint(Weights):
 
     def __init__(self, model: str, files: Sequence[Path]) -> None:
         self._model = model
-        self._files: dict[str, Any] = {}
+        self._files: dict[str, tuple[Any, str]] = {}
         for path in files:
             try:
                 file = safe_open(path, "pt")
             except (SafetensorError, OSError) as error:
                 raise ModelError(f"{path} is truncated or damaged ({error}). Download it again.") from None
-            self._files |= dict.fromkeys(file.keys(), file)
+            self._files |= {key.replace(TEXT_MODEL, "model.", 1): (file, key) for key in file.keys()}  # noqa: SIM118
         self.unread = set(self._files)
 
     def __contains__(self, name: str) -> bool:
@@ -42,7 +43,8 @@ class Checkpoint(Weights):
         return self._read(name, dimensions, _PLAIN_DTYPES)
 
     def header(self, name: str) -> Header:
-        stored = self._files[name].get_slice(name)
+        file, key = self._files[name]
+        stored = file.get_slice(key)
         return Header(stored.get_shape(), stored.get_dtype() not in _PLAIN_DTYPES)
 
     def read_quantized(self, name: str, dtype: torch.dtype, *dimensions: Slice | int) -> Tensor:
@@ -52,14 +54,15 @@ class Checkpoint(Weights):
         if name not in self:
             raise ModelError(f"{self._model} lacks the tensor {name}, which its config calls for.")
         shape, index = _shape_and_index(dimensions)
-        stored = self._files[name].get_slice(name)
+        file, key = self._files[name]
+        stored = file.get_slice(key)
         if stored.get_shape() != shape:
             raise ModelError(f"{name} has the shape {stored.get_shape()}, and the config calls for {shape}.")
         if stored.get_dtype() not in dtypes:
             wanted = "no quantisation for it" if dtypes is _PLAIN_DTYPES else dtypes[0]
             raise ModelError(f"{name} is stored as {stored.get_dtype()}, but the config names {wanted}.")
         self.unread.discard(name)
-        return self._files[name].get_tensor(name)[index]
+        return file.get_tensor(key)[index]
 
 
 class RandomWeights(Weights):

@@ -1,0 +1,177 @@
+"""Attention on the latents themselves, for a few tokens a request."""
+
+import functools
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tokenloom.core.batch import DecodeRows
+from tokenloom.kernels.gpu.launch import Card, blocks, card_of, chained, power_of_two, prefetch, wait_for_inputs
+from tokenloom.kernels.gpu.rotary import locate
+from tokenloom.kernels.gpu.softmax import LOG2_E, NOTHING_SEEN
+from tokenloom.kernels.ops.latent import ABSORBED_ROWS
+
+
+@triton.jit
+def load_rows(starts: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    d = tl.arange(0, BLOCK)[None, :]
+    return tl.load(starts[:, None] + d) if SIZE == BLOCK else tl.load(starts[:, None] + d, d < SIZE, 0.0)
+
+
+@triton.jit
+def _lay_out(
+    positions: tl.tensor, requests: tl.tensor, shares: tl.tensor,
+    STEP: tl.constexpr, KEYS: tl.constexpr, REQUESTS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """With all contexts' tiles of keys in one line: where each request's begin and end, and how many make a share."""
+    request = tl.arange(0, REQUESTS)
+    tiles = tl.cdiv(tl.load(positions + request * STEP + STEP - 1, request < requests, -1) + 1, KEYS)
+    ends = tl.cumsum(tiles)
+    return ends - tiles, ends, tl.cdiv(tl.sum(tiles), shares)
+
+
+@triton.jit
+def _pick(values: tl.tensor, index: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.where(tl.arange(0, values.shape[0]) == index, values, 0))
+
+
+@triton.jit
+def _fetch(cache: tl.tensor, pages: tl.tensor, positions: tl.tensor, WIDTH: tl.constexpr, PAGE: tl.constexpr) -> None:
+    """Starts these tokens' entries on their way into L2."""
+    entries = cache + locate(pages, positions, PAGE) * WIDTH
+    line: tl.constexpr = 1024 // cache.dtype.element_ty.primitive_bitwidth
+    prefetch(entries[:, None] + tl.minimum(tl.arange(0, 1024 // line) * line, WIDTH - 1)[None, :])
+
+
+@triton.jit(do_not_specialize=["requests", "shares", "table_width", "positions", "slots", "page_table"])
+def _attend_to_share(
+    q: tl.tensor, q_rotary: tl.tensor, cache: tl.tensor, out: tl.tensor, part_values: tl.tensor,
+    part_weights: tl.tensor, positions: tl.tensor, slots: tl.tensor, page_table: tl.tensor,
+    scale: tl.tensor, requests: tl.tensor, shares: tl.tensor, table_width: tl.tensor,
+    HEADS: tl.constexpr, RANK: tl.constexpr, ROTARY: tl.constexpr, PAGE: tl.constexpr,
+    STEP: tl.constexpr, KEYS: tl.constexpr, REQUESTS: tl.constexpr,
+    ROWS: tl.constexpr, RANK_BLOCK: tl.constexpr, ROTARY_BLOCK: tl.constexpr, AHEAD: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """A row is one head of one token. Scores and sums are held transposed, with a column for each row."""
+    share = tl.program_id(1)
+    begins, ends, share_size = _lay_out(positions, requests, shares, STEP, KEYS, REQUESTS)
+    share_begin, share_end = share * share_size, (share + 1) * share_size
+    first_request = tl.sum((ends <= share_begin).to(tl.int32))
+    last_request = tl.minimum(tl.sum((begins < share_end).to(tl.int32)), requests)
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    is_row = row < STEP * HEADS
+    row = tl.minimum(row, STEP * HEADS - 1)
+    c = tl.arange(0, RANK_BLOCK)[:, None]
+    scale *= LOG2_E
+    if AHEAD and first_request < last_request:
+        opening = (share_begin - _pick(begins, first_request)) * KEYS + tl.arange(0, KEYS)
+        opening = tl.minimum(opening, tl.load(positions + first_request * STEP))
+        _fetch(cache, page_table + tl.load(slots + first_request * STEP) * table_width, opening, RANK + ROTARY, PAGE)
+    wait_for_inputs(PDL)
+
+    for request in range(first_request, last_request):
+        begin, end = _pick(begins, request), _pick(ends, request)
+        pages = page_table + tl.load(slots + request * STEP) * table_width
+        last = tl.load(positions + request * STEP + STEP - 1)
+        stop = tl.minimum((share_end - begin) * KEYS - 1, last)
+        own_position = tl.load(positions + request * STEP + row // HEADS)
+        at = (request * (STEP * HEADS) + row).to(tl.int64)
+        queries = tl.trans(load_rows(q + at * RANK, RANK, RANK_BLOCK))
+        rotary_queries = tl.trans(load_rows(q_rotary + at * ROTARY, ROTARY, ROTARY_BLOCK))
+        top = tl.full([ROWS], NOTHING_SEEN, tl.float32)
+        totals = tl.zeros([KEYS, ROWS], tl.float32)
+        mixed = tl.zeros([RANK_BLOCK, ROWS], tl.float32)
+        for tile in range(tl.maximum(share_begin - begin, 0), tl.minimum(share_end, end) - begin):
+            position = tile * KEYS + tl.arange(0, KEYS)
+            entries = cache + locate(pages, tl.minimum(position, last), PAGE) * (RANK + ROTARY)
+            latents = load_rows(entries, RANK, RANK_BLOCK).to(queries.dtype)
+            rotary_keys = load_rows(entries + RANK, ROTARY, ROTARY_BLOCK).to(queries.dtype)
+            if AHEAD:
+                _fetch(cache, pages, tl.minimum(position + AHEAD * KEYS, stop), RANK + ROTARY, PAGE)
+            scores = tl.dot(rotary_keys, rotary_queries, input_precision="tf32x3")
+            scores = tl.dot(latents, queries, scores, input_precision="tf32x3") * scale
+            scores = tl.where(position[:, None] <= own_position[None, :], scores, -float("inf"))
+            new_top = tl.maximum(top, tl.max(scores, 0))
+            weights, fade = tl.exp2(scores - new_top[None, :]), tl.exp2(top - new_top)[None, :]
+            mixed = tl.dot(tl.trans(latents), weights.to(queries.dtype), mixed * fade, input_precision="tf32x3")
+            top, totals = new_top, totals * fade + weights
+
+        total = tl.maximum(tl.sum(totals, 0), 1e-30)
+        mixed /= total[None, :]
+        if share_begin <= begin and end <= share_end:
+            tl.store(out + at[None, :] * RANK + c, mixed, is_row[None, :] & (c < RANK))
+        else:
+            # A share has at most two unfinished parts: one that began before it, and one that begins in it.
+            part = (2 * share + (begin >= share_begin)) * (STEP * HEADS) + row
+            tl.store(part_values + part[None, :] * RANK + c, mixed, is_row[None, :] & (c < RANK))
+            tl.store(part_weights + part, top + tl.log2(total), is_row)
+
+
+@triton.jit(do_not_specialize=["requests", "shares", "positions"])
+def _merge_shares(
+    part_values: tl.tensor, part_weights: tl.tensor, out: tl.tensor, positions: tl.tensor,
+    requests: tl.tensor, shares: tl.tensor, OUTPUTS: tl.constexpr, RANK: tl.constexpr,
+    STEP: tl.constexpr, KEYS: tl.constexpr, REQUESTS: tl.constexpr,
+    PARTS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """One output row (of OUTPUTS a request) of the n-th request that lies in several shares."""
+    row = tl.program_id(0)
+    begins, ends, share_size = _lay_out(positions, requests, shares, STEP, KEYS, REQUESTS)
+    firsts, lasts = begins // share_size, (ends - 1) // share_size
+    request = tl.sum((tl.cumsum((lasts > firsts).to(tl.int32)) <= tl.program_id(1)).to(tl.int32))
+    first, last = _pick(firsts, request), _pick(lasts, request)
+    wait_for_inputs(PDL)
+    if request >= requests:
+        return
+    c = tl.arange(0, BLOCK)
+    top = tl.full([], NOTHING_SEEN, tl.float32)
+    total = tl.full([], 0.0, tl.float32)
+    mixed = tl.zeros([BLOCK], tl.float32)
+    for start in range(first, last + 1, PARTS):
+        share = start + tl.arange(0, PARTS)
+        part = (2 * share + (share == first)) * OUTPUTS + row
+        scores = tl.load(part_weights + part, share <= last, -float("inf"))
+        values = tl.load(part_values + part[:, None] * RANK + c[None, :], (share <= last)[:, None] & (c < RANK), 0.0)
+        new_top = tl.maximum(top, tl.max(scores))
+        weights, fade = tl.exp2(scores - new_top), tl.exp2(top - new_top)
+        mixed = mixed * fade + tl.sum(values * weights[:, None], 0)
+        top, total = new_top, total * fade + tl.sum(weights)
+    tl.store(out + (request * OUTPUTS + row) * RANK + c, mixed / total, c < RANK)
+
+
+@functools.cache
+def absorbed_tile(card: Card, element_size: int) -> tuple[int, int, int, int, int]:
+    """Keys, warps, stages, the programs that a multiprocessor should get, and tiles to prefetch ahead."""
+    if element_size > 2:
+        return 16, 4, 1, 1, 0
+    return (64, 4, 3, 1, 0) if card.shared_memory > 200 * 1024 else (16, 4, 3, 1, 0)
+
+
+def absorbed_attention(q: Tensor, q_rotary: Tensor, cache: Tensor, rows: DecodeRows, scale: float) -> Tensor:
+    """Every multiprocessor takes an equal share of all requests' keys, worked out on the device.
+
+    The latents are the matrix instruction's tall operand, so that 16 heads fill it, and one copy in shared memory
+    serves as both keys and values.
+    """
+    (tokens, heads, rank), rotary, step = q.shape, q_rotary.shape[2], rows.step
+    requests, outputs, card = tokens // step, step * heads, card_of(q.device)
+    keys, warps, stages, waves, ahead = absorbed_tile(card, q.element_size())
+    tile_rows = ABSORBED_ROWS if outputs > 16 and q.element_size() == 2 else 16
+    shares = max(1, waves * card.multiprocessors // blocks(outputs, tile_rows))
+    out = q.new_empty(q.shape)
+    part_values = q.new_empty(2 * shares, outputs, rank, dtype=torch.float32)
+    part_weights = q.new_empty(2 * shares, outputs, dtype=torch.float32)
+    cut, rank_block = (step, keys, max(256, power_of_two(requests))), max(16, power_of_two(rank))
+    _attend_to_share[(blocks(outputs, tile_rows), shares)](
+        q.contiguous(), q_rotary.contiguous(), cache, out, part_values, part_weights,
+        rows.positions, rows.slots, rows.page_table, scale, requests, shares, rows.page_table.stride(0),
+        heads, rank, rotary, rows.page_size, *cut, tile_rows, rank_block, max(16, power_of_two(rotary)), ahead,
+        num_warps=warps, num_stages=stages, **chained(q.device),
+    )  # fmt: skip
+    _merge_shares[(outputs, min(requests, shares))](
+        part_values, part_weights, out, rows.positions, requests, shares, outputs, rank, *cut, 16, rank_block,
+        num_warps=4, num_stages=1, **chained(q.device),
+    )  # fmt: skip
+    return out

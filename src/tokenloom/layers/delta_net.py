@@ -1,0 +1,153 @@
+"""Gated delta-net: linear attention, whose cache is a state of fixed size."""
+
+from dataclasses import dataclass, fields, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from tokenloom.core.batch import Batch
+from tokenloom.core.cache import StateCache
+from tokenloom.core.errors import ModelError
+from tokenloom.kernels.op import Cost
+from tokenloom.kernels.ops.delta_net import DELTA_DECODE, DELTA_PREFILL, DELTA_SETTLE, DeltaCase, DeltaWeights, by_head
+from tokenloom.kernels.ops.output_gate import OUTPUT_GATE, OutputGateCase
+from tokenloom.layers.base import Site, Slice, Weights, Work
+from tokenloom.layers.caching import CachingLayer
+from tokenloom.layers.linear import Linear
+from tokenloom.layers.norm import RMSNorm
+from tokenloom.parallel.layout import cut_heads
+from tokenloom.parallel.placement import Call, Group, ModuleKind, ModuleSpec, Partial, Replicate
+
+_Parts = dict[str, list[Slice]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaShape:
+    hidden_size: int
+    value_heads: int
+    key_heads: int
+    key_size: int
+    value_size: int
+    taps: int  # of the convolution
+    eps: float
+    interleaved: bool = False  # as in Qwen3-Next: two input projections, each laid out by key head
+
+
+class GatedDeltaNet(CachingLayer):
+    """Value heads are cut over the attention group as query heads are, and key heads as KV heads."""
+
+    spec = ModuleSpec(
+        kind=ModuleKind.ATTENTION,
+        input_placement=Replicate(Group.ATTENTION),
+        output_placement=Partial(Group.ATTENTION),
+        call=Call.FUSED,
+    )
+
+    def __init__(self, site: Site, shape: DeltaShape) -> None:
+        super().__init__()
+        for name in (field.name for field in fields(shape) if field.type is int and getattr(shape, field.name) < 1):
+            raise ModelError(f"The config's linear attention is not valid: {name} is {getattr(shape, name)}.")
+        if shape.value_heads % shape.key_heads:
+            raise ModelError(f"{shape.value_heads} value heads cannot be shared out among {shape.key_heads} key heads.")
+        cuts = cut_heads(shape.value_heads, shape.key_heads, site.layout.size(Group.ATTENTION))
+        heads, key_heads = cuts[site.position_in(Group.ATTENTION)]
+        self._heads = Slice(shape.value_heads, heads)
+        keys, values = Slice(shape.key_heads, key_heads).times(shape.key_size), self._heads.times(shape.value_size)
+        self._convolved = _end_to_end(keys, keys, values)
+        self._widths = [2 * (len(keys) + len(values)), 2 * len(heads)]
+
+        mixed: _Parts = {"in_proj_qkv": self._convolved, "in_proj_z": [values]}
+        gates: _Parts = {"in_proj_b": [self._heads], "in_proj_a": [self._heads]}
+        if shape.interleaved:
+            mixed, gates = _interleaved_parts(shape, heads, key_heads)
+        # Quantised checkpoints leave the gates' few rows in 16 bits, and then they cannot join the stack.
+        self.in_proj = Linear(site, shape.hidden_size, mixed if site.quantization else mixed | gates)
+        self.gates_proj = Linear(site, shape.hidden_size, gates) if site.quantization else None
+        self.norm = RMSNorm(site, shape.value_size, shape.eps)
+        self.out_proj = Linear(site, values, shape.hidden_size)
+
+        channels = 2 * shape.key_size + shape.value_size
+        self.convolution = site.parameter(len(heads), shape.taps, channels)
+        self.decay_rate, self.decay_bias = (site.parameter(len(heads), dtype=torch.float32) for _ in range(2))
+        self._weights = DeltaWeights(
+            self.convolution, self.decay_rate, self.decay_bias, self.norm.weight, self.norm.eps
+        )
+        history, memory = (len(heads), shape.taps - 1, channels), (len(heads), shape.key_size, shape.value_size)
+        self.declared_cache = StateCache(((history, site.dtype), (memory, torch.float32)))
+
+        self._case = DeltaCase(
+            heads=len(heads),
+            key_heads=len(key_heads),
+            key_size=shape.key_size,
+            value_size=shape.value_size,
+            taps=shape.taps,
+            dtype=site.dtype,
+        )
+        self._prefill, self._decode, self._settle = (
+            site.kernels.bind(op, self._case) for op in (DELTA_PREFILL, DELTA_DECODE, DELTA_SETTLE)
+        )
+        gate = OutputGateCase(heads=len(heads), head_size=shape.value_size, norm=True, dtype=site.dtype)
+        self._gate = site.kernels.bind(OUTPUT_GATE, gate)
+
+    def forward(self, x: Tensor, batch: Batch, norm: RMSNorm | None, residual: Tensor | None) -> Tensor:
+        # Made first: the decode kernel reads it while the projection still runs.
+        handover = batch.decode[self.cache_group].handover if batch.decode else None
+        if self.gates_proj is None:
+            mixed, gates = self.in_proj.forward(x, norm).split(self._widths, 1)
+        else:
+            mixed, gates = self.in_proj.forward(x, norm), self.gates_proj.forward(x, norm)
+        outputs = []
+        if handover is not None:
+            rows = batch.decode[self.cache_group]
+            tokens = rows.positions.shape[0]
+            arguments = (mixed[:tokens], gates[:tokens], self._weights, *self.states, handover)
+            outputs.append(self._decode[tokens](*arguments))
+            if rows.step > 1:
+                batch.unsettled.append(partial(self._settle[tokens], *arguments))
+        if batch.prefill:
+            chunks = batch.prefill[self.cache_group]
+            tokens = chunks.positions.shape[0]
+            mixed, gates = mixed[-tokens:], gates[-tokens:]
+            read_out = self._prefill[tokens](
+                mixed, gates, self._weights, *self.states, chunks.handover, chunks.spans, chunks.bounds
+            )
+            gate = mixed[:, -read_out.shape[1] :]
+            outputs.append(self._gate[tokens](read_out, gate, self.norm.weight, self.norm.eps))
+        return self.out_proj.forward(outputs[0] if len(outputs) == 1 else torch.cat(outputs), residual=residual)
+
+    def load(self, weights: Weights, name: str) -> None:
+        case = self._case
+        taps = torch.cat([weights.read(f"{name}.conv1d.weight", own, 1, case.taps, std=0.5) for own in self._convolved])
+        self.convolution.copy_(by_head(taps[:, 0].T, case.heads, case.key_size, case.value_size).transpose(0, 1))
+        self.decay_rate.copy_(weights.read(f"{name}.A_log", self._heads, mean=-2.0, std=1.0)).exp_().neg_()
+        self.decay_bias.copy_(weights.read(f"{name}.dt_bias", self._heads, std=1.0))
+
+    def cost(self, work: Work) -> Cost:
+        return DELTA_PREFILL.cost(replace(self._case, tokens=work.rows, requests=work.requests))
+
+
+def _end_to_end(*parts: Slice) -> list[Slice]:
+    """The same slices, once their dimensions are joined into one."""
+    total, starts = (
+        sum(part.total for part in parts),
+        [sum(part.total for part in parts[:at]) for at in range(len(parts))],
+    )
+    return [
+        Slice(total, range(at + part.own.start, at + part.own.stop)) for at, part in zip(starts, parts, strict=True)
+    ]
+
+
+def _interleaved_parts(shape: DeltaShape, heads: range, key_heads: range) -> tuple[_Parts, _Parts]:
+    """Each key head has its query, its key, its values and their output gates; and its write and decay logits."""
+    group, key, value = shape.value_heads // shape.key_heads, shape.key_size, shape.value_size
+    stride = 2 * (key + group * value)
+    starts = [(head * stride + at, key) for at in (0, key) for head in key_heads]
+    starts += [
+        (head // group * stride + 2 * key + (at + head % group) * value, value) for at in (0, group) for head in heads
+    ]
+    logits = [head // group * 2 * group + at + head % group for at in (0, group) for head in heads]
+    return (
+        {"in_proj_qkvz": [Slice(shape.key_heads * stride, range(start, start + size)) for start, size in starts]},
+        {"in_proj_ba": [Slice(2 * shape.value_heads, range(row, row + 1)) for row in logits]},
+    )

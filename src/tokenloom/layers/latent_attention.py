@@ -1,0 +1,180 @@
+"""Multi-head latent attention: the cache holds one short vector a token, from which all keys and values derive."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tokenloom.core.batch import QUERY_TILE, Batch, DecodeRows, PrefillRows, Span
+from tokenloom.core.cache import PagedCache
+from tokenloom.kernels.op import Cost
+from tokenloom.kernels.ops.head_linear import HEAD_LINEAR, HeadLinearCase
+from tokenloom.kernels.ops.latent import (
+    ABSORBED_ATTENTION,
+    ABSORBED_ROWS,
+    CACHE_LATENTS,
+    EXPANDED_ATTENTION,
+    Contexts,
+    LatentCase,
+    contexts_of,
+    expanded_at_once,
+    upload,
+)
+from tokenloom.layers.base import Site, Slice, Weights, Work
+from tokenloom.layers.caching import CachingLayer
+from tokenloom.layers.linear import Linear
+from tokenloom.layers.norm import RMSNorm
+from tokenloom.layers.rotary import shared_rotary_table
+from tokenloom.layers.storage import read_matrix
+from tokenloom.parallel.layout import cut_heads
+from tokenloom.parallel.placement import Call, Group, ModuleKind, ModuleSpec, Partial, Replicate
+
+_NORM_EPS = 1e-6  # of the latents, whatever the config gives the other norms
+_ABSORBED_AT_ONCE = 256  # groups of prompt tokens; absorbed queries are wide, and this bounds their memory
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentShape:
+    hidden_size: int
+    heads: int
+    rank: int
+    query_rank: int | None  # None: queries come straight from the hidden state
+    plain_size: int  # of a key, the part that is not rotated
+    rotary_size: int
+    value_size: int
+    rope: Mapping[str, Any]
+    interleaved: bool  # rotary pairs are neighbours
+    scale: float
+
+
+class _Forms(NamedTuple):
+    """A step's prompt chunks, by the form of attention that they take."""
+
+    expanded: Contexts | None
+    absorbed: list[tuple[Tensor, DecodeRows]]  # some of the chunks' rows, and those as requests that decode
+
+
+class LatentAttention(CachingLayer):
+    """Heads are cut over the attention group, but each of its ranks caches every latent."""
+
+    spec = ModuleSpec(
+        kind=ModuleKind.ATTENTION,
+        input_placement=Replicate(Group.ATTENTION),
+        output_placement=Partial(Group.ATTENTION),
+        call=Call.FUSED,
+    )
+
+    def __init__(self, site: Site, shape: LatentShape) -> None:
+        super().__init__()
+        own, _ = cut_heads(shape.heads, 1, site.layout.size(Group.ATTENTION))[site.position_in(Group.ATTENTION)]
+        self._site, self._shape, self._heads = site, shape, Slice(shape.heads, own)
+        heads, rank, plain, value = len(own), shape.rank, shape.plain_size, shape.value_size
+        queries, self._entry_size = self._heads.times(plain + shape.rotary_size), rank + shape.rotary_size
+        first = {"q_a_proj": Slice.whole(shape.query_rank)} if shape.query_rank else {"q_proj": queries}
+        self.in_proj = Linear(site, shape.hidden_size, first | {"kv_a_proj_with_mqa": Slice.whole(self._entry_size)})
+        self.q_a_layernorm = RMSNorm(site, shape.query_rank, _NORM_EPS) if shape.query_rank else None
+        self.q_b_proj = Linear(site, shape.query_rank, queries) if shape.query_rank else None
+        self.kv_a_layernorm = RMSNorm(site, rank, _NORM_EPS)
+        self.up = site.parameter(heads, plain + value, rank)  # never quantised: it is read along both of its sides
+        self.o_proj = Linear(site, self._heads.times(value), shape.hidden_size)
+        self._table = shared_rotary_table(site, shape.rotary_size, shape.rope)
+        self.declared_cache = PagedCache((self._entry_size,), site.cache_dtype)
+
+        self._case = LatentCase(
+            heads=heads,
+            rank=rank,
+            rotary_size=shape.rotary_size,
+            plain_size=plain,
+            value_size=value,
+            interleaved=shape.interleaved,
+            dtype=site.dtype,
+            cache_dtype=site.cache_dtype,
+            page_size=site.page_size,
+        )
+        self._write, self._absorbed, self._expanded = (
+            site.kernels.bind(op, self._case) for op in (CACHE_LATENTS, ABSORBED_ATTENTION, EXPANDED_ATTENTION)
+        )
+        self._absorbing = HeadLinearCase(heads=heads, inputs=plain, outputs=rank, dtype=site.dtype)
+        self._projecting = HeadLinearCase(heads=heads, inputs=rank, outputs=value, dtype=site.dtype)
+        self._absorb, self._project = (site.kernels.bind(HEAD_LINEAR, c) for c in (self._absorbing, self._projecting))
+
+    def forward(self, x: Tensor, batch: Batch, norm: RMSNorm | None, residual: Tensor | None) -> Tensor:
+        q, latents = self.in_proj.forward(x, norm).tensor_split([-self._entry_size], 1)
+        if self.q_b_proj is not None:
+            q = self.q_b_proj.forward(q, self.q_a_layernorm)
+        q, q_rotary = q.unflatten(1, (self._case.heads, -1)).tensor_split([self._case.plain_size], 2)
+        rotation = (self._table, self.kv_a_layernorm.weight, _NORM_EPS, self._shape.interleaved)
+        outputs = []
+        if batch.decode:
+            rows = batch.decode[self.cache_group]
+            tokens = rows.positions.shape[0]
+            turned = self._write[tokens](q_rotary[:tokens], latents[:tokens], self.cache, rows, *rotation)
+            outputs.append(self._attend_absorbed(q[:tokens], turned, rows))
+        if batch.prefill:
+            chunks = batch.prefill[self.cache_group]
+            tokens = chunks.positions.shape[0]
+            turned = self._write[tokens](q_rotary[-tokens:], latents[-tokens:], self.cache, chunks, *rotation)
+            outputs.append(self._prefill(q[-tokens:], turned, chunks))
+        mixed = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+        return self.o_proj.forward(mixed.flatten(1), residual=residual)
+
+    def _attend_absorbed(self, q: Tensor, q_rotary: Tensor, rows: DecodeRows) -> Tensor:
+        tokens, plain = q.shape[0], q.shape[2]
+        q = self._absorb[tokens](q, self.up[:, :plain])
+        mixed = self._absorbed[tokens](q, q_rotary, self.cache, rows, self._shape.scale)
+        return self._project[tokens](mixed, self.up[:, plain:].mT)
+
+    def _prefill(self, q: Tensor, q_rotary: Tensor, chunks: PrefillRows) -> Tensor:
+        if self._case not in chunks.derived:
+            chunks.derived[self._case] = self._choose_forms(chunks)
+        expanded, absorbed = chunks.derived[self._case]
+        if expanded is None:
+            out = q.new_empty(*q.shape[:2], self._case.value_size)
+        else:
+            out = self._expanded[q.shape[0]](q, q_rotary, self.cache, self.up, expanded, self._shape.scale)
+        for index, rows in absorbed:
+            out[index] = self._attend_absorbed(q[index], q_rotary[index], rows)
+        return out
+
+    def _choose_forms(self, chunks: PrefillRows) -> _Forms:
+        """Absorbed chunks go in groups of a few tokens that share a read of the cache; a short group repeats a row."""
+        step = max(1, ABSORBED_ROWS // self._case.heads)
+        expanded: list[Span] = []
+        absorbed: list[int] = []
+        for span in chunks.spans:
+            if self._is_cheaper_absorbed(span):
+                absorbed += (
+                    span.first_row + min(at, span.length - 1) for at in range(span.length + -span.length % step)
+                )
+            else:
+                expanded.append(span)
+        pieces = upload(absorbed, chunks.positions.device).long().split(_ABSORBED_AT_ONCE * step) if absorbed else ()
+        paging = (chunks.page_table, chunks.page_size, None)
+        return _Forms(
+            contexts_of(expanded, chunks, expanded_at_once(self._case)) if expanded else None,
+            [(index, DecodeRows(chunks.positions[index], chunks.slots[index], *paging, step)) for index in pieces],
+        )
+
+    def _is_cheaper_absorbed(self, span: Span) -> bool:
+        """Expanding pays for every cached token and for whole tiles of queries; absorbing pays more for each pair."""
+        case, new, past = self._case, span.length, span.first_position
+        expanded_rows = new + -new % QUERY_TILE
+        dearer = new * (2 * case.rank + case.rotary_size)
+        dearer -= expanded_rows * (case.plain_size + case.rotary_size + case.value_size)
+        return dearer * (past + new / 2) < past * case.rank * (case.plain_size + case.value_size)
+
+    def load(self, weights: Weights, name: str) -> None:
+        _, rows, rank = self.up.shape
+        matrix = read_matrix(
+            self._site, weights, f"{name}.kv_b_proj.weight", None, self._heads.times(rows), Slice.whole(rank)
+        )
+        self.up.copy_(matrix.values.reshape(self.up.shape))
+
+    def cost(self, work: Work) -> Cost:
+        case = replace(self._case, tokens=work.rows, requests=work.requests, past=work.past)
+        absorbed = ABSORBED_ATTENTION.cost(case)
+        for product in (self._absorbing, self._projecting):
+            absorbed += HEAD_LINEAR.cost(replace(product, tokens=work.rows))
+        return min(absorbed, EXPANDED_ATTENTION.cost(case), key=lambda cost: cost.flops)

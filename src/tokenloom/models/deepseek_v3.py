@@ -1,0 +1,66 @@
+"""DeepSeek-V3, Kimi K2 and Moonlight: latent attention, a few dense layers, then routed and shared experts."""
+
+from tokenloom.core.errors import ModelError
+from tokenloom.layers.base import Site
+from tokenloom.layers.latent_attention import LatentAttention, LatentShape
+from tokenloom.layers.mlp import GatedMLP
+from tokenloom.layers.rotary import yarn_magnitude
+from tokenloom.models.decoder import Block, Config, Decoder, require_silu, rope_of
+from tokenloom.moe.layer import MoE
+from tokenloom.moe.shape import MoEShape, Routing
+
+# transformers ignores the first three, which the checkpoints' own code obeys.
+_ONLY_VALUES = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1, "attention_bias": False}
+
+
+def deepseek_v3(site: Site, config: Config) -> Decoder:
+    require_silu(config)
+    for name, value in _ONLY_VALUES.items():
+        if getattr(config, name, value) != value:
+            raise ModelError(f"{name} {getattr(config, name)!r} is not supported for this family; only {value!r} is.")
+    return Decoder(site, config, (block(site, config, layer) for layer in range(config.num_hidden_layers)))
+
+
+def block(site: Site, config: Config, layer: int) -> Block:
+    is_dense = layer < config.first_k_dense_replace
+    mlp = GatedMLP(site, config.hidden_size, config.intermediate_size) if is_dense else MoE(site, experts_of(config))
+    return Block(site, config, LatentAttention(site, _attention_of(config)), mlp)
+
+
+def _attention_of(config: Config) -> LatentShape:
+    rope = rope_of(config)
+    scale = (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5
+    if rope.get("rope_type", "default") != "default" and rope.get("mscale_all_dim"):
+        scale *= yarn_magnitude(rope["factor"], rope["mscale_all_dim"]) ** 2
+    return LatentShape(
+        hidden_size=config.hidden_size,
+        heads=config.num_attention_heads,
+        rank=config.kv_lora_rank,
+        query_rank=config.q_lora_rank,
+        plain_size=config.qk_nope_head_dim,
+        rotary_size=config.qk_rope_head_dim,
+        value_size=config.v_head_dim,
+        rope=rope,
+        interleaved=bool(config.rope_interleave),
+        scale=scale,
+    )
+
+
+def experts_of(config: Config) -> MoEShape:
+    routing = Routing(
+        experts=config.n_routed_experts,
+        top_k=config.num_experts_per_tok,
+        scoring="sigmoid",
+        renormalize=config.norm_topk_prob,
+        group_count=config.n_group,
+        k_group=config.topk_group,
+        group_select_mode=1,
+        scale=config.routed_scaling_factor,
+    )
+    return MoEShape(
+        hidden_size=config.hidden_size,
+        width=config.moe_intermediate_size,
+        routing=routing,
+        shared_width=config.moe_intermediate_size * config.n_shared_experts,
+        corrected=True,
+    )
