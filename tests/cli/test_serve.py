@@ -33,6 +33,10 @@ def test_a_real_engine_serves_frees_pages_and_drains_on_sigterm(model, tmp_path)
             return server.post(PATH, **{"prompt": [5] * 40, "max_tokens": 4, "return_token_ids": True} | fields).json()
 
         assert complete(temperature=1e-40)["choices"] == complete(temperature=0)["choices"]
+        cold, warm = (complete(temperature=t, logprobs=3, max_tokens=1, seed=0)["choices"][0] for t in (0.5, 1))
+        assert max(cold["logprobs"]["top_logprobs"][0].values()) == max(warm["logprobs"]["top_logprobs"][0].values())
+        [scored] = complete(prompt=[5, 6, 7, 8, 9], echo=True, logprobs=1, max_tokens=0)["choices"]
+        assert [value is None for value in scored["logprobs"]["token_logprobs"]] == [True, False, False, False, False]
         cached = [complete(cache_salt=salt)["usage"]["prompt_tokens_details"]["cached_tokens"] for salt in "aab"]
         assert cached == [0, 32, 0]
         assert complete(prompt=[5] * 3000)["error"]["code"] == "context_length_exceeded"  # the pool holds 2048

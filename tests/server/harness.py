@@ -82,10 +82,11 @@ class Clients:
 
 
 @contextlib.contextmanager
-def scripted_server(folder, api_keys=(), max_model_len=4096, options=None, **limits):
+def scripted_server(folder, api_keys=(), max_model_len=4096, options=None, shutdown_timeout=5, **limits):
     engine = ScriptedEngine(folder, max_model_len)
     frontend = Frontend(engine_options(folder, **options or {}))
-    server = HttpServer(ServedModel(Dispatcher(frontend, engine), ["toy"], Limits(**limits)), api_keys, 5)
+    model = ServedModel(Dispatcher(frontend, engine), ["toy"], Limits(**limits))
+    server = HttpServer(model, api_keys, shutdown_timeout)
     claimed = claim_port("127.0.0.1", 0)
     clients = Clients(f"http://127.0.0.1:{claimed.getsockname()[1]}")
     clients.engine, clients.frontend, clients.server = engine, frontend, server

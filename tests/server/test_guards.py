@@ -2,6 +2,7 @@ import copy
 import json
 import logging
 import random
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -253,6 +254,32 @@ def test_when_the_engine_dies_every_request_and_health_fail(toy_folder):
             assert response.status_code == (200 if stream else 503)
             assert "Rank 0 hung." in json.dumps(stream_data(response)[-1] if stream else response.json())
         assert server.http.get("/health").status_code == server.post(CHAT).status_code == 503
+
+
+@pytest.mark.parametrize(("timeout", "signals"), [(0, 1), (3600, 2)], ids=["the timeout", "a second signal"])
+def test_requests_that_a_shutdown_cuts_off_get_their_apis_error(toy_folder, timeout, signals):
+    with scripted_server(toy_folder, shutdown_timeout=timeout) as server, ThreadPoolExecutor(8) as pool:
+        server.engine.is_paused = True
+        answers = {(p, s): pool.submit(server.post, p, stream=s) for p in BODIES for s in (False, True)}
+        wait_until(lambda: len(server.engine.running) == 8)
+        for _ in range(signals):
+            server.server.handle_exit(signal.SIGTERM, None)
+        for (_, stream), answer in answers.items():
+            response = answer.result()
+            assert response.status_code == (200 if stream else 503)
+            assert "shutting down" in json.dumps(stream_data(response)[-1] if stream else response.json())
+        wait_until(lambda: not server.thread.is_alive())
+
+
+def test_a_client_that_never_sends_its_body_cannot_hold_up_a_shutdown(toy_folder, monkeypatch):
+    monkeypatch.setattr("tokenloom.server.http_server._SECONDS_TO_READ_AN_ERROR", 0)
+    with (
+        scripted_server(toy_folder, shutdown_timeout=0, stall_seconds=3600) as server,
+        server.send_raw(CHAT, BODIES[CHAT], missing_bytes=1),
+    ):
+        wait_until(lambda: server.server.server_state.tasks)
+        server.server.handle_exit(signal.SIGTERM, None)
+        wait_until(lambda: not server.thread.is_alive())
 
 
 def test_metrics_count_replies_and_their_timings(toy_folder):

@@ -69,6 +69,7 @@ class Bridge:
         self._mailboxes: set[Mailbox] = set()
         self._preparing = 0
         self._is_closing = False
+        self._ending: Exception | None = None
 
     @contextlib.contextmanager
     def polling(self) -> Iterator[None]:
@@ -106,9 +107,15 @@ class Bridge:
                 with contextlib.suppress(EngineDeadError):
                     self._dispatcher.cancel(replies)
 
+    def fail_all(self, error: Exception) -> None:
+        """Every request that runs or comes later gets this error, or the one given before it."""
+        self._ending = self._ending or error
+        for mailbox in self._mailboxes:
+            mailbox.fail(self._ending)
+
     def _check_room(self, replies: int) -> None:
-        if self.death is not None:
-            raise EngineDeadError(str(self.death))
+        if self._ending is not None:
+            raise self._ending
         queued = len(self._dispatcher) + self._preparing
         if queued and queued + replies > self._queue_limit:
             message = f"The queue is full: its limit is {self._queue_limit} replies. Try again shortly."
@@ -133,6 +140,5 @@ class Bridge:
             logger.error("Handling the engine's events failed.", exc_info=error)
             error = EngineDeadError(f"Handling the engine's events failed with {type(error).__name__}.")
         self.death = self.death or error
-        for mailbox in self._mailboxes:
-            mailbox.fail(error)
+        self.fail_all(error)
         self._on_death()

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import socket
+import time
 from collections.abc import Sequence
 from types import FrameType
 
@@ -10,19 +11,21 @@ import uvicorn
 
 from tokenloom.server.app import build_app
 from tokenloom.server.bridge import Bridge
+from tokenloom.server.errors import ApiError
 from tokenloom.server.exchange import ServedModel
 from tokenloom.server.port import start_listening
 
 logger = logging.getLogger(__name__)
 
 _IDLE_CONNECTION_SECONDS = 120  # longer than clients keep theirs, so that none reuses one just as it is closed
-_SECONDS_AFTER_DEATH = 5
+_SECONDS_TO_READ_AN_ERROR = 5
 
 
 class HttpServer(uvicorn.Server):
     def __init__(self, served: ServedModel, api_keys: Sequence[str], shutdown_timeout: int) -> None:
         self._served = served
-        self._bridge = Bridge(served.dispatcher, served.limits.queue, self._end_soon)
+        self._shutdown_timeout = shutdown_timeout
+        self._bridge = Bridge(served.dispatcher, served.limits.queue, self._end_now)
         config = uvicorn.Config(
             build_app(served, self._bridge, api_keys),
             interface="asgi3",
@@ -31,7 +34,6 @@ class HttpServer(uvicorn.Server):
             log_level="error",
             access_log=False,
             timeout_keep_alive=_IDLE_CONNECTION_SECONDS,
-            timeout_graceful_shutdown=shutdown_timeout,
         )
         super().__init__(config)
 
@@ -47,12 +49,24 @@ class HttpServer(uvicorn.Server):
         with self._bridge.polling():
             await super().serve(sockets)
 
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """uvicorn's own timeout would cancel the requests, which leaves a bare 500 or a torn stream."""
+        draining, start = asyncio.create_task(super().shutdown(sockets)), time.monotonic()
+        while not draining.done() and time.monotonic() - start < self._shutdown_timeout:
+            await asyncio.wait([draining], timeout=0.1)
+        self._bridge.fail_all(ApiError(503, "The server is shutting down.", "shutting_down"))
+        await asyncio.wait([draining], timeout=_SECONDS_TO_READ_AN_ERROR)
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+        await draining
+
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Unlike uvicorn's, this does not raise the signal again at the end: a drained server exits with 0."""
-        self.force_exit, self.should_exit = self.should_exit, True
-        if not self.force_exit:
+        if self.should_exit:
+            self._end_now()
+        else:
+            self.should_exit = True
             logger.info("Finishing the running requests. A second signal ends them at once.")
 
-    def _end_soon(self) -> None:
-        self.should_exit = True
-        asyncio.get_running_loop().call_later(_SECONDS_AFTER_DEATH, setattr, self, "force_exit", True)
+    def _end_now(self) -> None:
+        self.should_exit, self._shutdown_timeout = True, 0
