@@ -18,14 +18,13 @@ from tokenloom.engine.sampler import Sampler
 from tokenloom.engine.scheduler import Limits
 from tokenloom.engine.slots import Slots
 from tokenloom.engine.speculation.pacer import step_widths
-from tokenloom.engine.speculation.setup import make_drafter, make_pacer
+from tokenloom.engine.speculation.setup import load_draft_model, make_drafter, make_pacer
 from tokenloom.engine.transfer import Transfers
 from tokenloom.engine.warm_up import warm_up
 from tokenloom.kernels.registry import Registry, detect_platform
 from tokenloom.layers.base import Site, Work
 from tokenloom.layers.caching import CachingLayer
 from tokenloom.models.config import ModelDescription, describe_model
-from tokenloom.models.drafters import load_draft_model
 from tokenloom.models.loader import load_model
 from tokenloom.models.outline import Outline, site_for
 from tokenloom.parallel.compiler import compile_plan

@@ -35,6 +35,7 @@ class AttentionShape:
     kv_heads: int
     head_size: int
     rope: Mapping[str, Any]  # as a config's rope_parameters
+    input_size: int | None = None  # by default, the hidden size
     rotary_size: int | None = None  # by default, the whole head
     scale: float | None = None  # by default, 1 / sqrt(head size)
     window: int | None = None  # a query sees itself and window - 1 tokens before it
@@ -73,7 +74,7 @@ class Attention(CachingLayer):
         ]
         self.qkv_proj = Linear(
             site,
-            shape.hidden_size,
+            shape.input_size or shape.hidden_size,
             {"q_proj": gates_then_queries if shape.gated else queries, "k_proj": keys, "v_proj": keys},
             bias=shape.qkv_bias,
         )

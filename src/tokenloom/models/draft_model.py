@@ -1,12 +1,13 @@
 """What the models that draft have in common."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
-from tokenloom.layers.base import Site
+from tokenloom.layers.base import Site, Weights
+from tokenloom.models.loader import fill
 from tokenloom.parallel.placement import ModuleKind
 from tokenloom.parallel.plan import stages_of
 
@@ -17,7 +18,13 @@ class DraftModel(nn.Module):
     def __init__(self, site: Site, hidden_size: int) -> None:
         super().__init__()
         self.hidden_size, self.dtype = hidden_size, site.dtype
-        self.stages = nn.Module()
+
+    def set_stages(self, *modules: nn.Module) -> None:
+        self.stages = nn.ModuleList(modules)
+
+    def load(self, weights: Weights, parts: Mapping[str, nn.Module]) -> None:
+        """Loads the parts that it does not share with the target, each from under its name."""
+        fill([named for name, part in parts.items() for named in part.named_modules(prefix=name)], weights)
 
     def from_target(self, aux: Sequence[Tensor]) -> Tensor:
         """What it carries, from the residuals that the target captured."""

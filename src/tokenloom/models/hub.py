@@ -52,6 +52,17 @@ def weight_files(model: str, revision: str | None = None) -> list[Path]:
     return files
 
 
+def first_file(model: str, revision: str | None, names: list[str]) -> Path:
+    """The first of these files that the model has, downloaded if need be."""
+    folder, is_local = locate(model, revision), Path(model).expanduser().is_dir()
+    for name in names:
+        if not is_local and not (folder / name).exists():
+            folder = _download(model, revision, [name])
+        if (folder / name).exists():
+            return folder / name
+    raise ModelError(f"{model} has neither {' nor '.join(names)}.")
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())  # bytes, so that json detects a BOM or UTF-16

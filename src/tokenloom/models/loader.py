@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Sequence
 
 import torch
 from rich.console import Console
@@ -19,14 +20,16 @@ logger = logging.getLogger(__name__)
 _NEVER_NEEDED = re.compile(r"rotary_emb\.|\.input_(scale|zero_point)$")  # activations are scaled as they come
 
 
-def load_model(description: ModelDescription, site: Site, options: EngineOptions) -> nn.Module:
-    weights: Weights
+def open_weights(options: EngineOptions, site: Site) -> Weights:
     if options.load_format == "dummy":
-        weights = RandomWeights(site.device, site.dtype)
-    else:
-        weights = Checkpoint(options.model, hub.weight_files(options.model, options.revision))
+        return RandomWeights(site.device, site.dtype)
+    return Checkpoint(options.model, hub.weight_files(options.model, options.revision))
+
+
+def load_model(description: ModelDescription, site: Site, options: EngineOptions) -> nn.Module:
+    weights = open_weights(options, site)
     model = description.family(site, description.config)
-    _fill(model, weights, show_progress=site.rank == 0)
+    fill(list(model.named_modules()), weights, show_progress=site.rank == 0)
     # With several ranks, each leaves out what the others hold.
     if isinstance(weights, Checkpoint) and site.layout.world_size == 1:
         others = _other_models(description)
@@ -46,15 +49,15 @@ def _other_models(description: ModelDescription) -> tuple[str, ...]:
 
 
 @torch.no_grad()
-def _fill(model: nn.Module, weights: Weights, show_progress: bool) -> None:
+def fill(modules: Sequence[tuple[str, nn.Module]], weights: Weights, show_progress: bool = False) -> None:
     console = Console(stderr=True)
     columns = ("Loading weights", BarColumn(), DownloadColumn(binary_units=True), TimeRemainingColumn())
-    sizes = {name: sum(p.nbytes for p in module.parameters(recurse=False)) for name, module in model.named_modules()}
+    sizes = {name: sum(p.nbytes for p in module.parameters(recurse=False)) for name, module in modules}
     with Progress(
         *columns, console=console, transient=True, disable=not (show_progress and console.is_terminal)
     ) as bar:
         task = bar.add_task("", total=sum(sizes.values()))
-        for name, module in model.named_modules():
+        for name, module in modules:
             if isinstance(module, Layer):
                 module.settle(name, weights)
                 module.load(weights, name)

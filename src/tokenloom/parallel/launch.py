@@ -1,6 +1,7 @@
 """Starts and watches the processes of one host's ranks. Light to import: the parent needs no torch."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -24,6 +25,7 @@ class Seat(msgspec.Struct, frozen=True):
     local_size: int = 1
     store_path: str | None = None  # where ranks of one host meet; under torchrun they meet at its address
     parent_pid: int | None = None
+    folder: str | None = None  # the parent's, for this run
 
 
 def torchrun_seat(environ: Mapping[str, str]) -> Seat | None:
@@ -41,6 +43,8 @@ def take_seat() -> Seat:
     def exit_with_parent() -> None:
         while os.getppid() == seat.parent_pid:
             time.sleep(0.2)
+        if seat.folder is not None:
+            shutil.rmtree(seat.folder, ignore_errors=True)
         os._exit(1)
 
     threading.Thread(target=exit_with_parent, daemon=True).start()
@@ -61,7 +65,7 @@ class RankProcesses:
 
     def start(self, module: str, arguments: Sequence[str], seats: Sequence[Seat]) -> None:
         for seat in seats:
-            seat = msgspec.structs.replace(seat, parent_pid=os.getpid())
+            seat = msgspec.structs.replace(seat, parent_pid=os.getpid(), folder=str(self.folder))
             environ = {
                 **os.environ,
                 _SEAT_VARIABLE: msgspec.json.encode(seat).decode(),

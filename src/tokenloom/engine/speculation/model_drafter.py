@@ -38,7 +38,7 @@ class ModelDrafter:
             rows, following = computed.rows, computed.following.index_copy(0, computed.rows, following)
         else:
             rows = torch.arange(0, len(following), computed.width, device=following.device) + verified.kept - 1
-        carried = self._model.from_target(computed.aux)
+        carried = self._model.from_target(computed.aux) if len(following) else None
         self._draft(replace(computed.batch, token_ids=following, carried=carried), rows, verified.slots, 1)
 
     def propose(self, slots: Tensor, drafts: int, group_tokens: Sequence[int], live: Tensor | None) -> None:

@@ -11,14 +11,29 @@ from tokenloom.engine.speculation.drafter import Drafter
 from tokenloom.engine.speculation.model_drafter import ModelDrafter
 from tokenloom.engine.speculation.ngram import NgramDrafter
 from tokenloom.engine.speculation.pacer import Pacer
-from tokenloom.layers.base import Layer, Work
+from tokenloom.layers.base import Layer, Site, Work
+from tokenloom.models.config import ModelDescription
 from tokenloom.models.draft_model import DraftModel
+from tokenloom.models.eagle3 import load_eagle3
+from tokenloom.models.mtp import load_mtp
 from tokenloom.models.outline import Outline
 from tokenloom.parallel.collectives import Communicator
 from tokenloom.parallel.executor import Executor
 
 _FLOPS_A_BYTE = {"cuda": 250.0, "cpu": 5.0}  # the arithmetic that takes as long as reading one byte
 _VERIFYING = 1.1  # a step with drafts gives up the one-token kernels and their fusions
+
+
+def load_draft_model(
+    description: ModelDescription, site: Site, options: EngineOptions, target: nn.Module
+) -> DraftModel | None:
+    """It also marks the hidden states that it needs from the target, so call it before the target's plan is made."""
+    match options.speculative_config and options.speculative_config.method:
+        case "eagle3":
+            return load_eagle3(description, site, options, target)
+        case "mtp":
+            return load_mtp(description, site, options, target)
+    return None
 
 
 def make_drafter(

@@ -1,0 +1,111 @@
+"""EAGLE-3: one Llama layer that reads three of the target's hidden states, with a head over a reduced vocabulary."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tokenloom.core.batch import Batch
+from tokenloom.core.errors import ModelError
+from tokenloom.core.options import EngineOptions
+from tokenloom.layers.attention import Attention
+from tokenloom.layers.base import Site
+from tokenloom.layers.embedding import Embedding, Head
+from tokenloom.layers.linear import Linear
+from tokenloom.layers.mlp import GatedMLP
+from tokenloom.layers.norm import RMSNorm
+from tokenloom.models.config import ModelDescription
+from tokenloom.models.decoder import attention_shape, require_silu
+from tokenloom.models.draft_model import DraftModel, capture_after
+from tokenloom.models.eagle3_files import Eagle3Config, LoadedTensors, read_config, read_tensors
+from tokenloom.models.weights import RandomWeights
+from tokenloom.parallel.placement import Call, Group
+
+
+class _JoinedAttention(nn.Module):
+    """Attends to the embedding and the carried state side by side. The latter is the residual that it adds to."""
+
+    spec = replace(Attention.spec, call=Call.WITH_BATCH)
+
+    def __init__(self, site: Site, config: Eagle3Config) -> None:
+        super().__init__()
+        layer, bias = config.layer, config.layer.attention_bias
+        self.input_layernorm = RMSNorm(site, layer.hidden_size, layer.rms_norm_eps)
+        self.hidden_norm = RMSNorm(site, layer.hidden_size, layer.rms_norm_eps)
+        self.self_attn = Attention(
+            site, attention_shape(layer, input_size=2 * layer.hidden_size, qkv_bias=bias, output_bias=bias)
+        )
+        self._norms_residual = config.norm_before_residual
+        self._adds_residual = site.position_in(Group.ATTENTION) == 0  # once, in a sum over the group
+
+    def forward(self, embedded: Tensor, batch: Batch) -> Tensor:
+        assert batch.carried is not None
+        normed = self.hidden_norm.forward(batch.carried)
+        out = self.self_attn.forward(torch.cat([self.input_layernorm.forward(embedded), normed], 1), batch, None, None)
+        return out.add_(normed if self._norms_residual else batch.carried) if self._adds_residual else out
+
+
+class Eagle3(DraftModel):
+    def __init__(self, site: Site, config: Eagle3Config, target: Any, own_embedding: bool) -> None:
+        layer, hidden = config.layer, config.layer.hidden_size
+        require_silu(layer)
+        super().__init__(site, hidden)
+        taps = len(config.target_layers)
+        self.input_norm = RMSNorm(site, taps * hidden, layer.rms_norm_eps) if config.norm_before_fc else None
+        self.fc = Linear(site, taps * hidden, hidden)
+        self.embed_tokens = Embedding(site, layer.vocab_size, hidden) if own_embedding else target.model.embed_tokens
+        self.attention = _JoinedAttention(site, config)
+        self.feed_forward = nn.Module()
+        self.feed_forward.post_attention_layernorm = RMSNorm(site, hidden, layer.rms_norm_eps)
+        self.feed_forward.mlp = GatedMLP(site, hidden, layer.intermediate_size, bias=layer.mlp_bias)
+        self.norm = RMSNorm(site, hidden, layer.rms_norm_eps)
+        only_a_shape = Embedding(replace(site, device=torch.device("meta")), config.draft_vocab_size, hidden)
+        self.lm_head = Head(site, only_a_shape, tied=False)
+        self.target_ids = torch.arange(config.draft_vocab_size, dtype=torch.int32, device=site.device)
+        self.set_stages(self.embed_tokens, self.attention, self.feed_forward, self.norm, self.lm_head)
+
+        captured = sorted(set(config.target_layers))
+        self._taps = [captured.index(index) for index in config.target_layers]
+        for index in captured:
+            capture_after(target.model.layers[index])
+        capture_after(self.feed_forward)
+
+    def from_target(self, aux: Sequence[Tensor]) -> Tensor:
+        return self.fc.forward(torch.cat([aux[tap] for tap in self._taps], 1), self.input_norm)
+
+    def from_self(self, residual: Tensor) -> Tensor:
+        return residual
+
+    def choose(self, logits: Tensor) -> Tensor:
+        return self.target_ids[logits.argmax(-1)]
+
+
+def load_eagle3(description: ModelDescription, site: Site, options: EngineOptions, target: nn.Module) -> DraftModel:
+    asked = options.speculative_config
+    assert asked is not None and asked.model is not None
+    config = read_config(asked.model, asked.revision, description.config)
+    tensors = None if options.load_format == "dummy" else read_tensors(asked.model, asked.revision)
+    weights = RandomWeights(site.device, site.dtype) if tensors is None else tensors
+    own_embedding = "embed_tokens.weight" in weights
+    model = Eagle3(replace(site, quantization=None), config, target, own_embedding)
+    layer = "midlayer" if "midlayer.hidden_norm.weight" in weights else "layers.0"
+    parts: dict[str, nn.Module] = {"fc": model.fc, "norm": model.norm, "lm_head": model.lm_head}
+    parts |= {"embed_tokens": model.embed_tokens} if own_embedding else {}
+    parts |= {"input_norm": model.input_norm} if model.input_norm else {}
+    for half in (model.attention, model.feed_forward):
+        parts |= {f"{layer}.{name}": child for name, child in half.named_children()}
+    model.load(weights, parts)
+    if tensors is not None:
+        _map_vocabulary(model, tensors, description.config.vocab_size)
+        tensors.check_all_were_read()
+    return model
+
+
+def _map_vocabulary(model: Eagle3, tensors: LoadedTensors, vocab_size: int) -> None:
+    """`d2t` holds, for each of the draft's ids, how much higher the target's is."""
+    if "d2t" in tensors or len(model.target_ids) < vocab_size:
+        model.target_ids += tensors.read("d2t", len(model.target_ids)).to(model.target_ids)
+    if model.target_ids.min() < 0 or model.target_ids.max() >= vocab_size:
+        raise ModelError(f"{tensors.model} drafts tokens that the model does not have. It was made for another one.")

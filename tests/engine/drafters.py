@@ -1,0 +1,161 @@
+"""Tiny drafter checkpoints, and what plain references draft from them."""
+
+import copy
+import json
+
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file, save_file
+
+from tests.oracle import random_model
+
+
+class Eagle3Reference:
+    """The paper's layer, written out on whole sequences."""
+
+    HEADS, KV_HEADS, SIZE, WIDTH, THETA, EPS = 4, 2, 8, 40, 300.0, 1e-3
+
+    def __init__(self, target, layout="authors", draft_vocab_size=4):
+        self.target, self.layout = target, layout
+        hidden, vocab, layers = (
+            getattr(target.config, key) for key in ("hidden_size", "vocab_size", "num_hidden_layers")
+        )
+        self.inputs_of = [3, 1, 2] if layout == "speculators" else [2, layers // 2, layers - 3]
+        queries, keys = self.HEADS * self.SIZE, self.KV_HEADS * self.SIZE
+        shapes = {
+            "fc": (hidden, 3 * hidden),
+            "norm": (hidden,),
+            "lm_head": (draft_vocab_size, hidden),
+            "L.input_layernorm": (hidden,),
+            "L.hidden_norm": (hidden,),
+            "L.post_attention_layernorm": (hidden,),
+            "L.self_attn.q_proj": (queries, 2 * hidden),
+            "L.self_attn.k_proj": (keys, 2 * hidden),
+            "L.self_attn.v_proj": (keys, 2 * hidden),
+            "L.self_attn.o_proj": (hidden, queries),
+            "L.mlp.gate_proj": (self.WIDTH, hidden),
+            "L.mlp.up_proj": (self.WIDTH, hidden),
+            "L.mlp.down_proj": (hidden, self.WIDTH),
+        } | ({"embed_tokens": (vocab, hidden)} if layout == "speculators" else {})
+        generator = torch.Generator().manual_seed(1)
+        self.w = {name: torch.randn(shape, generator=generator) for name, shape in shapes.items()}
+        self.w = {name: w * 1.5 * w.shape[1] ** -0.5 if w.ndim == 2 else 1 + 0.3 * w for name, w in self.w.items()}
+        self.target_ids = torch.randperm(vocab, generator=generator)[:draft_vocab_size].sort().values
+
+    def save(self, folder):
+        folder.mkdir()
+        config = {
+            "model_type": "llama",
+            "hidden_size": self.target.config.hidden_size,
+            "vocab_size": self.target.config.vocab_size,
+            "num_hidden_layers": 1,
+            "num_attention_heads": self.HEADS,
+            "num_key_value_heads": self.KV_HEADS,
+            "head_dim": self.SIZE,
+            "intermediate_size": self.WIDTH,
+            "rope_theta": self.THETA,
+            "rms_norm_eps": self.EPS,
+            "max_position_embeddings": 16,  # as in the published ones, less than the context
+        }
+        layer = "layers.0" if self.layout == "speculators" else "midlayer"
+        tensors = {f"{name.replace('L', layer)}.weight": w for name, w in self.w.items()}
+        tensors["d2t"] = self.target_ids - torch.arange(len(self.target_ids))
+        tensors["t2d"] = torch.isin(torch.arange(config["vocab_size"]), self.target_ids)
+        if self.layout == "speculators":
+            config = {"transformer_layer_config": config, "norm_before_residual": True}
+            config["eagle_aux_hidden_state_layer_ids"] = self.inputs_of
+            save_file(tensors, folder / "model.safetensors")
+        else:
+            torch.save(tensors, folder / "pytorch_model.bin")
+        (folder / "config.json").write_text(json.dumps(config | {"draft_vocab_size": len(self.target_ids)}))
+        return {"method": "eagle3", "model": str(folder)}
+
+    def from_target(self, token_ids):
+        states = self.target(torch.tensor([token_ids]), output_hidden_states=True).hidden_states
+        return F.linear(torch.cat([states[layer][0] for layer in self.inputs_of], 1), self.w["fc"])
+
+    def run(self, token_ids, carried):
+        def norm(x, name):
+            return F.rms_norm(x, x.shape[-1:], self.w[name], self.EPS)
+
+        def heads(x, name, rotates=True):
+            x = F.linear(x, self.w[f"L.self_attn.{name}"]).view(len(x), -1, self.SIZE).transpose(0, 1)
+            angles = torch.arange(x.shape[1])[:, None] * self.THETA ** -(torch.arange(0, self.SIZE, 2) / self.SIZE)
+            turned = torch.complex(*x.chunk(2, -1)) * torch.polar(torch.ones(()), angles)
+            return torch.cat([turned.real, turned.imag], -1) if rotates else x
+
+        embedded = self.w.get("embed_tokens", self.target.get_input_embeddings().weight)[token_ids]
+        normed = norm(carried, "L.hidden_norm")
+        x = torch.cat([norm(embedded, "L.input_layernorm"), normed], 1)
+        q, k, v = heads(x, "q_proj"), heads(x, "k_proj"), heads(x, "v_proj", rotates=False)
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(0, 1).flatten(1)
+        x = F.linear(mixed, self.w["L.self_attn.o_proj"]) + (normed if self.layout == "speculators" else carried)
+        gate, up = (F.linear(norm(x, "L.post_attention_layernorm"), self.w[f"L.mlp.{n}_proj"]) for n in ("gate", "up"))
+        x = x + F.linear(F.silu(gate) * up, self.w["L.mlp.down_proj"])
+        return F.linear(norm(x, "norm"), self.w["lm_head"]), x
+
+
+class MtpReference:
+    """transformers' own MTP module."""
+
+    def __init__(self, target):
+        from transformers.modeling_layers import MtpModel
+
+        self.target, main = target, copy.deepcopy(target)
+        main.config.num_mtp_layers, main.config.mtp_layer_types = 1, ["full_attention"]
+        if getattr(main.config, "mlp_only_layers", None):
+            main.config.mlp_only_layers = []
+        self.mtp = MtpModel(main, 1).float().eval()
+        norm = type(target.model.norm)
+        for name in ("enorm", "hnorm", "post_norm"):  # it would take the class of a delta net's gated norm
+            setattr(self.mtp.layers[0], name, norm(target.config.hidden_size, eps=target.config.rms_norm_eps))
+        generator = torch.Generator().manual_seed(1)
+        for tensor in self.mtp.layers.state_dict().values():
+            tensor.normal_(
+                *((0.5, 0.3) if tensor.ndim == 1 else (0, 1.5 * tensor.shape[-1] ** -0.5)), generator=generator
+            )
+        self.target_ids = torch.arange(target.config.vocab_size)
+
+    def save(self, folder):
+        """Into the target's checkpoint, under the published names."""
+        layer = f"model.layers.{self.target.config.num_hidden_layers}"
+        names = [f"{layer}.enorm", f"{layer}.hnorm", f"{layer}.eh_proj", layer, f"{layer}.shared_head.norm"]
+        if self.target.config.model_type.startswith("qwen"):
+            names = ["mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.layers.0", "mtp.norm"]
+        tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+        for part, name in zip(("enorm", "hnorm", "eh_proj", "mtp_block", "post_norm"), names, strict=True):
+            tensors |= getattr(self.mtp.layers[0], part).state_dict(prefix=f"{name}.")
+        save_file(tensors, folder / "model.safetensors")
+        return {"method": "mtp"}
+
+    def from_target(self, token_ids):
+        return self.target.model(torch.tensor([token_ids])).last_hidden_state[0]
+
+    def run(self, token_ids, carried):
+        positions = torch.arange(1, len(token_ids) + 1)[None]
+        if self.target.config.model_type.startswith("qwen3_5"):
+            positions = positions.expand(4, 1, -1)  # text, then the three axes of images
+        hidden = self.mtp.forward_layer(0, carried[None], positions, None, input_ids=torch.tensor([token_ids]))[0]
+        return self.mtp.shared_head(hidden), hidden
+
+
+@torch.no_grad()
+def draft_logits(reference, confirmed, drafts):
+    """For the token after the confirmed ones and these earlier drafts."""
+    token_ids, carried = confirmed[1:], reference.from_target(confirmed[:-1])
+    for draft in drafts:
+        token_ids, carried = [*token_ids, draft], torch.cat([carried, reference.run(token_ids, carried)[1][-1:]])
+    return reference.run(token_ids, carried)[0][-1]
+
+
+def save_with_drafter(folder, model_type, drafter, **settings):
+    """A target with so few tokens that random drafts often hold. Returns it, the reference, and the config."""
+    target = random_model(model_type, **({"vocab_size": 6} | settings))
+    target.save_pretrained(folder)
+    if drafter == "ngram":
+        return target, None, {"method": "ngram"}
+    if drafter == "mtp":
+        reference = MtpReference(target)
+        return target, reference, reference.save(folder)
+    reference = Eagle3Reference(target, drafter)
+    return target, reference, reference.save(folder / "drafter")
