@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 import torch
 
 from tokenloom.bench.ceilings import Ceilings, measure_ceilings
+from tokenloom.bench.experts_hit import ExpertsHit
 from tokenloom.bench.profile import KernelShare, profile_steps
 from tokenloom.bench.targets import InProcess, Server, Transformers
 from tokenloom.bench.workloads import Measurement, Target, Workload, limit_of, measure
@@ -47,7 +48,7 @@ class Benchmark:
             longest, context = max(workload.context for workload in workloads), llm._engine.info.max_model_len
             if longest > context:
                 raise ConfigError(f"The workload needs a context of {longest} tokens, and the engine has {context}.")
-            self.run(InProcess(llm), workloads)
+            self.run(InProcess(llm), workloads, ExpertsHit.of(llm))
             if trace is not None:
                 self.results.profile = profile_steps(llm, workloads[-1], trace)
 
@@ -60,16 +61,17 @@ class Benchmark:
     def run_on_transformers(self, workloads: Sequence[Workload]) -> None:
         self.run(Transformers(self._options, self._description, self.device), workloads)
 
-    def run(self, target: Target, workloads: Sequence[Workload]) -> None:
+    def run(self, target: Target, workloads: Sequence[Workload], hit: ExpertsHit | None = None) -> None:
         """Keeps each workload's median repetition."""
         vocab_size, ceilings = self._description.config.vocab_size, self.results.ceilings
         cards = self._options.world_size if self.device.type == "cuda" and ":" not in self._options.device else 1
         for workload in workloads:
             measure(target, replace(workload, turns=[min(workload.turns[0], 128)], output_tokens=2), vocab_size)
+            cost = hit.count_from_now(self._outline.cost) if hit else self._outline.cost
             runs = sorted(
                 (measure(target, workload, vocab_size) for _ in range(self._repeats)), key=lambda m: m.seconds
             )
-            limit = limit_of(workload, self._outline.cost, ceilings, cards) if ceilings else None
+            limit = limit_of(workload, cost, ceilings, cards) if ceilings else None
             self.results.measurements.append(replace(runs[len(runs) // 2], limit=limit))
 
     def _measure_ceilings(self) -> None:

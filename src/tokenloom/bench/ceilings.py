@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from tokenloom.bench.timing import percentile, time_calls
 from tokenloom.engine.devices import free_bytes
+from tokenloom.kernels.matrix import needs_e4m3
 from tokenloom.kernels.op import Cost
 from tokenloom.kernels.ops.linear import LINEAR, LinearCase
 from tokenloom.kernels.registry import Registry, detect_platform
@@ -17,14 +19,19 @@ from tokenloom.kernels.registry import Registry, detect_platform
 class Ceilings:
     read_bytes_per_second: float
     flops_per_second: float
+    narrow_flops_per_second: float | None = None  # in 8 bits, where the device has such matrix units
 
     def floor(self, cost: Cost, with_activations: bool = False) -> float:
         """The seconds below which no kernel can do this work."""
         moved = cost.stored_bytes + with_activations * cost.activation_bytes
-        return max(moved / self.read_bytes_per_second, cost.flops / self.flops_per_second)
+        narrow_seconds = cost.narrow_flops / (self.narrow_flops_per_second or self.flops_per_second)
+        arithmetic = (cost.flops - cost.narrow_flops) / self.flops_per_second + narrow_seconds
+        return max(moved / self.read_bytes_per_second, arithmetic)
 
     def __str__(self) -> str:
-        return f"read {self.read_bytes_per_second / 1e9:,.0f} GB/s, GEMM {self.flops_per_second / 1e12:,.3g} TFLOP/s"
+        text = f"read {self.read_bytes_per_second / 1e9:,.0f} GB/s, GEMM {self.flops_per_second / 1e12:,.3g} TFLOP/s"
+        narrow = self.narrow_flops_per_second
+        return text if narrow is None else f"{text} ({narrow / 1e12:,.0f} in 8 bits)"
 
 
 def measure_ceilings(device: torch.device, dtype: torch.dtype) -> Ceilings:
@@ -48,4 +55,14 @@ def measure_ceilings(device: torch.device, dtype: torch.dtype) -> Ceilings:
     best = Registry(detect_platform(device)).choose(
         LINEAR, LinearCase(tokens=side, rows=side, columns=side, dtype=dtype)
     )
-    return Ceilings(size / read, 2 * side**3 / seconds(lambda: best.kernel.function(a, b)))
+    flops = 2 * side**3
+    wide = flops / seconds(lambda: best.kernel.function(a, b))
+    return Ceilings(size / read, wide, flops / seconds(_narrow_product(a, b)) if on_gpu else None)
+
+
+def _narrow_product(a: Tensor, b: Tensor) -> Callable[[], Tensor]:
+    if needs_e4m3(detect_platform(a.device)):
+        a, b = (x.mul(30).clamp(-127, 127).to(torch.int8) for x in (a, b))
+        return lambda: torch._int_mm(a, b.T)
+    a, b, one = a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn), torch.ones((), device=a.device)
+    return lambda: torch._scaled_mm(a, b.T, one, one, out_dtype=torch.bfloat16)

@@ -69,6 +69,7 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True):
     dense_tp_size: Annotated[Count | None, _flag("Ranks that share a dense MLP. Default: the -tp size.")] = None
     enable_expert_parallel: Annotated[bool, _flag("Give each rank whole experts, not a slice of each.")] = False
     expert_parallel_size: Annotated[Count | None, _flag("Sets of experts; each is cut over its share of ranks.")] = None
+    moe_dispatcher: Annotated[Literal["auto", "static", "dynamic"], _flag("How tokens reach their experts.")] = "auto"
     step_timeout: Annotated[float, Meta(gt=0), _flag("Seconds of silence after which a rank counts as hung.")] = 120.0
 
     tokenizer: Annotated[str | None, _flag("Take the tokeniser from another name or folder.")] = None

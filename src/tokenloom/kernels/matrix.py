@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tokenloom.kernels.op import Random
+from tokenloom.kernels.op import Platform, Random
 
 LEAST_ABSMAX = 1e-10  # keeps the scale of a block of zeros above zero
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -68,6 +68,28 @@ class Matrix(NamedTuple):
         return Matrix(self.values[index], None if self.scales is None else self.scales[index], self.format)
 
 
+def needs_e4m3(platform: Platform) -> str | None:
+    """The refusal of a Triton kernel that computes in fp8."""
+    return (
+        "fp8 needs compute capability 8.9" if platform.device_type == "cuda" and platform.capability < (8, 9) else None
+    )
+
+
+def vectors_refuse(format: Format | None) -> str | None:
+    """Why the kernels for one token cannot read this format."""
+    return "a scale must cover a multiple of 8 columns" if format and (format.block_columns or 8) % 8 else None
+
+
+def tiles_refuse(platform: Platform, format: Format | None, dtype: torch.dtype, rounded_inputs: bool) -> str | None:
+    """Why the kernel on the matrix units cannot read this format."""
+    least = 32 if rounded_inputs else 16
+    if format and (format.block_columns or least) % least:
+        return f"a scale must cover a multiple of {least} columns"
+    if format and format.kind == "fp8" and rounded_inputs and platform.device_type == "cuda":
+        return "fp8 sums are too coarse for float32" if dtype == torch.float32 else needs_e4m3(platform)
+    return None
+
+
 def stored_bytes(rows: int, columns: int, format: Format | None, dtype: torch.dtype) -> int:
     if format is None:
         return rows * columns * dtype.itemsize
@@ -94,7 +116,7 @@ def quantize(x: Tensor, format: Format | None) -> Matrix:
     scales = scales.reshape(*stack, down, across)
     if format.kind == "mxfp4":
         levels = scaled.new_tensor(_E2M1)
-        codes = torch.bucketize(scaled.abs(), (levels[1:] + levels[:-1]) / 2, out_int32=True) + 8 * (scaled < 0)
+        codes = torch.bucketize(scaled.abs().contiguous(), (levels[1:] + levels[:-1]) / 2) + 8 * (scaled < 0)
         packed = codes[..., ::2] + 16 * codes[..., 1::2]
         return Matrix(packed.to(torch.uint8), (scales.log2() + 127).round().to(torch.uint8), format)
     rounded = scaled.round() if format.kind == "int8" else scaled.clamp(-448.0, 448.0)

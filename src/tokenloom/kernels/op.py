@@ -35,6 +35,7 @@ class Cost:
     flops: float = 0.0
     stored_bytes: float = 0.0
     activation_bytes: float = 0.0
+    narrow_flops: float = 0.0  # the part of `flops` that 8-bit matrix units can do
 
     def __add__(self, other: "Cost") -> "Cost":
         return Cost(*(getattr(self, f.name) + getattr(other, f.name) for f in fields(self)))

@@ -1,1 +1,5 @@
-"""Mixture of experts."""
+"""Mixture of experts: prepare, route, dispatch, experts, combine, finalize."""
+
+from tokenloom.moe.function import fused_moe
+
+__all__ = ["fused_moe"]

@@ -154,6 +154,10 @@ class MoE(Layer):
         for bank in self._banks:
             bank.fill(weights, block)
 
+    def forget_hits(self) -> None:
+        for tally in self._tallies:
+            tally.zero_()
+
     def share_hit(self, tokens: int) -> float | None:
         """Of this rank's routed experts, the mean share that steps of about that many tokens have read, if known."""
         *hits, steps = self._tallies[bucket_index(tokens)].tolist()
@@ -173,5 +177,7 @@ class MoE(Layer):
             for format in (self._banks[0].experts.up.format, self._banks[-1].experts.up.format)
         )
         pairs = tokens * (routing.top_k * routed / routing.experts + shared / self._held.sets)
-        experts = Cost(6 * pairs * hidden * width, share * routed * routed_bytes + shared * shared_bytes)
+        flops, format = 6 * pairs * hidden * width, self._banks[0].experts.up.format
+        stored = share * routed * routed_bytes + shared * shared_bytes
+        experts = Cost(flops, stored, narrow_flops=flops if format and format.for_inputs else 0.0)
         return experts + ROUTER_LOGITS.cost(replace(self._router_case, tokens=tokens))

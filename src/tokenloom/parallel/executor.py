@@ -35,7 +35,7 @@ _Call = Callable[[_Values], None]
 class Executor:
     def __init__(self, plan: Plan, model: nn.Module, world: World, hidden_size: int, dtype: torch.dtype) -> None:
         self.plan = plan
-        self._model = model
+        self.model = model
         self._world = world
         self._idle_output = lambda like: like.new_empty(0, hidden_size, dtype=dtype)
         self._row_bytes = hidden_size * dtype.itemsize
@@ -76,8 +76,8 @@ class Executor:
                 return lambda values: values.aux.append(values.residual.clone())
 
     def _bind_run(self, step: Run, dynamic: bool) -> _Call:
-        module: Any = self._model.get_submodule(step.module)
-        norm = None if step.norm is None else self._model.get_submodule(step.norm)
+        module: Any = self.model.get_submodule(step.module)
+        norm = None if step.norm is None else self.model.get_submodule(step.norm)
         spec, layout = module.spec.exchanging() if dynamic else module.spec, self.plan.layout
         forward, adds, skips = module.forward, step.adds, spec.skip_on_idle
         if spec.call is Call.EXCHANGE:
@@ -96,7 +96,7 @@ class Executor:
         return run
 
     def _bind_add_norm(self, step: AddNorm) -> _Call:
-        norm: Any = self._model.get_submodule(step.norm)
+        norm: Any = self.model.get_submodule(step.norm)
         reduce = self._transfer(step.reduction) if step.reduction else lambda x, values: x
         adds, skips = step.adds, norm.spec.skip_on_idle
 
@@ -129,6 +129,6 @@ class Executor:
         if move.source.cut_vocabulary:
             head = self.plan.head[0]
             assert isinstance(head, Run)
-            widths: Any = self._model.get_submodule(head.module).vocabulary_widths
+            widths: Any = self.model.get_submodule(head.module).vocabulary_widths
             return lambda x, values: group.all_gather_columns(x, widths)
         return lambda x, values: group.all_gather(x, values.shards[peers])

@@ -34,7 +34,8 @@ class Layout:
     @classmethod
     def of(cls, options: EngineOptions) -> "Layout":
         sets = options.expert_parallel_size or (options.world_size if options.enable_expert_parallel else 1)
-        return cls(options.tensor_parallel_size, options.data_parallel_size, options.dense_tp_size, sets)
+        attention = options.tensor_parallel_size, options.data_parallel_size
+        return cls(*attention, options.dense_tp_size, sets, options.moe_dispatcher)
 
     @property
     def world_size(self) -> int:

@@ -1,29 +1,83 @@
 """Gated activations."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from tokenloom.kernels.gpu.launch import blocks, chained, wait_for_inputs
+from tokenloom.kernels.gpu.rounding import round_blocks
+from tokenloom.kernels.ops.activation import FP8_GROUP, column_major_scales
 
 _BLOCK = 2048
 
 
 @triton.jit
-def _silu_and_mul(x: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr) -> None:
+def apply_gate(
+    gate: tl.tensor, up: tl.tensor, ALPHA: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr
+) -> tl.tensor:
+    """What `Gate` computes, on float32."""
+    if LIMIT is not None:
+        gate = tl.minimum(gate, LIMIT, tl.PropagateNan.ALL)
+        up = tl.clamp(up, -LIMIT, LIMIT, tl.PropagateNan.ALL)
+    if SHIFT != 0:
+        up += SHIFT
+    return gate * tl.sigmoid(gate * ALPHA) * up
+
+
+@triton.jit
+def _row_and_columns(WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     per_row = tl.cdiv(WIDTH, BLOCK)
-    row = (tl.program_id(0) // per_row).to(tl.int64)
-    columns = tl.program_id(0) % per_row * BLOCK + tl.arange(0, BLOCK)
+    return (tl.program_id(0) // per_row).to(tl.int64), tl.program_id(0) % per_row * BLOCK + tl.arange(0, BLOCK)
+
+
+@triton.jit(do_not_specialize=["scales_stride"])
+def _silu_and_mul(
+    x: tl.tensor, out: tl.tensor, scales: tl.tensor, scales_stride: tl.tensor,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, GROUP: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    row, columns = _row_and_columns(WIDTH, BLOCK)
     inside = columns < WIDTH
     wait_for_inputs(PDL)
-    gate = tl.load(x + row * 2 * WIDTH + columns, inside).to(tl.float32)
-    up = tl.load(x + row * 2 * WIDTH + WIDTH + columns, inside).to(tl.float32)
-    tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(gate) * up, inside)
+    gate = tl.load(x + row * 2 * WIDTH + columns, inside, 0.0).to(tl.float32)
+    up = tl.load(x + row * 2 * WIDTH + WIDTH + columns, inside, 0.0).to(tl.float32)
+    y = apply_gate(gate, up, 1.0, None, 0.0)
+    if scales is not None:
+        y, scale = round_blocks(tl.reshape(y, (BLOCK // GROUP, GROUP)), out.dtype.element_ty)
+        y = tl.reshape(y, (BLOCK,))
+        groups = tl.program_id(0) % tl.cdiv(WIDTH, BLOCK) * (BLOCK // GROUP) + tl.arange(0, BLOCK // GROUP)
+        tl.store(scales + groups * scales_stride + row, scale, groups * GROUP < WIDTH)
+    tl.store(out + row * WIDTH + columns, y, inside)
 
 
-def silu_and_mul(x: Tensor) -> Tensor:
-    """[tokens, 2 * width] to [tokens, width], in one pass over memory."""
+@triton.jit
+def _swiglu(
+    x: tl.tensor, out: tl.tensor,
+    ALPHA: tl.constexpr, LIMIT: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    row, columns = _row_and_columns(WIDTH, BLOCK)
+    _, both = _row_and_columns(2 * WIDTH, 2 * BLOCK)
+    wait_for_inputs(PDL)
+    pairs = tl.load(x + row * 2 * WIDTH + both, both < 2 * WIDTH).to(tl.float32)
+    gate, up = tl.split(tl.reshape(pairs, (BLOCK, 2)))
+    tl.store(out + row * WIDTH + columns, apply_gate(gate, up, ALPHA, LIMIT, 1.0), columns < WIDTH)
+
+
+def silu_and_mul(x: Tensor, fp8_out: bool = False) -> Tensor | tuple[Tensor, Tensor]:
+    """[tokens, 2 * width] to [tokens, width], in one pass over memory, the rounding to fp8 included."""
+    tokens, width = x.shape[0], x.shape[1] // 2
+    out = x.new_empty(tokens, width, dtype=torch.float8_e4m3fn if fp8_out else x.dtype)
+    scales = column_major_scales(out) if fp8_out else None
+    _silu_and_mul[(tokens * blocks(width, _BLOCK),)](
+        x.contiguous(), out, scales, 0 if scales is None else scales.stride(1), width, _BLOCK, FP8_GROUP,
+        **chained(x.device),
+    )  # fmt: skip
+    return out if scales is None else (out, scales)
+
+
+def swiglu(x: Tensor, alpha: float, limit: float | None) -> Tensor:
+    """[tokens, 2 * width] to [tokens, width]. Gate and up are loaded together and parted in registers."""
     tokens, width = x.shape[0], x.shape[1] // 2
     out = x.new_empty(tokens, width)
-    _silu_and_mul[(tokens * blocks(width, _BLOCK),)](x.contiguous(), out, width, _BLOCK, **chained(x.device))
+    _swiglu[(tokens * blocks(width, _BLOCK),)](x.contiguous(), out, alpha, limit, width, _BLOCK, **chained(x.device))
     return out

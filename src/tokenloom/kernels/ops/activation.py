@@ -2,10 +2,14 @@
 
 from dataclasses import dataclass
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tokenloom.kernels.op import Case, Cost, Inputs, Kernel, Op, Random
+from tokenloom.kernels.matrix import Format, needs_e4m3, quantize
+from tokenloom.kernels.op import Case, Cost, Inputs, Kernel, Op, Platform, Random
+
+FP8_GROUP = 128  # channels that share a scale
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,7 @@ SILU = Gate()
 @dataclass(frozen=True, kw_only=True)
 class GateCase(Case):
     width: int  # of the output
+    fp8_out: bool = False
 
 
 def silu_and_mul(x: Tensor) -> Tensor:
@@ -37,20 +42,56 @@ def silu_and_mul(x: Tensor) -> Tensor:
     return F.silu(x[..., :width]).mul_(x[..., width:])
 
 
+def column_major_scales(values: Tensor) -> Tensor:
+    """Room for the scales of values [tokens, width], with each column aligned to 16 bytes, as TMA wants."""
+    tokens, width = values.shape
+    return values.new_empty(-(-width // FP8_GROUP), -(-tokens // 4) * 4, dtype=torch.float32).T[:tokens]
+
+
+def silu_and_mul_or_fp8(x: Tensor, fp8_out: bool = False) -> Tensor | tuple[Tensor, Tensor]:
+    if not fp8_out:
+        return silu_and_mul(x)
+    values, scales, _ = quantize(silu_and_mul(x.float()), Format("fp8", 1, FP8_GROUP))
+    assert scales is not None
+    return values, column_major_scales(values).copy_(scales)
+
+
+def swiglu(x: Tensor, alpha: float, limit: float | None) -> Tensor:
+    """[tokens, 2 * width] to [tokens, width], with gate and up interleaved."""
+    wide = x.float()
+    return Gate(alpha, limit, 1.0)(wide[..., ::2], wide[..., 1::2]).to(x.dtype)
+
+
 def _inputs(case: GateCase, random: Random) -> Inputs:
     return {"x": random.normal(case.tokens, 2 * case.width, dtype=case.dtype, std=3.0)}
 
 
 def _cost(case: GateCase) -> Cost:
-    return Cost(activation_bytes=3 * case.tokens * case.width * case.dtype.itemsize)
+    written = 1 + 4 / FP8_GROUP if case.fp8_out else case.dtype.itemsize
+    return Cost(activation_bytes=case.tokens * case.width * (2 * case.dtype.itemsize + written))
+
+
+def _refuses(platform: Platform, case: GateCase) -> str | None:
+    return needs_e4m3(platform) if case.fp8_out else None
 
 
 SILU_AND_MUL = Op(
     name="silu_and_mul",
-    reference=silu_and_mul,
-    inputs=_inputs,
+    reference=silu_and_mul_or_fp8,
+    inputs=lambda case, random: _inputs(case, random) | ({"fp8_out": True} if case.fp8_out else {}),
     cost=_cost,
-    kernels=[Kernel("triton", "tokenloom.kernels.gpu.activation:silu_and_mul")],
+    kernels=[Kernel("triton", "tokenloom.kernels.gpu.activation:silu_and_mul", refuses=_refuses)],
+    checks=[GateCase(tokens=3, width=2880), GateCase(width=5), GateCase(tokens=5, width=2880, fp8_out=True)],
+    benchmarks=[GateCase(tokens=tokens, width=12288) for tokens in (128, 8192)]
+    + [GateCase(tokens=8192, width=12288, fp8_out=True)],
+)
+
+SWIGLU = Op(
+    name="swiglu",
+    reference=swiglu,
+    inputs=lambda case, random: _inputs(case, random) | {"alpha": 1.702, "limit": 7.0 if case.tokens > 1 else None},
+    cost=_cost,
+    kernels=[Kernel("triton", "tokenloom.kernels.gpu.activation:swiglu")],
     checks=[GateCase(tokens=3, width=2880), GateCase(width=5)],
     benchmarks=[GateCase(tokens=tokens, width=12288) for tokens in (128, 8192)],
 )

@@ -8,8 +8,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tokenloom.kernels.matrix import MXFP4, Format, Matrix, dequantize, quantize, random_matrix, stored_bytes
-from tokenloom.kernels.op import Case, Cost, Inputs, Op, Random
+from tokenloom.kernels.matrix import (
+    MXFP4,
+    Format,
+    Matrix,
+    dequantize,
+    quantize,
+    random_matrix,
+    stored_bytes,
+    tiles_refuse,
+    vectors_refuse,
+)
+from tokenloom.kernels.op import Case, Cost, Inputs, Kernel, Op, Platform, Random
 from tokenloom.kernels.ops.activation import SILU, Gate
 from tokenloom.kernels.ops.norm import rms_norm
 from tokenloom.kernels.ops.routing import NOWHERE, sort_by_expert
@@ -54,15 +64,16 @@ def grouped_linear(
     anything (here NaN, so that a reader shows).
     """
     sizes = group_sizes.tolist()
-    inputs, pairs = dequantize(x, dtype), order.long()
+    inputs, pairs = dequantize(x, torch.float32) if x.format else x.values, order.long()
     out = inputs.new_full((len(order), weight.values.shape[1] // (2 if gate else 1)), torch.nan)
     for expert, (start, end) in enumerate(pairwise([0, *(sizes if running_totals else accumulate(sizes))])):
         if end > start:
             own = pairs[start:end]
-            matrix = dequantize(weight.select(expert), dtype)
-            y = F.linear(inputs[own // (len(order) // len(inputs))], matrix, None if bias is None else bias[expert])
+            matrix = dequantize(weight.select(expert), inputs.dtype)
+            shift = None if bias is None else bias[expert].to(inputs.dtype)
+            y = F.linear(inputs[own // (len(order) // len(inputs))], matrix, shift)
             out[own] = gate(*y.chunk(2, -1)) if gate else y
-    return out
+    return out.to(dtype)
 
 
 def _random_ids(tokens: int, experts: int, choices: int, random: Random) -> Tensor:
@@ -91,7 +102,12 @@ def _grouped_cost(case: GroupedCase) -> Cost:
     hit = expected_hits(case.experts, case.choices, case.tokens)
     moved = case.tokens * case.columns + pairs * case.rows // 2 if case.gate else pairs * (case.columns + case.rows)
     stored = stored_bytes(case.rows, case.columns, case.format, case.dtype)
-    return Cost(2 * pairs * case.rows * case.columns, hit * stored, moved * size)
+    flops = 2 * pairs * case.rows * case.columns
+    return Cost(flops, hit * stored, moved * size, flops if case.format and case.format.for_inputs else 0.0)
+
+
+def _grouped_refuses(platform: Platform, case: GroupedCase) -> str | None:
+    return tiles_refuse(platform, case.format, case.dtype, case.rounded_inputs)
 
 
 _SMALL = GroupedCase(tokens=9, experts=3, choices=2, rows=72, columns=160)
@@ -100,7 +116,7 @@ GROUPED_LINEAR = Op(
     reference=grouped_linear,
     inputs=_grouped_inputs,
     cost=_grouped_cost,
-    kernels=[],
+    kernels=[Kernel("triton", "tokenloom.kernels.gpu.tiles:grouped_linear", refuses=_grouped_refuses)],
     checks=[
         GroupedCase(tokens=2, experts=9, choices=2, rows=7, columns=33, bias=True, running_totals=True),
         replace(_SMALL, format=Format("int8"), rounded_inputs=True, bias=True, gate=SILU, transposed=True),
@@ -154,7 +170,7 @@ COMBINE = Op(
     reference=combine,
     inputs=_combine_inputs,
     cost=_combine_cost,
-    kernels=[],
+    kernels=[Kernel("triton", "tokenloom.kernels.gpu.routing:combine")],
     checks=[CombineCase(tokens=3, width=7, choices=9), CombineCase(tokens=2, width=2880, choices=4, adds=True)],
     benchmarks=[CombineCase(tokens=tokens, width=2048, choices=8, adds=True) for tokens in (32, 8192)],
     mutates=["residual"],
@@ -236,12 +252,20 @@ def _token_inputs(case: ExpertsCase, random: Random) -> Inputs:
     }
 
 
+def _token_refuses(platform: Platform, case: ExpertsCase) -> str | None:
+    if case.tokens > 1:
+        return "takes one token"
+    if not case.experts * case.width:
+        return "there are no weights"
+    return "reads weights along their rows" if case.transposed else vectors_refuse(case.format)
+
+
 TOKEN_EXPERTS = Op(
     name="token_experts",
     reference=token_experts,
     inputs=_token_inputs,
     cost=lambda case: sum(map(_grouped_cost, case.products()), Cost()),
-    kernels=[],
+    kernels=[Kernel("triton", "tokenloom.kernels.gpu.vectors:token_experts", refuses=_token_refuses)],
     checks=[
         ExpertsCase(experts=3, choices=3, hidden_size=21, width=5, bias=True),
         ExpertsCase(experts=3, choices=2, hidden_size=48, width=16, format=Format("int8")),

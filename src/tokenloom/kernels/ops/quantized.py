@@ -5,8 +5,18 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from tokenloom.kernels.matrix import Format, Matrix, dequantize, quantize, random_matrix, stored_bytes
-from tokenloom.kernels.op import Case, Cost, Inputs, Op, Random
+from tokenloom.kernels.matrix import (
+    Format,
+    Matrix,
+    dequantize,
+    needs_e4m3,
+    quantize,
+    random_matrix,
+    stored_bytes,
+    tiles_refuse,
+    vectors_refuse,
+)
+from tokenloom.kernels.op import Case, Cost, Inputs, Kernel, Op, Platform, Random
 from tokenloom.kernels.ops.linear import LINEAR, LinearCase, linear
 
 _FP8, _FP8_BLOCKS, _INT8 = Format("fp8"), Format("fp8", 128, 128), Format("int8")
@@ -23,12 +33,16 @@ def quantize_rows(x: Tensor, format: Format) -> tuple[Tensor, Tensor | None]:
     return quantize(x, format)[:2]
 
 
+def _rounding_refuses(platform: Platform, case: RoundingCase) -> str | None:
+    return needs_e4m3(platform) if case.format.kind == "fp8" else None
+
+
 QUANTIZE_ROWS = Op(
     name="quantize_rows",
     reference=quantize_rows,
     inputs=lambda case, random: {"x": random.normal(case.tokens, case.width, dtype=case.dtype), "format": case.format},
     cost=lambda case: Cost(activation_bytes=case.tokens * case.width * (case.dtype.itemsize + 1)),
-    kernels=[],
+    kernels=[Kernel("triton", "tokenloom.kernels.gpu.rounding:quantize_rows", refuses=_rounding_refuses)],
     checks=[
         RoundingCase(tokens=3, width=7, format=_FP8),
         RoundingCase(tokens=2, width=576, format=_INT8),
@@ -67,7 +81,9 @@ def scaled_linear(
     residual: Tensor | None = None,
 ) -> Tensor:
     """The op `linear`, with activations and weights both in 8 bits (W8A8)."""
-    return quantized_linear(dequantize(x, dtype), weight, bias, None, 0.0, gated, multiplier, residual)
+    wide_bias = None if bias is None else bias.float()
+    y = quantized_linear(dequantize(x, torch.float32), weight, wide_bias, None, 0.0, gated, multiplier)
+    return y.to(dtype) if residual is None else residual.add_(y)
 
 
 def _inputs(case: QuantizedCase, random: Random) -> Inputs:
@@ -81,7 +97,28 @@ def _scaled_inputs(case: QuantizedCase, random: Random) -> Inputs:
 
 
 def _cost(case: QuantizedCase) -> Cost:
-    return replace(LINEAR.cost(case), stored_bytes=stored_bytes(case.rows, case.columns, case.format, case.dtype))
+    cost, stored = LINEAR.cost(case), stored_bytes(case.rows, case.columns, case.format, case.dtype)
+    return replace(cost, stored_bytes=stored, narrow_flops=cost.flops)
+
+
+def _gemv_refuses(platform: Platform, case: QuantizedCase) -> str | None:
+    if not case.rows * case.columns:
+        return "the matrix is empty"
+    return "takes one token" if case.tokens > 1 else vectors_refuse(case.format)
+
+
+def _tiles_refuse(platform: Platform, case: QuantizedCase) -> str | None:
+    if not case.rows * case.columns:
+        return "the matrix is empty"
+    if case.norm:
+        return "every program would repeat the norm"
+    return tiles_refuse(platform, case.format, case.dtype, rounded_inputs=False)
+
+
+def _scaled_refuses(platform: Platform, case: QuantizedCase) -> str | None:
+    if case.tokens <= 64:
+        return "up to 64 tokens the time is that of reading the weights"
+    return tiles_refuse(platform, case.format, case.dtype, rounded_inputs=True)
 
 
 def _real_shapes(*token_counts: int) -> list[QuantizedCase]:
@@ -98,7 +135,10 @@ QUANTIZED_LINEAR = Op(
     reference=quantized_linear,
     inputs=_inputs,
     cost=_cost,
-    kernels=[],
+    kernels=[
+        Kernel("triton_gemv", "tokenloom.kernels.gpu.vectors:quantized_linear", priority=20, refuses=_gemv_refuses),
+        Kernel("triton_tiles", "tokenloom.kernels.gpu.tiles:quantized_linear", refuses=_tiles_refuse),
+    ],
     checks=[
         QuantizedCase(rows=7, columns=33, format=_INT8, bias=True),
         QuantizedCase(tokens=3, rows=70, columns=200, format=_INT8, gated=True, bias=True),
@@ -115,7 +155,7 @@ SCALED_LINEAR = Op(
     reference=scaled_linear,
     inputs=_scaled_inputs,
     cost=_cost,
-    kernels=[],
+    kernels=[Kernel("triton", "tokenloom.kernels.gpu.tiles:scaled_linear", refuses=_scaled_refuses)],
     checks=[
         QuantizedCase(tokens=70, rows=70, columns=200, format=_FP8, gated=True, bias=True),
         QuantizedCase(tokens=130, rows=33, columns=100, format=_INT8, adds=True, bias=True),

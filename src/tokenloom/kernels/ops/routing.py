@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tokenloom.kernels.op import Case, Cost, Inputs, Op, Random
+from tokenloom.kernels.op import Case, Cost, Inputs, Kernel, Op, Platform, Random
 from tokenloom.kernels.ops.norm import rms_norm
 
 NOWHERE = -1  # the id of a choice that this rank does not serve: another rank's expert, or padding
@@ -45,7 +45,7 @@ class Routing:
             return f"top_k is {self.top_k}, but k_group keeps only {self.k_group * size} experts"
         if self.group_select_mode not in (0, 1):
             return f"group_select_mode must be 0 or 1, not {self.group_select_mode}"
-        if self.group_select_mode == 1 and size < 2 and self.k_group < self.group_count:
+        if self.group_select_mode == 1 and size < 2:
             return "group_select_mode 1 needs two experts in a group"
         return None
 
@@ -100,12 +100,23 @@ def _router_cost(case: RouterCase) -> Cost:
     return Cost(2 * m * n * k, k * n * size, m * k * size + 4 * m * n)
 
 
+def _one_token_only(platform: Platform, case: RouterCase) -> str | None:
+    return "takes one token" if case.tokens > 1 else None
+
+
+def _no_norm(platform: Platform, case: RouterCase) -> str | None:
+    return "every program would repeat the norm" if case.norm else None
+
+
 ROUTER_LOGITS = Op(
     name="router_logits",
     reference=router_logits,
     inputs=_router_inputs,
     cost=_router_cost,
-    kernels=[],
+    kernels=[
+        Kernel("triton_gemv", "tokenloom.kernels.gpu.vectors:router_logits", priority=20, refuses=_one_token_only),
+        Kernel("triton_tiles", "tokenloom.kernels.gpu.tiles:router_logits", refuses=_no_norm),
+    ],
     checks=[RouterCase(rows=5, columns=2880, bias=True, norm=True), RouterCase(tokens=19, rows=33, columns=200)],
     benchmarks=[RouterCase(tokens=tokens, rows=128, columns=2048) for tokens in (1, 256, 8192)],
 )
@@ -173,7 +184,7 @@ ROUTE = Op(
     reference=route,
     inputs=_route_inputs,
     cost=lambda case: Cost(activation_bytes=case.tokens * (4 * case.routing.experts + 8 * case.routing.choices)),
-    kernels=[],
+    kernels=[Kernel("triton", "tokenloom.kernels.gpu.routing:route")],
     checks=[
         RouteCase(routing=Routing(experts=128, top_k=8, renormalize=True)),
         RouteCase(tokens=4, routing=Routing(experts=12, top_k=3, group_count=4, k_group=2, scale=2.5), corrected=True),
@@ -218,7 +229,7 @@ SORT_BY_EXPERT = Op(
     reference=sort_by_expert,
     inputs=_sort_inputs,
     cost=lambda case: Cost(activation_bytes=8 * case.tokens * case.choices),
-    kernels=[],
+    kernels=[Kernel("triton", "tokenloom.kernels.gpu.routing:sort_by_expert")],
     checks=[SortCase(tokens=2, experts=9, choices=3), SortCase(tokens=1700, experts=3, choices=5)],
     benchmarks=[SortCase(tokens=tokens, experts=128, choices=8) for tokens in (32, 8192)],
     mutates=["tally"],

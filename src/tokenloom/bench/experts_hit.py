@@ -1,0 +1,44 @@
+"""A limit counts only the experts that were really hit: a router that favours a few reads fewer bytes."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+
+from tokenloom.engine.local import LocalEngine
+from tokenloom.kernels.op import Cost
+from tokenloom.kernels.registry import TOKEN_BUCKETS
+from tokenloom.layers.base import Work
+from tokenloom.llm import LLM
+from tokenloom.moe.layer import MoE
+
+
+class ExpertsHit:
+    """Reads the tallies that MoE layers keep on the device, one for each power of two of tokens."""
+
+    def __init__(self, layers: Sequence[MoE]) -> None:
+        self._layers = layers
+
+    @classmethod
+    def of(cls, llm: LLM) -> "ExpertsHit | None":
+        """None for a dense model, and where the layers are in other processes."""
+        if not isinstance(llm._engine, LocalEngine):
+            return None
+        layers = [layer for layer in llm._engine.engine.runner._executor.model.modules() if isinstance(layer, MoE)]
+        return cls(layers) if layers else None
+
+    @torch.inference_mode()
+    def count_from_now(self, cost: Callable[[Work], Cost]) -> Callable[[Work], Cost]:
+        """`cost`, with the experts that the steps from now until it is called will have hit."""
+        for layer in self._layers:
+            layer.forget_hits()
+        return lambda work: cost(replace(work, share_hit=self.share(work.rows)))
+
+    def share(self, tokens: int) -> float | None:
+        """An ideal step may be larger than any real one; it then hits at least what the largest did."""
+        for size in [tokens, *(size for size in reversed(TOKEN_BUCKETS) if size < tokens)]:
+            shares = [share for layer in self._layers if (share := layer.share_hit(size)) is not None]
+            if shares:
+                return statistics.mean(shares)
+        return None

@@ -1,0 +1,57 @@
+"""Rounding of activations to 8 bits."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tokenloom.kernels.gpu.fp8 import to_fp8
+from tokenloom.kernels.gpu.launch import blocks, chained, power_of_two, wait_for_inputs
+from tokenloom.kernels.matrix import LEAST_ABSMAX, Format
+
+_LEAST_ABSMAX = tl.constexpr(LEAST_ABSMAX)
+_TO_WHOLE = tl.constexpr(1.5 * 2.0**23)  # adding this to a float32 leaves no fraction
+
+
+@triton.jit
+def round_blocks(x: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The int8 or e4m3 values of x [blocks, width], and each block's scale."""
+    absmax = tl.maximum(tl.max(tl.abs(x), 1), _LEAST_ABSMAX)
+    if tl.int8 == DTYPE:
+        scale = tl.div_rn(absmax, 127.0)
+        values = (tl.div_rn(x, scale[:, None]) + _TO_WHOLE - _TO_WHOLE).to(tl.int8)
+    else:
+        scale = tl.div_rn(absmax, 448.0)
+        values = to_fp8(x * tl.div_rn(1.0, scale)[:, None])
+    return values, scale
+
+
+@triton.jit
+def _quantize_rows(
+    x: tl.tensor, out: tl.tensor, scales: tl.tensor,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, PADDED: tl.constexpr, BLOCKS: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    block = tl.program_id(1) * BLOCKS + tl.arange(0, BLOCKS)
+    within = tl.arange(0, PADDED)[None, :]
+    columns = block[:, None] * BLOCK + within
+    inside = (within < BLOCK) & (columns < WIDTH)
+    wait_for_inputs(PDL)
+    values, scale = round_blocks(tl.load(x + row * WIDTH + columns, inside, 0.0).to(tl.float32), out.dtype.element_ty)
+    tl.store(out + row * WIDTH + columns, values, inside)
+    tl.store(scales + row * tl.cdiv(WIDTH, BLOCK) + block, scale, block * BLOCK < WIDTH)
+
+
+def quantize_rows(x: Tensor, format: Format) -> tuple[Tensor, Tensor]:
+    """A program holds whole blocks in registers, so x [tokens, width] is read once."""
+    tokens, width = x.shape
+    block = format.block_columns or width
+    padded = power_of_two(block)
+    together = max(1, min(2048 // padded, power_of_two(blocks(width, block))))
+    out = x.new_empty(tokens, width, dtype=format.dtype)
+    scales = x.new_empty(format.scales_shape(tokens, width), dtype=torch.float32)
+    _quantize_rows[(tokens, blocks(width, block * together))](
+        x.contiguous(), out, scales, width, block, padded, together,
+        num_warps=min(16, max(1, padded * together // 1024)), **chained(x.device),
+    )  # fmt: skip
+    return out, scales
