@@ -1,10 +1,13 @@
 # ruff: noqa: F401, F811  (fixtures are imported)
 import os
+import re
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+import tokenloom
 from tests.text.conftest import engine, toy_folder
 from tests.text.toy_model import BOS, END_OF_TURN
 from tokenloom import LLM, SamplingParams, StructuredOutputsParams, TokenloomError
@@ -100,3 +103,11 @@ def test_a_real_engine_without_a_tokeniser_works_on_ids_and_refuses_text(toy_fol
         assert (len(output.token_ids), len(output.logprobs), output.text) == (3, 3, "")
         with pytest.raises(ValueError, match="without a tokeniser"):
             llm.generate("text")
+
+
+def test_the_api_page_covers_exactly_the_public_names_and_all_their_members():
+    page = (Path(__file__).parents[1] / "docs/api.md").read_text()
+    assert sorted(re.findall(r"^## `(\w+)`", page, re.MULTILINE)) == sorted(tokenloom.__all__)
+    methods = [name for name in vars(LLM) if not name.startswith("_")]
+    members = {*methods, *SamplingParams.__struct_fields__, *StructuredOutputsParams.__struct_fields__}
+    assert members <= set(re.findall(r"`(\w+)", page))

@@ -209,7 +209,7 @@ def test_a_client_that_stops_reading_holds_up_nobody_and_is_dropped(toy_folder):
         assert server.engine.cancelled == [server.engine.requests[0].id]
 
 
-@each_dialect
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS, MESSAGES])
 def test_a_waiting_stream_sends_keep_alives(toy_folder, path):
     with scripted_server(toy_folder, keep_alive_seconds=0.05) as server:
         server.engine.is_paused = True

@@ -1,7 +1,9 @@
 """Real checkpoints behind `tokenloom serve`."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import agents
 import jsonschema
@@ -33,7 +35,7 @@ SCHEMAS = [
     record(tags=listing(SHORT)),
     record(people=listing(record(name=SHORT, age=SMALL))),
     record(address=record(city=SHORT, place=record(floor=SMALL))),
-    record(born={"type": "string", "format": "date"}, seen={"type": "string", "format": "time"}),
+    record(born={"type": "string", "format": "date"}, host={"type": "string", "format": "ipv4"}),
     record(code={"type": "string", "pattern": "^[A-Z]{2}-[0-9]{4}$"}),
     record(id={"type": "string", "format": "uuid"}),
     record(value={"anyOf": [SMALL, SHORT]}),
@@ -51,7 +53,7 @@ SCHEMAS = [
 
 @pytest.fixture(scope="module")
 def smollm(tmp_path_factory):
-    with served(DEFAULT_MODEL, tmp_path_factory.mktemp("smollm"), "--device", "cpu") as server:
+    with served(DEFAULT_MODEL, tmp_path_factory.mktemp("smollm"), "--device", "cpu", "--seed", "0") as server:
         yield server
 
 
@@ -65,6 +67,15 @@ def test_smollm2_answers_through_the_openai_client_and_a_second_turn_hits_the_ca
     messages += [first.choices[0].message, {"role": "user", "content": "And of Italy?"}]
     second = smollm.openai.chat.completions.create(max_tokens=1, **fields)
     assert second.usage.prompt_tokens_details.cached_tokens == (first.usage.total_tokens - 1) // 16 * 16
+
+
+def test_the_examples_on_the_clients_page_get_answers(smollm, capsys):
+    page = (Path(__file__).parents[2] / "docs/clients.md").read_text().replace("http://127.0.0.1:8000", smollm.url)
+    examples = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    assert len(examples) == 3
+    for example in examples:
+        exec(example, {})
+        assert capsys.readouterr().out.strip()
 
 
 def test_smollm2_returns_valid_json_for_twenty_schemas(smollm):

@@ -174,3 +174,16 @@ def test_tools_that_come_as_items_are_callable_and_later_ones_keep_the_cache(ser
     assert (second.output[0].namespace, second.output[0].input) == ("maps", "x")
     assert second.usage.input_tokens_details.cached_tokens == first.usage.total_tokens
     assert "maps__patch" in server.engine.prompt().rpartition("Sun.")[2]
+
+
+def test_a_waiting_stream_sends_events_that_add_nothing_before_and_inside_an_item(toy_folder):
+    with scripted_server(toy_folder, keep_alive_seconds=0.05) as server:
+        server.engine.is_paused = True
+        with server.openai.responses.stream(model="any", input="Hello", max_output_tokens=2) as stream:
+            events = iter(stream)
+            assert [next(events).type for _ in range(4)][1:] == ["response.in_progress"] * 3
+            server.engine.steps_before_pause, server.engine.is_paused = 1, False
+            deltas = (event.delta for event in events if event.type == "response.output_text.delta")
+            assert [next(deltas) for _ in range(3)] == [" sunny", "", ""]
+            server.engine.is_paused = False
+            assert "".join(deltas) == " sunny"

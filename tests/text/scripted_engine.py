@@ -59,6 +59,7 @@ class ScriptedEngine:
         self.tokens_per_step = 1
         self.step_seconds = 0.0
         self.is_paused = False
+        self.steps_before_pause = -1
         for record in (self.requests, self.cancelled, self.running, self._scripts, self._seen):
             record.clear()
 
@@ -102,6 +103,9 @@ class ScriptedEngine:
             if self.is_paused or not self.running:
                 self._changed.wait(0.01)
                 return []
+            self.steps_before_pause -= 1
+            if self.steps_before_pause == 0:
+                self.is_paused = True
             # Last first, since nothing promises that the replies to one prompt come in order.
             return [self._step(state) for state in reversed(list(self.running.values()))]
 

@@ -144,10 +144,11 @@ class Responses(Exchange):
         return self._finish()
 
     def opening(self) -> bytes:
-        response = self._response("in_progress")
-        return self._event("response.created", response=response) + self._event(
-            "response.in_progress", response=response
-        )
+        return self._progress("response.created") + self._progress("response.in_progress")
+
+    def keep_alive(self) -> bytes:
+        """An event that adds nothing, since a comment does not reset Codex's idle timer."""
+        return self._delta("", []) if self._open else self._progress("response.in_progress")
 
     def update(self, reply: Reply, delta: Delta) -> bytes:
         events = b""
@@ -172,6 +173,9 @@ class Responses(Exchange):
 
     def _event(self, name: str, /, **fields: Any) -> bytes:
         return named_event(name, sequence_number=next(self._sequence), **fields)
+
+    def _progress(self, name: str) -> bytes:
+        return self._event(name, response=self._response("in_progress"))
 
     def _item_event(self, name: str, /, **fields: Any) -> bytes:
         item = self._output[-1]
@@ -209,6 +213,9 @@ class Responses(Exchange):
         if not text:
             return b""
         self._chunks.append(text)
+        return self._delta(text, logprobs)
+
+    def _delta(self, text: str, logprobs: list[Json]) -> bytes:
         extra = {"logprobs": logprobs} if self._open == "text" else {}
         return self._item_event(f"{_ITEMS[self._output[-1]['type']][1]}.delta", delta=text, **extra)
 
