@@ -125,7 +125,7 @@ def _merge_shares(
     wait_for_inputs(PDL)
     if request >= requests:
         return
-    c = tl.arange(0, BLOCK)
+    c = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
     top = tl.full([], NOTHING_SEEN, tl.float32)
     total = tl.full([], 0.0, tl.float32)
     mixed = tl.zeros([BLOCK], tl.float32)
@@ -170,8 +170,9 @@ def absorbed_attention(q: Tensor, q_rotary: Tensor, cache: Tensor, rows: DecodeR
         heads, rank, rotary, rows.page_size, *cut, tile_rows, rank_block, max(16, power_of_two(rotary)), ahead,
         num_warps=warps, num_stages=stages, **chained(q.device),
     )  # fmt: skip
-    _merge_shares[(outputs, min(requests, shares))](
-        part_values, part_weights, out, rows.positions, requests, shares, outputs, rank, *cut, 16, rank_block,
+    parts, columns = (128, 64) if requests <= 4 else (16, 512)
+    _merge_shares[(outputs, min(requests, shares), blocks(rank, columns))](
+        part_values, part_weights, out, rows.positions, requests, shares, outputs, rank, *cut, parts, columns,
         num_warps=4, num_stages=1, **chained(q.device),
     )  # fmt: skip
     return out

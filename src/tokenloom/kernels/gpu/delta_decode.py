@@ -114,7 +114,7 @@ def _launch(
     _recur[(memory.shape[1], requests)](
         mixed, gates, history, memory, out, sources, targets, counts, *weights,
         mixed.stride(0), gates.stride(0), history.stride(0), memory.stride(0), *head_counts(mixed, memory),
-        len(mixed) // requests, block, num_warps=8 if block > 64 else 4, num_stages=1, **chained(mixed.device),
+        len(mixed) // requests, block, num_warps=4, num_stages=1, **chained(mixed.device),
     )  # fmt: skip
 
 

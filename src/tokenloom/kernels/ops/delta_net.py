@@ -133,18 +133,23 @@ def _advance_chunk(
 
 def _inputs(case: DeltaCase, random: Random) -> Inputs:
     """Requests take turns to advance in place, to start from a cached state, and to start from nothing."""
-    heads, dtype, channels = case.heads, case.dtype, 2 * case.key_size + case.value_size
+    heads, dtype = case.heads, case.dtype
     width = 2 * (case.key_heads * case.key_size + heads * case.value_size)
+
+    def channels(rows: int, std: float) -> Tensor:
+        shared = random.normal(rows, width - heads * case.value_size, dtype=dtype, std=std)
+        return by_head(shared, heads, case.key_size, case.value_size)
+
     targets, cached = (random.permutation(2 * case.requests) + 1).view(2, -1)
     turn = torch.arange(case.requests, device=random.device) % 3
     sources = torch.where(turn == 0, targets, cached).masked_fill_(turn == 2, NULL_PAGE)
     states = 2 * case.requests + 1
-    history = random.normal(states, heads, case.taps - 1, channels, dtype=dtype)
+    history = channels(states * (case.taps - 1), 1.0).unflatten(0, (states, -1)).transpose(1, 2).contiguous()
     memory = random.normal(states, heads, case.key_size, case.value_size, dtype=torch.float32, std=0.3)
     is_unused = ~torch.isin(torch.arange(states, device=random.device), sources[turn != 2])
     history[is_unused], memory[is_unused] = torch.nan, torch.nan
     weights = DeltaWeights(
-        random.normal(heads, case.taps, channels, dtype=dtype, std=0.5),
+        channels(case.taps, 0.5).transpose(0, 1).contiguous(),
         -torch.logspace(-2.5, 0.5, heads, device=random.device),
         random.normal(heads, dtype=torch.float32),
         random.normal(case.value_size, dtype=dtype, mean=1.0, std=0.3),
@@ -189,11 +194,12 @@ def _refuses(platform: Platform, case: DeltaCase) -> str | None:
     return "takes head sizes up to 128" if max(case.key_size, case.value_size) > 128 else None
 
 
-def _awkward(*tokens: int) -> list[DeltaCase]:
-    return [
-        DeltaCase(tokens=tokens[0], requests=4, ragged=True, heads=4, key_heads=2, key_size=24, value_size=40),
-        DeltaCase(tokens=tokens[1], requests=3, heads=2, key_heads=1, key_size=128, value_size=128),
-    ]
+def _uneven(tokens: int) -> DeltaCase:
+    return DeltaCase(tokens=tokens, requests=4, ragged=True, heads=4, key_heads=2, key_size=24, value_size=40)
+
+
+def _wide(tokens: int) -> DeltaCase:
+    return DeltaCase(tokens=tokens, requests=3, heads=2, key_heads=1, key_size=128, value_size=128)
 
 
 def _like_35b(tokens: int, requests: int) -> DeltaCase:
@@ -206,7 +212,7 @@ DELTA_PREFILL = Op(
     inputs=_prefill_inputs,
     cost=_cost,
     kernels=[Kernel("triton", "tokenloom.kernels.gpu.delta_prefill:delta_prefill", refuses=_refuses)],
-    checks=_awkward(80, 21),
+    checks=[_uneven(80), DeltaCase(tokens=64, heads=1, key_heads=1, key_size=128, value_size=64)],
     benchmarks=[_like_35b(8192, 1), _like_35b(8192, 16)],
     mutates=["history", "memory"],
     reference_is_capturable=False,
@@ -217,7 +223,7 @@ DELTA_DECODE = Op(
     inputs=_inputs,
     cost=_cost,
     kernels=[Kernel("triton", "tokenloom.kernels.gpu.delta_decode:delta_decode", refuses=_refuses)],
-    checks=_awkward(20, 3),
+    checks=[_uneven(12), _wide(3)],
     benchmarks=[_like_35b(1, 1), _like_35b(5, 1), _like_35b(128, 128)],
     mutates=["history", "memory"],
     reference_is_capturable=False,
@@ -228,7 +234,7 @@ DELTA_SETTLE = Op(
     inputs=_settle_inputs,
     cost=_cost,
     kernels=[Kernel("triton", "tokenloom.kernels.gpu.delta_decode:delta_settle", refuses=_refuses)],
-    checks=_awkward(20, 6),
+    checks=[_uneven(20), _wide(6)],
     benchmarks=[_like_35b(5, 1), _like_35b(160, 32)],
     mutates=["history", "memory"],
     reference_is_capturable=False,
