@@ -156,6 +156,15 @@ def positions_and_convolution():
     return net.model(net.attention(net.Transpose(mixed, perm=[0, 2, 1])))
 
 
+def windows_then_mlp():
+    """As Swin: attention within windows of 2 x 4 pixels, which no single axis holds once they are merged."""
+    net = Net()
+    rows = net.Reshape(net.input(shape=("batch", 16, WIDTH)), [-1, 2, 2, 2, 2 * WIDTH])
+    windows = net.attention(net.Reshape(net.Transpose(rows, perm=[0, 2, 1, 3, 4]), [-1, 8, WIDTH]))
+    merged = net.Transpose(net.Reshape(windows, [-1, 2, 2, 4, WIDTH]), perm=[0, 2, 1, 3, 4])
+    return net.model(net.mlp(net.Reshape(merged, [-1, 16, WIDTH])))
+
+
 def cross_attention():
     net = Net()
     return net.model(net.attention(net.input(), net.input("text", ("batch", "words", WIDTH))))
@@ -295,6 +304,7 @@ WITH_ATTENTION = [
     constant_causal_mask,
     long_sliding_window,
     positions_and_convolution,
+    windows_then_mlp,
     cross_attention,
     conditioned,
     pooled,

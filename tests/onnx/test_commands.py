@@ -38,7 +38,7 @@ def test_polygraphys_command_line_is_accepted(tmp_path):
     original, output = saved(graphs.plain(), tmp_path), tmp_path / "out.onnx"
     flags = """--nb-rank 2 --gpus 2 --root -1 --groups 1 3 --reduce-op min --cp-type fused --is-causal --i-idx 1
         --o-idx=1 --k-idx 3 --v-idx 2 --i-rank 3 --o-rank 3 --kv-rank 4 --q-shuffle --k-shuffle 0 1 3 2 --v-shuffle
-        --no-suggest-io --attention-pattern 1"""
+        --no-suggest-io --attention-pattern 1 --shape-inference"""
     invoke("shard", *flags.split(), "--save-external-data", original, "--one-shot", "-o", output)
     scatter = attributes_of(nodes_of(output, "DistCollective")[0])
     assert (scatter["groups"], scatter["reduce_op"]) == ([1, 3], b"min")

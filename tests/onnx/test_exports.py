@@ -28,7 +28,7 @@ def cases():
             (True, 23, "sdpa"),
             (True, 18, "sdpa"),
         ):
-            is_quick = opset == 17 or (opset, family) == (23, exports.gpt2)
+            is_quick = opset == (23 if family is exports.gpt2 else 17)
             yield pytest.param(family, dynamo, opset, attention, marks=() if is_quick else pytest.mark.opt_in)
 
 

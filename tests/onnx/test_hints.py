@@ -6,7 +6,7 @@ from tests.onnx import graphs
 from tests.onnx.checks import assert_matches, assert_well_formed, attributes_of, nodes_of
 from tests.onnx.graphs import feeds_for, saved
 from tokenloom.core.errors import ConfigError
-from tokenloom.onnx import VerificationError, hints, shard
+from tokenloom.onnx import ShardingError, VerificationError, hints, shard
 
 
 def tensor(name, axis, rank=3):
@@ -80,6 +80,12 @@ def test_a_layer_that_the_hints_leave_out_runs_whole(tmp_path):
     report = obey(model, polygraphy_hints(model), tmp_path)
     assert (report.attention_found, report.attention_sharded) == (2, 1)
     assert_matches(tmp_path / "model.onnx", report.files[0], feeds_for(model))
+
+
+def test_hints_in_which_polygraphy_found_no_attention_name_the_remedy(tmp_path):
+    model = graphs.plain()
+    with pytest.raises(ShardingError, match="list no attention layer, and the model has 1"):
+        obey(model, polygraphy_hints(model, attention_layers=[], inputs=[], outputs=[]), tmp_path)
 
 
 def test_the_number_of_ranks_on_the_command_line_wins_over_the_hints(tmp_path):

@@ -23,7 +23,7 @@ def sharded(model, folder, nb_rank=2, **options):
     return original, shard(original, folder / "out.onnx", nb_rank, **options)
 
 
-@pytest.mark.parametrize("nb_rank", [2, 3, 4])
+@pytest.mark.parametrize("nb_rank", [pytest.param(2, marks=pytest.mark.opt_in), 3, 4])
 @pytest.mark.parametrize("parallelism", ["CP", "TP"])
 @pytest.mark.parametrize("build", graphs.WITH_ATTENTION)
 def test_every_attention_layer_is_sharded_and_right_at_lengths_never_tried(build, parallelism, nb_rank, tmp_path):

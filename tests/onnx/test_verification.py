@@ -92,8 +92,9 @@ def test_a_wrong_weight_on_one_rank_is_named(tmp_path):
         bias.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(bias) + 0.002, bias.name))
 
     edit(report.files[1], nudge_the_bias_of_v)
-    with pytest.raises(VerificationError, match="first tensor that differs is 'add9'"):
+    with pytest.raises(VerificationError, match="first tensor that differs is 'add9'") as failure:
         verify(original, tmp_path / "out.onnx")
+    assert "rounding" not in str(failure.value)
 
 
 @pytest.mark.parametrize("given", [False, True])
@@ -143,6 +144,28 @@ def test_a_length_that_only_a_constant_shows_is_found(tmp_path):
     model = net.model(net.attention(net.Reshape(net.input(), [0, 13, WIDTH])))
     runs = shard(saved(model, tmp_path), tmp_path / "out.onnx", 2).verification.input_shapes
     assert [run["x"] for run in runs] == [(2, 13, WIDTH), (3, 13, WIDTH)]
+
+
+def test_a_strided_front_end_gets_inputs_that_give_every_rank_tokens_at_two_lengths(tmp_path):
+    net = Net()
+    frames = net.Conv(net.input(shape=("batch", 1, "samples")), net.weight(WIDTH, 1, 200) / 4, strides=[200])
+    model = net.model(net.attention(net.Transpose(frames, perm=[0, 2, 1])))
+    report = shard(saved(model, tmp_path), tmp_path / "out.onnx", 4)
+    assert {run["x"][2] // 200 for run in report.verification.input_shapes} == {8, 4}
+    assert report.flop_shares == (0.25,) * 4
+
+
+def test_tokens_on_an_unnamed_leading_axis_are_not_kept_as_few_as_a_batch(tmp_path):
+    net = Net()
+    model = net.model(net.attention(net.Transpose(net.input(shape=("s0", "s1", WIDTH)), perm=[1, 0, 2])))
+    assert shard(saved(model, tmp_path), tmp_path / "out.onnx", 4).flop_shares == (0.25,) * 4
+
+
+def test_a_difference_as_small_as_the_originals_own_rounding_still_fails_and_says_so(tmp_path):
+    with pytest.raises(
+        VerificationError, match=r"may be rounding: the original itself moves by \S+e-0[67] .*tolerance"
+    ):
+        shard(saved(graphs.block(), tmp_path), tmp_path / "out.onnx", 2, parallelism="TP", tolerance=0)
 
 
 def test_an_op_that_onnx_runtime_lacks_is_named(tmp_path):

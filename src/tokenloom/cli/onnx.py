@@ -1,4 +1,4 @@
-"""`tokenloom onnx`: shard an ONNX model, and prove the result right. The flags are a superset of Polygraphy's."""
+"""`tokenloom onnx`: shard an ONNX model, and prove the result right. Polygraphy's sharding flags are accepted."""
 
 import importlib.util
 import logging
@@ -18,11 +18,13 @@ logger = logging.getLogger(__name__)
 app = typer.Typer(help="Shard an ONNX model over several devices.", no_args_is_help=True)
 
 # Polygraphy must be told what Tokenloom reads from the graph.
-_NEEDLESS_FLAGS = re.compile(r"--([iokv]-idx|(i|o|kv)-rank|[qkv]-shuffle|attention-pattern|is-causal)")
+_NEEDLESS_FLAGS = re.compile(
+    r"--([iokv]-idx|(i|o|kv)-rank|[qkv]-shuffle|attention-pattern|is-causal|(do-|no-onnxruntime-)?shape-inference)"
+)
 _INTEGER = re.compile(r"-?\d+")
 _NEEDLESS_HELP = (
-    "Polygraphy's --{i,o,k,v}-idx, --{i,o,kv}-rank, --{q,k,v}-shuffle, --is-causal and --attention-pattern are "
-    "accepted and not needed: all that they say is read from the graph."
+    "Polygraphy's --{i,o,k,v}-idx, --{i,o,kv}-rank, --{q,k,v}-shuffle, --is-causal, --attention-pattern and "
+    "--shape-inference are accepted and not needed: all that they say is read from the graph."
 )
 
 

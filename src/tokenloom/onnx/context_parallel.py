@@ -7,10 +7,10 @@ import onnx_ir as ir
 
 from tokenloom.onnx.attention import AttentionLayer
 from tokenloom.onnx.fusion import fuse
-from tokenloom.onnx.graphs import op_of
+from tokenloom.onnx.graphs import op_of, operand, operands
 from tokenloom.onnx.placement import BlockedError, Facts, Shard, Split
 from tokenloom.onnx.plan import Plan, carry, follow, sharded_inputs
-from tokenloom.onnx.splits import from_output
+from tokenloom.onnx.splits import from_input, from_output
 
 # After these the axis still holds tokens, though other ones: a cache joined on, or text joined to an image.
 _REGROUP_TOKENS = ("Concat", "Slice", "Split", "Pad")
@@ -38,6 +38,8 @@ def plan_context(
     token_axes = token_axes_upstream(facts, sharded, scattered or {})
     starts |= _projections(facts, token_axes, starts, whole_nodes)
     plan = carry(facts, starts, scattered, whole_nodes)
+    if restarts := _projections_after_stops(facts, plan):
+        plan = carry(facts, starts | restarts, scattered, whole_nodes)
     plan.layers, plan.left_whole = sharded, left_whole
     for layer in sharded:
         try:
@@ -116,4 +118,20 @@ def _projections(
         projects = facts.is_projection(node) or (merges and any(map(facts.is_projection, result.consumers())))
         if projects and all(facts.is_plain(*pair) for pair in sharded_inputs(node, split)):
             starts[node] = split
+    return starts
+
+
+def _projections_after_stops(facts: Facts, plan: Plan) -> dict[ir.Node, Split]:
+    """Where the tokens were lost from sight, as when windows are merged, any axis of a projection's rows will do."""
+    gathered: set[ir.Value] = set()
+    starts = {}
+    for node in facts.graph:
+        if node in plan.splits or not (node in plan.stops or gathered.intersection(operands(node))):
+            continue
+        gathered.update(() if op_of(node) == "Shape" else node.outputs)
+        with suppress(BlockedError):
+            if facts.is_projection(node) and facts.rank(rows := operand(node, 0)) > 2:
+                shard = facts.tokens_along(rows, 1 + int(facts.shape(rows)[1:-1, 0].argmax()))
+                if _worth_cutting(shard):
+                    starts[node] = from_input(facts, node, 0, shard)
     return starts

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from tokenloom.core.errors import ConfigError
 from tokenloom.onnx.attention import AttentionLayer
 from tokenloom.onnx.context_parallel import plan_context, token_axes_upstream
-from tokenloom.onnx.errors import VerificationError
+from tokenloom.onnx.errors import ShardingError, VerificationError
 from tokenloom.onnx.fusion import fuse
 from tokenloom.onnx.graphs import name_of, op_of, operand
 from tokenloom.onnx.hint_files import AttentionLayerHint, DistCollective, FusedAttention, ShardHints, ShardTensor
@@ -45,6 +45,11 @@ def check_names(graph: ir.Graph, hints: ShardHints) -> None:
 
 
 def plan_from_hints(facts: Facts, layers: Sequence[AttentionLayer], hints: ShardHints) -> Plan:
+    if layers and not hints.attention_layers:
+        raise ShardingError(
+            f"Nothing was sharded: the hints list no attention layer, and the model has {len(layers)}. "
+            "Leave out -s, or write the hints with `tokenloom onnx hints`."
+        )
     values = ir.convenience.create_value_mapping(facts.graph, include_subgraphs=False)
     listed: dict[AttentionLayer, AttentionLayerHint] = {}
     for hint in hints.attention_layers:

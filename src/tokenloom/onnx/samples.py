@@ -1,7 +1,7 @@
 """Runs the original model at a few sizes. The shapes seen guide the plan, and the outputs judge the result."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from tokenloom.onnx import feeds as inputs
 from tokenloom.onnx.errors import ShardingError
 from tokenloom.onnx.feeds import BATCH, Sizes
 from tokenloom.onnx.files import Arrays
-from tokenloom.onnx.graphs import name_of
+from tokenloom.onnx.graphs import name_of, op_of
 from tokenloom.onnx.program import Program, UnloadableError
 
 _MOST_REMEMBERED_INTEGERS = 64
@@ -59,7 +59,7 @@ def trace(program: Program, feeds: Arrays) -> Sample:
 
 
 def take_samples(model: ir.Model, nb_rank: int, given: Arrays | None) -> list[Sample]:
-    """Up to three runs: a first, one with another batch and length, and one at a length that does not divide."""
+    """A first run, one with another batch and length, and one at a length that does not divide, where each can run."""
     graph, program = model.graph, Program(model)
     failures: list[ShardingError] = []
 
@@ -75,6 +75,7 @@ def take_samples(model: ir.Model, nb_rank: int, given: Arrays | None) -> list[Sa
 
     if given is None:
         first = first_that_runs(inputs.invent(graph, sizes) for sizes in _distinct(_guesses(graph, nb_rank)))
+        first = first and _lengthened(graph, first, 2 * nb_rank, first_that_runs)
     else:
         first = first_that_runs([inputs.conform(graph, given)])
     if first is None:
@@ -83,14 +84,47 @@ def take_samples(model: ir.Model, nb_rank: int, given: Arrays | None) -> list[Sa
 
     samples = [first]
     base = inputs.sizes_of(graph, first.feeds)
-    for candidates in (_even_sizes(base, nb_rank), _uneven_sizes(base, nb_rank)):
+
+    def add_sample(candidates: Iterable[Sizes]) -> None:
         fresh = _distinct(candidates, [inputs.sizes_of(graph, sample.feeds) for sample in samples])
         sample = first_that_runs(
             inputs.invent(graph, sizes) if given is None else inputs.resize(graph, first.feeds, sizes)
             for sizes in fresh
         )
-        samples += [sample] if sample else []
+        samples.extend([sample] if sample else [])
+
+    add_sample(_even_sizes(base, nb_rank))
+    add_sample(_uneven_sizes(base, nb_rank))
+    if {_most_queries(graph, sample) for sample in samples} == {_most_queries(graph, first)} != {0}:
+        # A stride swallowed those small steps.
+        add_sample([_consistent(base | {axis: -(-base[axis] // 2) for axis in _lengths(base)})])
     return samples
+
+
+def _most_queries(graph: ir.Graph, sample: Sample) -> int:
+    """The number of tokens in the longest attention layer; 0 if there is none."""
+    shapes = (sample.shapes.get(name_of(n.outputs[0]), ()) for n in graph if op_of(n) in ("Softmax", "Attention"))
+    return max((shape[-2] for shape in shapes if len(shape) > 2), default=0)
+
+
+def _lengthened(
+    graph: ir.Graph, sample: Sample, tokens: int, first_that_runs: Callable[[Iterable[Arrays]], Sample | None]
+) -> Sample:
+    """Doubles the inputs until every rank has tokens: a strided front end makes just one of 400 audio samples."""
+    # An unnamed leading axis is taken for the batch, and may hold the tokens.
+    for axes in (_lengths(inputs.sizes_of(graph, sample.feeds)), [BATCH]):
+        while 0 < (queries := _most_queries(graph, sample)) < tokens:
+            sizes = inputs.sizes_of(graph, sample.feeds)
+            doubled = _consistent({axis: size * (2 if axis in axes else 1) for axis, size in sizes.items()})
+            longer = first_that_runs(inputs.invent(graph, fresh) for fresh in _distinct([doubled], [sizes]))
+            if longer is None or _most_queries(graph, longer) <= queries:
+                break
+            sample = longer
+    return sample
+
+
+def _lengths(sizes: Sizes) -> list[str]:
+    return [axis for axis in sizes if axis != BATCH and "channel" not in axis.lower()]
 
 
 def _guesses(graph: ir.Graph, nb_rank: int) -> Iterator[Sizes]:
@@ -140,7 +174,7 @@ def _uneven_sizes(base: Sizes, nb_rank: int) -> Iterator[Sizes]:
 
 def _moved(base: Sizes, step: int) -> Iterator[Sizes]:
     """All lengths moved together, then each alone."""
-    lengths = [axis for axis in base if axis != BATCH and "channel" not in axis.lower()]
+    lengths = _lengths(base)
     for moved in [lengths, *([axis] for axis in lengths)] if lengths else []:
         if all(base[axis] + step > 0 for axis in moved):
             yield _consistent(base | {axis: base[axis] + step for axis in moved})

@@ -15,11 +15,13 @@ from tokenloom.onnx.files import Arrays
 from tokenloom.onnx.graphs import label_of, name_of
 from tokenloom.onnx.program import Program
 from tokenloom.onnx.ranks import ShardedModel
+from tokenloom.onnx.rounding import with_other_rounding
 from tokenloom.onnx.samples import Sample
 from tokenloom.onnx.trt_ops import UnevenScatterError
 
 TOLERANCE = 1e-4
 _MASK_MAGNITUDE = 1e4  # values this large are masks, and say nothing about a tensor's scale
+_ROUNDING_SPREAD = 10  # how far apart the largest errors of two roundings may lie
 _MOST_KEPT_BYTES = 64 << 20  # of one tensor, while looking for the first that differs
 
 
@@ -63,6 +65,7 @@ def compare(original: ir.Model, samples: Sequence[Sample], sharded: ShardedModel
             for value, expected, index in zip(original.graph.outputs, sample.outputs, order, strict=True):
                 if fault := _fault(expected, results[index], tolerance):
                     symptom = f"the output '{value.name}' of rank {rank} {fault}."
+                    symptom += _rounding_remark(original, sample, value, results[index])
                     raise _diagnosed(symptom, original, sample, sharded, tolerance)
                 max_error = max(max_error, _largest_error(expected, results[index]))
         passed.append({name: array.shape for name, array in sample.feeds.items()})
@@ -116,6 +119,26 @@ def _fault(expected: Any, actual: Any, tolerance: float) -> str | None:
     limits = tolerance * np.maximum(scale, magnitudes / 10)
     errors = _errors(expected, actual)
     return f"differs by up to {errors.max():.2g}" if (errors > limits).any() else None
+
+
+def _rounding_remark(original: ir.Model, sample: Sample, output: ir.Value, actual: Any) -> str:
+    """TP sums in another order, and a trained model can amplify that beyond the tolerance. The user must judge."""
+    index = original.graph.outputs.index(output)
+    expected = sample.outputs[index]
+    with suppress(ShardingError):
+        if _is_comparable(expected, actual):
+            rerun = Program(with_other_rounding(original)).run(sample.feeds)[index]
+            noise = _largest_error(expected, rerun) if _is_comparable(expected, rerun) else 0.0
+            if 0 < _largest_error(expected, actual) <= _ROUNDING_SPREAD * noise < np.inf:
+                return (
+                    f" This may be rounding: the original itself moves by {noise:.2g} when its weights change in "
+                    "their last bit. To accept that, raise --tolerance."
+                )
+    return ""
+
+
+def _is_comparable(expected: Any, actual: Any) -> bool:
+    return isinstance(expected, np.ndarray) and isinstance(actual, np.ndarray) and expected.shape == actual.shape
 
 
 def _diagnosed(
