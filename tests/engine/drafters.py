@@ -7,7 +7,22 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
+from tests.models.tiny import FAMILIES
 from tests.oracle import random_model
+
+FOUR_LAYERS = {"num_hidden_layers": 4}
+WINDOWS = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
+GLM = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 20, "head_dim": 8}
+CASES = {
+    "ngram": ("llama", {}, "ngram"),
+    "ngram, windows": ("qwen2", WINDOWS, "ngram"),
+    "ngram, states": (*FAMILIES["qwen3_next"], "ngram"),
+    "eagle3, llama": ("llama", {"num_hidden_layers": 6}, "authors"),
+    "eagle3, qwen3": ("qwen3", FOUR_LAYERS | {"head_dim": 16}, "speculators"),
+    "mtp, deepseek": (*FAMILIES["deepseek_v3"], "mtp"),
+    "mtp, glm": ("glm4_moe", GLM, "mtp"),
+    "mtp, qwen3.5": (*FAMILIES["qwen3_5_moe"], "mtp"),
+}
 
 
 class Eagle3Reference:
@@ -148,8 +163,9 @@ def draft_logits(reference, confirmed, drafts):
     return reference.run(token_ids, carried)[0][-1]
 
 
-def save_with_drafter(folder, model_type, drafter, **settings):
+def save_case(folder, name):
     """A target with so few tokens that random drafts often hold. Returns it, the reference, and the config."""
+    model_type, settings, drafter = CASES[name]
     target = random_model(model_type, **({"vocab_size": 6} | settings))
     target.save_pretrained(folder)
     if drafter == "ngram":

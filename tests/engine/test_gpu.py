@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from tests.engine.drafters import save_case
 from tests.gpu_oracle import assert_matches_in_16_bits
 from tests.oracle import assert_matches, generate, load, random_model, random_prompts, save_random_model
 from tokenloom import LLM, SamplingParams
@@ -16,6 +17,7 @@ from tokenloom.parallel.collectives import Communicator
 
 pytestmark = pytest.mark.gpu
 
+SMALL_POOL = {"num_gpu_blocks_override": 64, "max_num_batched_tokens": 128}
 WIDE = {"vocab_size": 4099, "max_position_embeddings": 2048, "num_attention_heads": 32, "num_key_value_heads": 8}
 REAL_WIDTHS = {
     "qwen3": WIDE | {"hidden_size": 4096, "intermediate_size": 12288, "head_dim": 128},
@@ -39,13 +41,33 @@ def test_float32_matches_closely_under_graphs_and_preemption(tmp_path):
         assert llm._engine.stats.preemptions > 0
 
 
-def test_nothing_compiles_while_serving(tmp_path):
+@pytest.mark.parametrize("name", ["ngram, windows", "eagle3, qwen3", "mtp, deepseek", "mtp, qwen3.5"])
+def test_drafts_are_verified_under_graphs(tmp_path, name):
+    target, _, config = save_case(tmp_path, name)
+    config |= {"adaptive": False, "num_speculative_tokens": 3}
+    prompts, accepted = random_prompts(23, 1, 40, vocab_size=6), []
+    for device in ("cpu", "cuda"):
+        with load(tmp_path, device=device, speculative_config=config, max_num_seqs=4, **SMALL_POOL) as llm:
+            assert_matches(target, generate(llm, prompts, max_tokens=60, min_tokens=1), 3e-4)
+            assert bool(llm._engine.engine.runner._replays) == (device == "cuda")
+            accepted.append(llm._engine.stats.accepted_tokens)
+    assert accepted[0] == accepted[1] > 0
+
+
+def test_steps_with_drafts_match_in_16_bits(tmp_path):
+    model = random_model("qwen3", device="cuda", **REAL_WIDTHS["qwen3"])
+    drafts = {"method": "ngram", "adaptive": False}
+    assert_matches_in_16_bits(model, tmp_path, speculative_config=drafts, max_num_seqs=16)
+
+
+@pytest.mark.parametrize("drafts", [None, {"method": "ngram", "adaptive": False}], ids=["plain", "drafting"])
+def test_nothing_compiles_while_serving(tmp_path, drafts):
     import triton
 
     save_random_model(tmp_path, "qwen3", hidden_size=256, intermediate_size=512, head_dim=64, vocab_size=1000)
     compiled = []
     with (
-        load(tmp_path, device="cuda", dtype="bfloat16", num_gpu_blocks_override=4096) as llm,
+        load(tmp_path, device="cuda", dtype="bfloat16", num_gpu_blocks_override=4096, speculative_config=drafts) as llm,
         triton.knobs.runtime.scope(),
     ):
         triton.knobs.runtime.jit_post_compile_hook = lambda **details: compiled.append(details["repr"])

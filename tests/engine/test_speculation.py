@@ -5,8 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.engine.drafters import draft_logits, save_with_drafter
-from tests.models.tiny import FAMILIES
+from tests.engine.drafters import CASES, draft_logits, save_case
 from tests.oracle import assert_matches, generate, load, random_prompts, reference_logprobs, save_random_model
 from tests.text.toy_model import write_toy_model
 from tokenloom import LLM, SamplingParams, StructuredOutputsParams
@@ -14,24 +13,6 @@ from tokenloom.core.errors import ConfigError, ModelError
 from tokenloom.engine.speculation import verifier
 
 ALWAYS = {"adaptive": False}
-FOUR_LAYERS = {"num_hidden_layers": 4}
-WINDOWS = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
-GLM = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 20, "head_dim": 8}
-CASES = {
-    "ngram": ("llama", {}, "ngram"),
-    "ngram, windows": ("qwen2", WINDOWS, "ngram"),
-    "ngram, states": (*FAMILIES["qwen3_next"], "ngram"),
-    "eagle3, llama": ("llama", {"num_hidden_layers": 6}, "authors"),
-    "eagle3, qwen3": ("qwen3", FOUR_LAYERS | {"head_dim": 16}, "speculators"),
-    "mtp, deepseek": (*FAMILIES["deepseek_v3"], "mtp"),
-    "mtp, glm": ("glm4_moe", GLM, "mtp"),
-    "mtp, qwen3.5": (*FAMILIES["qwen3_5_moe"], "mtp"),
-}
-
-
-def save_case(folder, name):
-    model_type, settings, drafter = CASES[name]
-    return save_with_drafter(folder, model_type, drafter, **settings)
 
 
 def prompts_of(*lengths, seed=0):
