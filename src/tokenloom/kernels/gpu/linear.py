@@ -10,6 +10,7 @@ from torch import Tensor
 from tokenloom.kernels.gpu.launch import Card, blocks, card_of, chained, power_of_two, prefetch, wait_for_inputs
 
 _READ_ONCE = tl.constexpr("evict_first")  # weights must not push x, which every program reads, out of the caches
+_KEEP = tl.constexpr("")
 
 
 class Tile(NamedTuple):
@@ -54,7 +55,7 @@ def finish_rows(
 
 @triton.jit
 def _load_columns(
-    pointers: tl.tensor, columns: tl.tensor, DEPTH: tl.constexpr, BLOCK: tl.constexpr, EVICT: tl.constexpr = ""
+    pointers: tl.tensor, columns: tl.tensor, DEPTH: tl.constexpr, BLOCK: tl.constexpr, EVICT: tl.constexpr = _KEEP
 ) -> tl.tensor:
     if DEPTH % BLOCK == 0:
         return tl.load(pointers + columns, eviction_policy=EVICT)
