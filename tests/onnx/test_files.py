@@ -68,6 +68,40 @@ def test_a_file_that_is_not_onnx_is_called_so(content, tmp_path):
         shard(tmp_path / "model.onnx", tmp_path / "out.onnx", 2)
 
 
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda graph: graph.initializer[0].dims.append(2), "the data of 'w0' does not fit its shape"),
+        (lambda graph: setattr(graph.output[0], "name", "lost"), "nothing makes 'lost' for the outputs"),
+        (lambda graph: graph.node.pop(0), "nothing makes 'matmul0' for Add"),
+        (lambda graph: graph.node.append(graph.node[0]), "matmul0"),
+    ],
+)
+def test_a_damaged_graph_is_refused_with_the_cause(damage, cause, tmp_path):
+    model = graphs.plain()
+    damage(model.graph)
+    with pytest.raises(ModelError, match=f"not a valid ONNX graph: .*{cause}"):
+        shard(saved(model, tmp_path), tmp_path / "out.onnx", 2)
+
+
+def test_a_damaged_archive_of_inputs_is_called_so(tmp_path):
+    archive = tmp_path / "in.npz"
+    np.savez_compressed(archive, **feeds_for(graphs.plain()))
+    content = archive.read_bytes()
+    archive.write_bytes(content[:60] + bytes([255] * 40) + content[100:])
+    with pytest.raises(ConfigError, match="is damaged"):
+        shard(saved(graphs.plain(), tmp_path), tmp_path / "out.onnx", 2, inputs=archive)
+
+
+@pytest.mark.parametrize(
+    ("name", "parallelism", "cause"),
+    [("", "CP", "is a folder"), ("", "TP", "is a folder"), ("a_tp2_rank0.onnx", "CP", "one rank's file")],
+)
+def test_an_output_name_that_cannot_work_is_refused(name, parallelism, cause, tmp_path):
+    with pytest.raises(ConfigError, match=cause):
+        shard(saved(graphs.plain(), tmp_path), tmp_path / name, 2, parallelism=parallelism)
+
+
 def test_no_input_is_ever_overwritten(tmp_path):
     original = saved_with_data(graphs.block(), tmp_path, location="out.onnx.data")
     (tmp_path / "link.onnx").symlink_to(original)

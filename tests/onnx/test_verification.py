@@ -73,6 +73,12 @@ def test_keys_that_are_not_gathered_fail_at_the_scores(tmp_path):
         verify_cut_at_the_inputs(graphs.plain, tmp_path, gather_kv=False)
 
 
+def test_given_inputs_that_are_all_zeros_do_not_hide_a_fault(tmp_path):
+    onnx.save(cut_at_the_inputs(graphs.plain(), gather_kv=False), tmp_path / "out.onnx")
+    with pytest.raises(VerificationError, match="differs"):
+        verify(saved(graphs.plain(), tmp_path), tmp_path / "out.onnx", inputs={"x": np.zeros((2, 8, WIDTH))})
+
+
 def test_positions_that_restart_on_each_rank_fail_at_their_table(tmp_path):
     def with_positions():
         net = Net()

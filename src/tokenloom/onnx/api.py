@@ -85,7 +85,7 @@ def shard(
         )
     parallelism = parallelism or "CP"
     source, output = _load_original(model, external_data_dir), Path(output)
-    targets = [output] if parallelism == "CP" else files.rank_paths(output, group.nb_rank)
+    targets = files.output_paths(output, group.nb_rank, one_a_rank=parallelism != "CP")
     data_names = _data_names(source, targets, save_external_data)
     written = [*targets, *(output.parent / name for name in data_names if name)]
     files.check_writable(written, _files_read(source, hints, inputs))

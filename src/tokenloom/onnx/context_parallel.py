@@ -54,7 +54,7 @@ def _split_queries(facts: Facts, layer: AttentionLayer) -> dict[ir.Node, Split]:
     axis = layer.q_axis if layer.is_op else facts.rank(layer.first_output) - 2
     shard = facts.tokens_along(layer.first_output, axis)
     if not _worth_cutting(shard):
-        raise BlockedError("it has a single query")
+        raise BlockedError("it has fewer than two queries")
     return layer.splits(facts, shard)
 
 

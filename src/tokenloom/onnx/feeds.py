@@ -67,7 +67,7 @@ def sizes_of(graph: ir.Graph, feeds: Arrays) -> Sizes:
 
 
 def resize(graph: ir.Graph, feeds: Arrays, sizes: Sizes) -> Arrays:
-    """The same values, repeated or cut short along the dynamic axes, and with padding in the masks."""
+    """The same values, repeated or cut short along the dynamic axes."""
     resized = dict(feeds)
     for value in graph.inputs:
         array = feeds[name_of(value)]
@@ -79,10 +79,24 @@ def resize(graph: ir.Graph, feeds: Arrays, sizes: Sizes) -> Arrays:
         # Copies of one row would hide a fault that mixes up the batch.
         if array.dtype.kind == "f" and not _is_mask(value):
             array = np.asarray(array * np.random.default_rng(0).uniform(0.8, 1.2, array.shape), array.dtype)
-        if _is_mask(value) and array.ndim > 1 and len(np.unique(array)) == 1:
-            array = _padded(array.copy(), (_MASKED_OUT if array.dtype.kind == "f" else 1) * (array.flat[0] == 0))
         resized[name_of(value)] = array
     return resized
+
+
+def stand_ins(graph: ir.Graph, feeds: Arrays) -> Arrays:
+    """For the inputs that hold one value throughout, and so hide faults: equal tokens can be mixed up unseen."""
+    random, varied = np.random.default_rng(0), {}
+    for value in graph.inputs:
+        name, array = name_of(value), feeds[name_of(value)]
+        if array.ndim < 2 or array.size < 2 or (array != array.flat[0]).any():
+            continue
+        if _is_mask(value):
+            varied[name] = _padded(array.copy(), (_MASKED_OUT if array.dtype.kind == "f" else 1) * (array.flat[0] == 0))
+        elif array.dtype.kind == "f":
+            varied[name] = np.asarray(array + random.standard_normal(array.shape), array.dtype)
+        elif rows := _table_rows(value):
+            varied[name] = random.integers(rows, size=array.shape).astype(array.dtype)
+    return varied
 
 
 def invent(graph: ir.Graph, sizes: Sizes) -> Arrays:

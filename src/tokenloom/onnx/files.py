@@ -5,6 +5,7 @@ import os
 import re
 import tempfile
 import zipfile
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -45,22 +46,37 @@ def load_model(path: StrPath, external_data_dir: StrPath | None = None) -> Model
         model = ir.serde.deserialize_model(proto)
     except OSError as error:
         raise ModelError(f"Cannot read {path}: {error.strerror}.") from None
-    except (DecodeError, ir.serde.SerdeError):
+    except DecodeError:
         raise ModelError(f"{path} is not an ONNX model, or is cut short.") from None
+    except ir.serde.SerdeError as error:
+        raise ModelError(f"{path} is not a valid ONNX graph: {one_line(_root_cause(error))}") from None
     try:
         if model.functions:
             passes.InlinePass()(model)
         tidy(model)
+        _check_complete(model.graph)
     except (ValueError, RuntimeError) as error:
         raise ModelError(f"{path} is not a valid ONNX graph: {one_line(error)}") from None
-    for node in model.graph:
-        for value in operands(node):
-            if not (value.producer() or value.is_initializer() or value.is_graph_input()):
-                raise ModelError(
-                    f"{path} is not a valid ONNX graph: nothing makes '{value.name}' for {label_of(node)}."
-                )
     folder = path.parent if external_data_dir is None else Path(external_data_dir)
     return ModelFile(model, path, frozenset(_attach_external_data(model, path, folder)))
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    return error if error.__cause__ is None else _root_cause(error.__cause__)
+
+
+def _check_complete(graph: ir.Graph) -> None:
+    needs = [(label_of(node), operands(node)) for node in graph]
+    for user, values in (*needs, ("the outputs", graph.outputs)):
+        for value in values:
+            if not (value.producer() or value.is_initializer() or value.is_graph_input()):
+                raise ValueError(f"nothing makes '{value.name}' for {user}.")
+    for name, value in graph.initializers.items():
+        if isinstance(value.const_value, ir.serde.TensorProtoTensor):
+            try:
+                value.const_value.numpy()
+            except ValueError:
+                raise ValueError(f"the data of '{name}' does not fit its shape, {value.const_value.shape}.") from None
 
 
 def tidy(model: ir.Model) -> None:
@@ -118,7 +134,16 @@ def save_model(model: ir.Model, path: Path, data_name: str | None) -> None:
     ir.save(model, path, format="protobuf", external_data=data_name, size_threshold_bytes=SMALL_BYTES)
 
 
-def rank_paths(output: Path, nb_rank: int) -> list[Path]:
+def output_paths(output: Path, nb_rank: int, one_a_rank: bool) -> list[Path]:
+    check_writable([output], [])
+    if one_a_rank:
+        return _rank_paths(output, nb_rank)
+    if _RANK_FILE.fullmatch(output.name):
+        raise ConfigError(f"{output} would be taken for one rank's file of a TP model. Choose another output.")
+    return [output]
+
+
+def _rank_paths(output: Path, nb_rank: int) -> list[Path]:
     return [output.with_name(f"{output.stem}_tp{nb_rank}_rank{rank}.onnx") for rank in range(nb_rank)]
 
 
@@ -131,7 +156,7 @@ def find_sharded(sharded: StrPath) -> list[Path]:
         return [path]
     if len(matches) > 1:
         raise ConfigError(f"{path} was sharded in several ways. Name one of: {', '.join(m[0] for m in matches)}.")
-    return rank_paths(path.with_name(f"{matches[0]['stem']}.onnx"), int(matches[0]["ranks"]))
+    return _rank_paths(path.with_name(f"{matches[0]['stem']}.onnx"), int(matches[0]["ranks"]))
 
 
 def check_writable(targets: Iterable[Path], sources: Iterable[StrPath]) -> None:
@@ -165,8 +190,8 @@ def load_arrays(source: StrPath | Mapping[str, np.ndarray]) -> Arrays:
             return {name: np.asarray(archive[name]) for name in archive.files}
     except OSError as error:
         raise ConfigError(f"Cannot read {source}: {error.strerror}.") from None
-    except (zipfile.BadZipFile, ValueError):
-        raise ConfigError(f"{source} is not an .npz file of plain arrays. Write it with numpy.savez.") from None
+    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError):
+        raise ConfigError(f"{source} is not an .npz file of plain arrays, or is damaged. Use numpy.savez.") from None
 
 
 def save_arrays(arrays: Arrays, path: Path) -> None:

@@ -64,9 +64,9 @@ def take_samples(model: ir.Model, nb_rank: int, given: Arrays | None) -> list[Sa
     failures: list[ShardingError] = []
 
     def first_that_runs(candidates: Iterable[Arrays]) -> Sample | None:
-        for feeds in candidates:
+        for candidate in candidates:
             try:
-                return trace(program, feeds)
+                return trace(program, candidate)
             except UnloadableError as error:
                 raise ModelError(f"ONNX Runtime cannot load the original model, which must be run: {error}") from None
             except ShardingError as error:
@@ -83,13 +83,16 @@ def take_samples(model: ir.Model, nb_rank: int, given: Arrays | None) -> list[Sa
         raise ModelError(f"ONNX Runtime cannot run the original model on {which}: {failures[0]}")
 
     samples = [first]
+    stand_ins = {} if given is None else inputs.stand_ins(graph, first.feeds)
+    if stand_ins and (varied := first_that_runs([first.feeds | stand_ins])):
+        samples.append(varied)
+    feeds = samples[-1].feeds
     base = inputs.sizes_of(graph, first.feeds)
 
     def add_sample(candidates: Iterable[Sizes]) -> None:
         fresh = _distinct(candidates, [inputs.sizes_of(graph, sample.feeds) for sample in samples])
         sample = first_that_runs(
-            inputs.invent(graph, sizes) if given is None else inputs.resize(graph, first.feeds, sizes)
-            for sizes in fresh
+            inputs.invent(graph, sizes) if given is None else inputs.resize(graph, feeds, sizes) for sizes in fresh
         )
         samples.extend([sample] if sample else [])
 
