@@ -42,7 +42,7 @@ SCHEMAS = [
     record(pet={"oneOf": [record(kind={"const": "cat"}, lives=SMALL), record(kind={"const": "dog"})]}),
     {"allOf": [record(name=SHORT), record(age=SMALL)], "maxProperties": 2},
     record(owner={"$ref": "#/$defs/person"}) | {"$defs": {"person": record(name=SHORT)}},
-    record(name=SHORT, spouse={"anyOf": [{"type": "null"}, {"$ref": "#"}]}) | {"required": ["name"]},
+    record(name=SHORT, nickname={"$ref": "#/properties/name"}, age=SMALL) | {"required": ["name"]},
     record(point={"type": "array", "prefixItems": [SMALL, {"type": "boolean"}], "items": False, "minItems": 2}),
     record(dozen={"type": "integer", "multipleOf": 12, "minimum": 13, "maximum": 999}),
     record(**{'größe "cm"': SMALL, "名前": {"type": ["string", "null"], "maxLength": 10}}),

@@ -196,3 +196,9 @@ def test_a_matcher_is_free_until_its_awaited_token_and_refuses_a_wrong_token_aft
     assert allowed_ids(matcher) == model.engine.encode("x")
     with pytest.raises(InvalidRequestError, match="grammar failed"):
         matcher.accept(9)
+
+
+def test_a_schema_may_refer_to_itself(model):
+    chain = {"json": {"type": "object", "properties": {"next": {"$ref": "#"}}}}
+    assert model.say('{"next": {"next": {}}}', chain).finish_reason == "stop"
+    assert model.say('{"next": {"next": 1}}', chain).finish_reason == "error"
