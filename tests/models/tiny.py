@@ -1,5 +1,7 @@
 """Tiny configs of the families whose cache is not plain keys and values."""
 
+from tests.oracle import save_random_model
+
 LATENT = {
     "num_hidden_layers": 3,
     "num_key_value_heads": 6,
@@ -44,3 +46,8 @@ FAMILIES = {
     "qwen3_5_moe": ("qwen3_5_moe_text", HYBRID | EXPERTS),
     "qwen3_next": ("qwen3_next", HYBRID | EXPERTS | {"mlp_only_layers": [1], "norm_topk_prob": False}),
 }
+
+
+def save_family(folder, family, **changes):
+    model_type, settings = FAMILIES[family]
+    return save_random_model(folder, model_type, **settings | changes)

@@ -72,7 +72,7 @@ class LayoutStudy:
     def memory(self) -> list[tuple[int, int]]:
         """For every rank: the bytes of its weights, and of one token in its cache."""
         outlines = (Outline(self._description, self._options, "cuda", rank) for rank in range(self.layout.world_size))
-        return [(outline.weight_bytes, sum(cache.token_bytes for cache in outline.caches)) for outline in outlines]
+        return [(outline.weight_bytes, CacheLayout(outline.caches, 1).page_bytes) for outline in outlines]
 
     def bytes_sent(self, move: Move) -> float:
         """By one rank, for each token of its attention group, when all groups hold equally many."""
@@ -103,7 +103,7 @@ class LayoutStudy:
         cache = CacheLayout(self._outlines[0].caches, self._options.block_size)
         room = card.memory_gib * 2**30 * self._options.gpu_memory_utilization - weight_bytes - _WORKING_BYTES
         context = min(CONTEXT, self._description.max_context)
-        requests = max(0, int(room // cache.page_bytes)) // cache.paging.most_held(context, 1)
+        requests = max(0, int(room // (cache.paging.most_held(context, 1) * cache.page_bytes + 2 * cache.state_bytes)))
         batch = max(1, min(requests, _MOST_REQUESTS))
         total = batch * self.layout.data_parallel
         return Estimate(

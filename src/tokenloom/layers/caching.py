@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from tokenloom.core.cache import PagedCache, StateCache
+from tokenloom.core.errors import ModelError
 from tokenloom.layers.base import Layer
 
 
@@ -13,3 +14,9 @@ class CachingLayer(Layer):
     cache: Tensor  # for a PagedCache
     states: Sequence[Tensor]  # for a StateCache, one for each of its parts
     cache_group: int  # which of a batch's rows index that storage
+
+
+def require_positive_sizes(shape: object, layer: str) -> None:
+    for name, size in vars(shape).items():
+        if type(size) is int and size < 1:
+            raise ModelError(f"The config's {layer} is not valid: {name} is {size}.")

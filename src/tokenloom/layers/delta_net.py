@@ -1,6 +1,6 @@
 """Gated delta-net: linear attention, whose cache is a state of fixed size."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -13,7 +13,7 @@ from tokenloom.kernels.op import Cost
 from tokenloom.kernels.ops.delta_net import DELTA_DECODE, DELTA_PREFILL, DELTA_SETTLE, DeltaCase, DeltaWeights, by_head
 from tokenloom.kernels.ops.output_gate import OUTPUT_GATE, OutputGateCase
 from tokenloom.layers.base import Site, Slice, Weights, Work
-from tokenloom.layers.caching import CachingLayer
+from tokenloom.layers.caching import CachingLayer, require_positive_sizes
 from tokenloom.layers.linear import Linear
 from tokenloom.layers.norm import RMSNorm
 from tokenloom.parallel.layout import cut_heads
@@ -46,8 +46,7 @@ class GatedDeltaNet(CachingLayer):
 
     def __init__(self, site: Site, shape: DeltaShape) -> None:
         super().__init__()
-        for name in (field.name for field in fields(shape) if field.type is int and getattr(shape, field.name) < 1):
-            raise ModelError(f"The config's linear attention is not valid: {name} is {getattr(shape, name)}.")
+        require_positive_sizes(shape, "linear attention")
         if shape.value_heads % shape.key_heads:
             raise ModelError(f"{shape.value_heads} value heads cannot be shared out among {shape.key_heads} key heads.")
         cuts = cut_heads(shape.value_heads, shape.key_heads, site.layout.size(Group.ATTENTION))

@@ -23,7 +23,7 @@ from tokenloom.kernels.ops.latent import (
     upload,
 )
 from tokenloom.layers.base import Site, Slice, Weights, Work
-from tokenloom.layers.caching import CachingLayer
+from tokenloom.layers.caching import CachingLayer, require_positive_sizes
 from tokenloom.layers.linear import Linear
 from tokenloom.layers.norm import RMSNorm
 from tokenloom.layers.rotary import shared_rotary_table
@@ -68,6 +68,7 @@ class LatentAttention(CachingLayer):
 
     def __init__(self, site: Site, shape: LatentShape) -> None:
         super().__init__()
+        require_positive_sizes(shape, "latent attention")
         own, _ = cut_heads(shape.heads, 1, site.layout.size(Group.ATTENTION))[site.position_in(Group.ATTENTION)]
         self._site, self._shape, self._heads = site, shape, Slice(shape.heads, own)
         heads, rank, plain, value = len(own), shape.rank, shape.plain_size, shape.value_size

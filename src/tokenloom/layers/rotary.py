@@ -14,6 +14,8 @@ from tokenloom.layers.base import Site
 
 def shared_rotary_table(site: Site, size: int, rope: Mapping[str, Any]) -> Tensor:
     """The table for a config's `rope_parameters`, made once for all layers."""
+    if size < 2 or size % 2:
+        raise ModelError(f"The config rotates {size} channels of each head; that must be even, and at least 2.")
     key = ("rotary", size, repr(rope))
     if key not in site.shared:
         frequencies, gain = _frequencies(size, rope)
