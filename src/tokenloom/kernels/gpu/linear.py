@@ -126,9 +126,14 @@ def gemv_tile(rows: int, depth: int) -> Tile:
 
 @functools.cache
 def skinny_tile(card: Card, tokens: int, rows: int, depth: int) -> Tile:
-    tile_rows = 64 if rows >= max(4096, depth) else 32
-    columns = max(16, min(256, power_of_two(depth)))
-    stages = min(4 if tile_rows == 64 else 6, card.shared_memory // (2 * columns * (tile_rows + tokens)))
+    if tokens <= 8:
+        tile_rows, columns, stages = 32, 512, 4
+    elif tokens > 32:
+        tile_rows, columns, stages = 64, 128, 4
+    else:
+        tile_rows, columns, stages = (64, 256, 4) if rows >= max(4096, depth) else (32, 256, 6)
+    columns = max(16, min(columns, power_of_two(depth)))
+    stages = min(stages, card.shared_memory // (2 * columns * (tile_rows + tokens)))
     return Tile(tile_rows, columns, warps=4, stages=stages, prefetched=512)
 
 
@@ -171,7 +176,7 @@ def skinny(
     tokens, (rows, depth) = x.shape[0], weight.shape
     width = rows // 2 if gated else rows
     out = x.new_empty(tokens, width) if residual is None else residual
-    padded = max(16, power_of_two(tokens))
+    padded = max(8, power_of_two(tokens))
     tile = skinny_tile(card_of(x.device), padded, rows, depth)
     _skinny[(blocks(rows, tile.rows),)](
         x.contiguous(), weight, bias, out, multiplier, tokens, width, depth, gated, residual is not None,

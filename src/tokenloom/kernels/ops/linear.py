@@ -103,7 +103,8 @@ def _skinny_refuses(platform: Platform, case: LinearCase) -> str | None:
         return "every program would repeat the norm"
     if case.dtype == torch.float32 and not platform.interprets_triton:
         return "float32 has no matrix instructions"
-    return "cuBLAS is faster above 32 tokens" if case.tokens > 32 else None
+    most = 64 if case.rows >= max(4096, case.columns) else 32  # only cuBLAS splits a long sum over the chip
+    return f"cuBLAS is faster above {most} tokens" if case.tokens > most else None
 
 
 LINEAR = Op(
@@ -125,7 +126,7 @@ LINEAR = Op(
     ],
     benchmarks=[
         LinearCase(tokens=tokens, rows=rows, columns=columns)
-        for tokens in (1, 16, 128)
+        for tokens in (1, 16, 64, 128)
         for rows, columns in ((6144, 4096), (24576, 4096), (4096, 12288))
     ],
     mutates=["residual"],

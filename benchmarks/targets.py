@@ -1,0 +1,94 @@
+"""The workloads of docs/performance.md on dummy weights, with one engine for each model.
+
+python benchmarks/targets.py FOLDER [NAME ...]    writes a report for each name into the folder
+
+It measures what `tokenloom bench` does, and also how a long prompt treats the requests beside it.
+"""
+
+import sys
+import time
+from collections import defaultdict
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from tokenloom import LLM, SamplingParams
+from tokenloom.bench.benchmark import Benchmark
+from tokenloom.bench.report import write_report
+from tokenloom.bench.workloads import Workload, random_prompts
+from tokenloom.cli.bench import print_results
+from tokenloom.core.admission import admit
+
+ONE, MANY = Workload(1, [128], 512), Workload(128, [512], 256)
+SAMPLED = {"temperature": 0.7, "top_p": 0.9}
+# By name: the preset, its flags, the repetitions and the workloads.
+RUNS: dict[str, tuple[str, dict[str, Any], int, list[Workload]]] = {
+    "8b": (
+        "Qwen3-8B",
+        {},
+        1,
+        [
+            ONE,
+            Workload(1, [128], 512, **SAMPLED),
+            Workload(16, [128], 512),
+            Workload(1, [8192], 1),
+            Workload(128, [512], 256, **SAMPLED),
+            MANY,
+        ],
+    ),
+    "1b": ("Llama-3.2-1B", {}, 3, [ONE]),
+    "agentic": ("Llama-3.1-8B", {}, 1, [Workload(4, [50_000, 800, 800, 800], 500)]),
+    "30b": ("Qwen3-30B-A3B", {}, 1, [MANY, ONE]),
+    "fp8": ("Qwen3-8B", {"quantization": "fp8"}, 1, [ONE]),
+    "gpt-oss": ("gpt-oss-20b", {}, 1, [ONE]),
+    "moonlight": ("Moonlight-16B-A3B", {}, 1, [ONE]),
+    "qwen3.5": ("Qwen3.5-35B-A3B", {}, 1, [ONE]),
+}
+
+
+def run(name: str, folder: Path) -> None:
+    model, flags, repeats, workloads = RUNS[name]
+    settings = {"load_format": "dummy"} | flags
+    benchmark = Benchmark(model, settings, repeats)
+    trace = folder / f"{name}.trace.json"
+    benchmark.run_in_process(workloads, None if name == "agentic" else trace)
+    print(f"\n{model} {flags or ''}: {benchmark.results.ceilings}")
+    print_results(benchmark.results, trace)
+    write_report(folder / f"{name}.json", "bench", benchmark.device, model=model, **vars(benchmark.results))
+
+
+def disturb_streams(model: str = "Llama-3.1-8B", long_tokens: int = 50_000) -> None:
+    """Four streams run; then a long prompt comes, and a short one after every third step until it is read."""
+    with LLM(model, load_format="dummy") as llm:
+        engine = llm._engine
+        sent, arrivals = {}, defaultdict(list)
+
+        def send(name: str, tokens: int, replies: int) -> None:
+            [prompt] = random_prompts(1, tokens, engine.info.vocab_size)
+            [request] = admit(name, prompt, SamplingParams(max_tokens=replies, ignore_eos=True), engine.info)
+            sent[request.id] = time.perf_counter()
+            engine.submit(request)
+
+        for stream in range(4):
+            send(f"stream {stream}", 128, 2000)
+        steps = 0
+        while "long/0" not in arrivals:
+            steps += 1
+            if steps == 20:
+                send("long", long_tokens, 1)
+            elif steps > 20 and steps % 3 == 0:
+                send(f"short {steps}", 100, 1)
+            for event in engine.poll():
+                arrivals[event.request_id].append(time.perf_counter())
+    wait = max(b - a for name, times in arrivals.items() if "stream" in name for a, b in pairwise(times))
+    first = {name: times[0] - sent[name] for name, times in arrivals.items()}
+    short = [seconds for name, seconds in first.items() if "short" in name]
+    print(
+        f"\nBeside a prompt of {long_tokens} tokens, read in {first['long/0']:.2f} s: streams wait {wait * 1e3:.0f} ms "
+        f"at most, and {len(short)} of {len(sent) - 5} short prompts are answered, in {max(short) * 1e3:.0f} ms at most."
+    )
+
+
+if __name__ == "__main__":
+    for chosen in sys.argv[2:] or [*RUNS, "streams"]:
+        disturb_streams() if chosen == "streams" else run(chosen, Path(sys.argv[1]))
