@@ -85,7 +85,7 @@ def disturb_streams(model: str = "Llama-3.1-8B", long_tokens: int = 50_000) -> N
     short = [seconds for name, seconds in first.items() if "short" in name]
     print(
         f"\nBeside a prompt of {long_tokens} tokens, read in {first['long/0']:.2f} s: streams wait {wait * 1e3:.0f} ms "
-        f"at most, and {len(short)} of {len(sent) - 5} short prompts are answered, in {max(short) * 1e3:.0f} ms at most."
+        f"at most, and {len(short)} of {len(sent) - 5} short prompts end, in {max(short) * 1e3:.0f} ms at most."
     )
 
 
