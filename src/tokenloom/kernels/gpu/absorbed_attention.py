@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenloom.core.batch import DecodeRows
-from tokenloom.kernels.gpu.launch import Card, blocks, card_of, chained, power_of_two, prefetch, wait_for_inputs
+from tokenloom.kernels.gpu.launch import Card, blocks, card_of, chained, power_of_two, wait_for_inputs
 from tokenloom.kernels.gpu.rotary import locate
 from tokenloom.kernels.gpu.softmax import LOG2_E, NOTHING_SEEN
 from tokenloom.kernels.ops.latent import ABSORBED_ROWS
@@ -38,11 +38,22 @@ def _pick(values: tl.tensor, index: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _fetch(cache: tl.tensor, pages: tl.tensor, positions: tl.tensor, WIDTH: tl.constexpr, PAGE: tl.constexpr) -> None:
-    """Starts these tokens' entries on their way into L2."""
-    entries = cache + locate(pages, positions, PAGE) * WIDTH
-    line: tl.constexpr = 1024 // cache.dtype.element_ty.primitive_bitwidth
-    prefetch(entries[:, None] + tl.minimum(tl.arange(0, 1024 // line) * line, WIDTH - 1)[None, :])
+def _load_tile(
+    cache: tl.tensor, pages: tl.tensor, tile: tl.tensor, last: tl.tensor,
+    WIDTH: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, KEYS: tl.constexpr, BLOCK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """SIZE columns of the cache for a tile of keys, with zeros after the `last` position."""
+    key, d = tl.arange(0, KEYS), tl.arange(0, BLOCK)[None, :]
+    if KEYS % PAGE == 0 and PAGE >= 8:
+        # One look-up a page leaves constant offsets. One a key would be half of the kernel's instructions.
+        offsets = tl.zeros([KEYS], tl.int64)
+        for at in tl.static_range(KEYS // PAGE):
+            page = tl.load(pages + tl.minimum(tile * (KEYS // PAGE) + at, last // PAGE)).to(tl.int64)
+            offsets = tl.where(key // PAGE == at, page * (PAGE * WIDTH), offsets)
+        entries = cache + offsets + key % PAGE * WIDTH
+    else:
+        entries = cache + locate(pages, tl.minimum(tile * KEYS + key, last), PAGE) * WIDTH
+    return tl.load(entries[:, None] + d, (key[:, None] <= last - tile * KEYS) & (d < SIZE), 0.0)
 
 
 @triton.jit(do_not_specialize=["requests", "shares", "table_width", "positions", "slots", "page_table"])
@@ -52,9 +63,9 @@ def _attend_to_share(
     scale: tl.tensor, requests: tl.tensor, shares: tl.tensor, table_width: tl.tensor,
     HEADS: tl.constexpr, RANK: tl.constexpr, ROTARY: tl.constexpr, PAGE: tl.constexpr,
     STEP: tl.constexpr, KEYS: tl.constexpr, REQUESTS: tl.constexpr,
-    ROWS: tl.constexpr, RANK_BLOCK: tl.constexpr, ROTARY_BLOCK: tl.constexpr, AHEAD: tl.constexpr, PDL: tl.constexpr,
+    ROWS: tl.constexpr, RANK_BLOCK: tl.constexpr, ROTARY_BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A row is one head of one token. Scores and sums are held transposed, with a column for each row."""
+    """A row is one head of one token."""
     share = tl.program_id(1)
     begins, ends, share_size = _lay_out(positions, requests, shares, STEP, KEYS, REQUESTS)
     share_begin, share_end = share * share_size, (share + 1) * share_size
@@ -63,49 +74,41 @@ def _attend_to_share(
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     is_row = row < STEP * HEADS
     row = tl.minimum(row, STEP * HEADS - 1)
-    c = tl.arange(0, RANK_BLOCK)[:, None]
+    c = tl.arange(0, RANK_BLOCK)[None, :]
     scale *= LOG2_E
-    if AHEAD and first_request < last_request:
-        opening = (share_begin - _pick(begins, first_request)) * KEYS + tl.arange(0, KEYS)
-        opening = tl.minimum(opening, tl.load(positions + first_request * STEP))
-        _fetch(cache, page_table + tl.load(slots + first_request * STEP) * table_width, opening, RANK + ROTARY, PAGE)
     wait_for_inputs(PDL)
 
     for request in range(first_request, last_request):
         begin, end = _pick(begins, request), _pick(ends, request)
         pages = page_table + tl.load(slots + request * STEP) * table_width
         last = tl.load(positions + request * STEP + STEP - 1)
-        stop = tl.minimum((share_end - begin) * KEYS - 1, last)
         own_position = tl.load(positions + request * STEP + row // HEADS)
         at = (request * (STEP * HEADS) + row).to(tl.int64)
-        queries = tl.trans(load_rows(q + at * RANK, RANK, RANK_BLOCK))
-        rotary_queries = tl.trans(load_rows(q_rotary + at * ROTARY, ROTARY, ROTARY_BLOCK))
+        queries = load_rows(q + at * RANK, RANK, RANK_BLOCK)
+        rotary_queries = load_rows(q_rotary + at * ROTARY, ROTARY, ROTARY_BLOCK)
         top = tl.full([ROWS], NOTHING_SEEN, tl.float32)
-        totals = tl.zeros([KEYS, ROWS], tl.float32)
-        mixed = tl.zeros([RANK_BLOCK, ROWS], tl.float32)
+        totals = tl.zeros([ROWS, KEYS], tl.float32)  # summed after the loop, which spares it a round between warps
+        mixed = tl.zeros([ROWS, RANK_BLOCK], tl.float32)
         for tile in range(tl.maximum(share_begin - begin, 0), tl.minimum(share_end, end) - begin):
-            position = tile * KEYS + tl.arange(0, KEYS)
-            entries = cache + locate(pages, tl.minimum(position, last), PAGE) * (RANK + ROTARY)
-            latents = load_rows(entries, RANK, RANK_BLOCK).to(queries.dtype)
-            rotary_keys = load_rows(entries + RANK, ROTARY, ROTARY_BLOCK).to(queries.dtype)
-            if AHEAD:
-                _fetch(cache, pages, tl.minimum(position + AHEAD * KEYS, stop), RANK + ROTARY, PAGE)
-            scores = tl.dot(rotary_keys, rotary_queries, input_precision="tf32x3")
-            scores = tl.dot(latents, queries, scores, input_precision="tf32x3") * scale
-            scores = tl.where(position[:, None] <= own_position[None, :], scores, -float("inf"))
-            new_top = tl.maximum(top, tl.max(scores, 0))
-            weights, fade = tl.exp2(scores - new_top[None, :]), tl.exp2(top - new_top)[None, :]
-            mixed = tl.dot(tl.trans(latents), weights.to(queries.dtype), mixed * fade, input_precision="tf32x3")
+            latents = _load_tile(cache, pages, tile, last, RANK + ROTARY, RANK, PAGE, KEYS, RANK_BLOCK)
+            turned = _load_tile(cache + RANK, pages, tile, last, RANK + ROTARY, ROTARY, PAGE, KEYS, ROTARY_BLOCK)
+            latents, turned = latents.to(queries.dtype), turned.to(queries.dtype)
+            scores = tl.dot(rotary_queries, tl.trans(turned), input_precision="tf32x3")
+            scores = tl.dot(queries, tl.trans(latents), scores, input_precision="tf32x3") * scale
+            scores = tl.where(tile * KEYS + tl.arange(0, KEYS)[None, :] <= own_position[:, None], scores, -float("inf"))
+            new_top = tl.maximum(top, tl.max(scores, 1))
+            weights, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)[:, None]
+            mixed = tl.dot(weights.to(queries.dtype), latents, mixed * fade, input_precision="tf32x3")
             top, totals = new_top, totals * fade + weights
 
-        total = tl.maximum(tl.sum(totals, 0), 1e-30)
-        mixed /= total[None, :]
+        total = tl.maximum(tl.sum(totals, 1), 1e-30)
+        mixed *= (1 / total)[:, None]
         if share_begin <= begin and end <= share_end:
-            tl.store(out + at[None, :] * RANK + c, mixed, is_row[None, :] & (c < RANK))
+            tl.store(out + at[:, None] * RANK + c, mixed, is_row[:, None] & (c < RANK))
         else:
             # A share has at most two unfinished parts: one that began before it, and one that begins in it.
             part = (2 * share + (begin >= share_begin)) * (STEP * HEADS) + row
-            tl.store(part_values + part[None, :] * RANK + c, mixed, is_row[None, :] & (c < RANK))
+            tl.store(part_values + part[:, None] * RANK + c, mixed, is_row[:, None] & (c < RANK))
             tl.store(part_weights + part, top + tl.log2(total), is_row)
 
 
@@ -142,22 +145,21 @@ def _merge_shares(
 
 
 @functools.cache
-def absorbed_tile(card: Card, element_size: int) -> tuple[int, int, int, int, int]:
-    """Keys, warps, stages, the programs that a multiprocessor should get, and tiles to prefetch ahead."""
+def absorbed_tile(card: Card, element_size: int) -> tuple[int, int, int, int]:
+    """Keys, warps, stages, and the programs that a multiprocessor should get. Five stages make two buffers."""
     if element_size > 2:
-        return 16, 4, 1, 1, 0
-    return (64, 4, 3, 1, 0) if card.shared_memory > 200 * 1024 else (16, 4, 3, 1, 0)
+        return 16, 4, 1, 1
+    return (32, 4, 5, 2) if card.shared_memory > 128 * 1024 else (16, 4, 5, 1)
 
 
 def absorbed_attention(q: Tensor, q_rotary: Tensor, cache: Tensor, rows: DecodeRows, scale: float) -> Tensor:
     """Every multiprocessor takes an equal share of all requests' keys, worked out on the device.
 
-    The latents are the matrix instruction's tall operand, so that 16 heads fill it, and one copy in shared memory
-    serves as both keys and values.
+    One copy of the latents in shared memory serves as both keys and values.
     """
     (tokens, heads, rank), rotary, step = q.shape, q_rotary.shape[2], rows.step
     requests, outputs, card = tokens // step, step * heads, card_of(q.device)
-    keys, warps, stages, waves, ahead = absorbed_tile(card, q.element_size())
+    keys, warps, stages, waves = absorbed_tile(card, q.element_size())
     tile_rows = ABSORBED_ROWS if outputs > 16 and q.element_size() == 2 else 16
     shares = max(1, waves * card.multiprocessors // blocks(outputs, tile_rows))
     out = q.new_empty(q.shape)
@@ -167,7 +169,7 @@ def absorbed_attention(q: Tensor, q_rotary: Tensor, cache: Tensor, rows: DecodeR
     _attend_to_share[(blocks(outputs, tile_rows), shares)](
         q.contiguous(), q_rotary.contiguous(), cache, out, part_values, part_weights,
         rows.positions, rows.slots, rows.page_table, scale, requests, shares, rows.page_table.stride(0),
-        heads, rank, rotary, rows.page_size, *cut, tile_rows, rank_block, max(16, power_of_two(rotary)), ahead,
+        heads, rank, rotary, rows.page_size, *cut, tile_rows, rank_block, max(16, power_of_two(rotary)),
         num_warps=warps, num_stages=stages, **chained(q.device),
     )  # fmt: skip
     parts, columns = (128, 64) if requests <= 4 else (16, 512)
