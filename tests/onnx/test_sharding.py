@@ -47,6 +47,15 @@ def test_the_reported_flops_are_those_that_the_ranks_do(parallelism, tmp_path):
     assert report.flop_shares == pytest.approx(measured_flop_shares(original, report.files[0], feeds))
 
 
+def test_integer_products_that_run_whole_count_in_the_reported_flops(tmp_path):
+    net = Net()
+    x, _, zero = net.DynamicQuantizeLinear(net.attention(net.input()), outputs=3)
+    product = net.MatMulInteger(x, net.random.integers(3, size=(WIDTH, 144), dtype=np.uint8), zero)
+    _, report = sharded(net.model(net.Cast(product, to=TensorProto.FLOAT)), tmp_path)
+    # At 8 tokens, attention too costs as much as 4 * 32 + 2 * 8 = 144 columns.
+    assert report.flop_shares == (0.75, 0.75)
+
+
 def test_an_op_with_no_rule_gets_gathered_inputs_and_is_reported(tmp_path):
     _, report = sharded(graphs.positions_and_convolution(), tmp_path)
     [note] = report.notes

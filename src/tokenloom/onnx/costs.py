@@ -8,10 +8,15 @@ from tokenloom.onnx.axis_rules import axes_of
 from tokenloom.onnx.graphs import input_at, op_of, operand
 from tokenloom.onnx.placement import BlockedError, Facts
 
+# These have no rule and run whole. Left uncounted, they would make a rank's share look smaller than it is.
+_OTHER_PRODUCTS = ("MatMulInteger", "QLinearMatMul", "com.microsoft.MatMulNBits", "com.microsoft.MatMulIntegerToFloat")
+
 
 def flops(facts: Facts, node: ir.Node) -> int:
     if op_of(node) == "Attention":
         return _attention_flops(facts, node)
+    if op_of(node) in _OTHER_PRODUCTS:
+        return int(2 * facts.size(node.outputs[0])[0] * facts.shape(operand(node, 0))[-1, 0])
     if op_of(node) not in ("MatMul", "Gemm", "Einsum"):
         return 0
     try:
