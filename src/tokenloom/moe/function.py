@@ -169,8 +169,6 @@ class _Block:
         return exchange(tokens, routes, self.holdings, self.ep, self._serve)
 
     def _serve(self, tokens: Prepared, routes: Routed) -> Tensor:
-        if tokens.rows.format is None and self.pipeline.has_shortcut(len(routes.ids)):
-            return self.pipeline.shortcut(tokens.rows.values, routes, self.experts)
         return self.pipeline.run(tokens, routes, self.experts)
 
 

@@ -69,31 +69,25 @@ class MoE(Layer):
         self._allocate(site.quantization is not None, site.quantization is not None)
 
     def forward(self, x: Tensor, batch: Batch, norm: RMSNorm | None, residual: Tensor | None) -> Tensor:
-        tokens, bank = x.shape[0], self._banks[0]
-        if len(self._banks) == 1 and bank.pipeline.has_shortcut(tokens) and not bank.rounds(tokens):
-            routes = self._route(x, self._held, batch.live, norm)
-            return bank.pipeline.shortcut(x, routes, bank.experts, norm, residual)
-        x = x if norm is None else norm.forward(x)
-        routes = self._route(x, self._held, batch.live)
+        tokens = x.shape[0]
+        if norm is not None and self._normed_logits.is_wanted(tokens):
+            logits, x = self._normed_logits[tokens](x, self.router, self.router_bias, norm.weight, norm.eps)
+        else:
+            logits, x = self._logits[tokens](x if norm is None else norm.forward(x), self.router, self.router_bias)
+        routes = Routed(*self._choose[tokens](logits, self._routing, self._held, self.correction, batch.live))
         return self._serve(self._prepare(x, tokens), routes, residual, self._tallies[bucket_index(tokens)])
 
     def exchange(self, x: Tensor, batch: Batch, group: Communicator) -> Tensor:
-        routes = self._route(x, Held(range(self._routing.experts)))
+        tokens, routing = x.shape[0], self._routing
+        routes = Routed(*(x.new_empty(0, routing.choices, dtype=dtype) for dtype in (torch.float32, torch.int32)))
+        if tokens:
+            logits, _ = self._logits[tokens](x, self.router, self.router_bias)
+            routes = Routed(*self._choose[tokens](logits, routing, Held(range(routing.experts)), self.correction))
         return exchange(self._prepare(x, sum(batch.group_tokens)), routes, self._holdings, group, self._serve)
 
     def _prepare(self, x: Tensor, all_tokens: int) -> Prepared:
         bank = self._banks[0]
         return bank.pipeline.prepare(x, len(self._banks) == 1 and bank.rounds(all_tokens))
-
-    def _route(self, x: Tensor, held: Held, live: Tensor | None = None, norm: RMSNorm | None = None) -> Routed:
-        tokens = x.shape[0]
-        if not tokens:
-            return Routed(*(x.new_empty(0, self._routing.choices, dtype=kind) for kind in (torch.float32, torch.int32)))
-        if norm is None:
-            logits = self._logits[tokens](x, self.router, self.router_bias)
-        else:
-            logits = self._normed_logits[tokens](x, self.router, self.router_bias, norm.weight, norm.eps)
-        return Routed(*self._choose[tokens](logits, self._routing, held, self.correction, live))
 
     def _serve(
         self, tokens: Prepared, routes: Routed, residual: Tensor | None = None, tally: Tensor | None = None

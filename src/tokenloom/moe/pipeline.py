@@ -1,8 +1,6 @@
 """One rank's part of the pipeline: static dispatch, the experts, and the weighted sum. Nothing here waits for the
 device or talks to another rank."""
 
-from dataclasses import replace
-
 from torch import Tensor
 
 from tokenloom.kernels.matrix import Matrix
@@ -10,7 +8,6 @@ from tokenloom.kernels.ops.experts import COMBINE, GROUPED_LINEAR, TOKEN_EXPERTS
 from tokenloom.kernels.ops.quantized import QUANTIZE_ROWS, RoundingCase
 from tokenloom.kernels.ops.routing import SORT_BY_EXPERT, SortCase
 from tokenloom.kernels.registry import Registry
-from tokenloom.layers.norm import RMSNorm
 from tokenloom.moe.stages import Computed, Dispatched, Prepared, Routed
 
 
@@ -26,23 +23,13 @@ class Pipeline:
             for rounded in range(1 + may_round)
         ]
         self._combine = kernels.bind(COMBINE, CombineCase(width=case.hidden_size, choices=case.choices, dtype=dtype))
-        self._one_token = kernels.bind(TOKEN_EXPERTS, replace(case, fused=True))
+        self._one_token = kernels.bind(TOKEN_EXPERTS, case)
         self._inputs_format = case.format.for_inputs if case.format and may_round else None
         if self._inputs_format is not None:
             self._round = {
                 width: kernels.bind(QUANTIZE_ROWS, RoundingCase(width=width, format=self._inputs_format, dtype=dtype))
                 for width in (case.hidden_size, case.width)
             }
-
-    def has_shortcut(self, tokens: int) -> bool:
-        """Whether `shortcut` can stand in for all the stages after routing."""
-        return tokens == 1 and self._one_token.is_wanted(tokens)
-
-    def shortcut(
-        self, x: Tensor, routes: Routed, experts: Experts, norm: RMSNorm | None = None, residual: Tensor | None = None
-    ) -> Tensor:
-        norm_weight, eps = (None, 0.0) if norm is None else (norm.weight, norm.eps)
-        return self._one_token[1](x, experts, routes.weights, routes.ids, norm_weight, eps, residual)
 
     def prepare(self, x: Tensor, rounds: bool = False) -> Prepared:
         format = self._inputs_format
@@ -65,6 +52,8 @@ class Pipeline:
         case, count = self.case, routes.ids.shape[0]
         if not count * case.experts * case.width:
             return routes.weights.new_zeros(count, case.hidden_size, dtype=case.dtype) if residual is None else residual
+        if count == 1 and tokens.rows.format is None and self._one_token.is_wanted(count):
+            return self._one_token[count](tokens.rows.values, experts, routes.weights, routes.ids, residual)
         dispatched = Dispatched(tokens, routes, *self._sort[count](routes.ids, case.experts, tally))
         computed = self._compute(dispatched, experts)
         return self._combine[count](computed.rows, computed.routes.weights, computed.routes.ids, case.experts, residual)

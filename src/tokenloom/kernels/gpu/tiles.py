@@ -172,17 +172,21 @@ def tile_for(
     """`tokens` is a power of two: about those of one group."""
     halves, weight_bytes = 1 + gated, 1 if format else x_bytes
     tile_tokens = min(max(16, tokens), 128)
-    if tile_tokens == 128:
-        rows, columns, warps, stages = 128 // halves, 128 // x_bytes, 4 if format is None else 8, 3
+    if x_bytes == 1:  # each step's product is scaled or widened apart, which takes a second set of registers
+        tile_tokens, rows, columns, warps, stages = min(tile_tokens, 64), 128 // halves, 128, 4, 4
+    elif tile_tokens == 128:
+        rows, columns, warps, stages = (256 if weight_bytes == 2 else 128) // halves, 128 // x_bytes, 8, 2 + halves
+    elif weight_bytes == 1 and format != MXFP4 and tile_tokens <= 32:
+        rows, columns, warps, stages = 32, 256, 2, 8 if format and format.block_columns else 4
     else:
-        rows, columns, warps, stages = 64, 256 // weight_bytes // halves, 4, 4
+        rows, columns, warps, stages = 128 // halves, 64, 4, 4
     while rows > 16 and blocks(width, rows) * groups * blocks(tokens, tile_tokens) < 0.9 * card.multiprocessors:
         rows //= 2
     if format and format.block_columns:
         columns = 64 if format == MXFP4 else math.gcd(columns, format.block_columns)
     columns = max(32 // min(2, x_bytes), min(columns, power_of_two(depth)))
     stage_bytes = columns * (halves * rows * weight_bytes + tile_tokens * x_bytes)
-    return Tile(tile_tokens, rows, columns, warps, max(1, min(stages, card.shared_memory * 3 // 4 // stage_bytes)))
+    return Tile(tile_tokens, rows, columns, warps, max(1, min(stages, card.shared_memory * 7 // 8 // stage_bytes)))
 
 
 def _launch(
@@ -260,5 +264,5 @@ def quantized_linear(
 
 def router_logits(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, norm_weight: None = None, eps: float = 0.0
-) -> Tensor:
-    return scaled_linear(Matrix(x), Matrix(weight), bias, torch.float32)
+) -> tuple[Tensor, Tensor]:
+    return scaled_linear(Matrix(x), Matrix(weight), bias, torch.float32), x

@@ -9,8 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenloom.kernels.gpu.activation import apply_gate
-from tokenloom.kernels.gpu.formats import FP4_GAIN, fp4_of, kernel_values, widen
-from tokenloom.kernels.gpu.launch import blocks, card_of, chained, power_of_two, prefetch
+from tokenloom.kernels.gpu.formats import FP4_GAIN, fp4_dot, fp4_of, kernel_values, widen
+from tokenloom.kernels.gpu.launch import blocks, card_of, chained, power_of_two, wait_for_inputs
 from tokenloom.kernels.gpu.linear import finish_rows, weight_rows
 from tokenloom.kernels.matrix import MXFP4, Format, Matrix
 from tokenloom.kernels.ops.experts import Experts
@@ -25,28 +25,43 @@ class Strip(NamedTuple):
 
 
 @triton.jit
-def _load_runs(pointers: tl.tensor, runs: tl.tensor, used: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
+def _load_runs(pointers: tl.tensor, runs: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
     columns = runs * _RUN + tl.arange(0, _RUN)
-    return tl.load(pointers + columns, used & (columns < DEPTH), 0.0)
+    return tl.load(pointers + columns, columns < DEPTH, 0.0).to(tl.float32)
 
 
 @triton.jit
 def _load_weights(
-    starts: tl.tensor, runs: tl.tensor, used: tl.tensor, DEPTH: tl.constexpr, PACKED: tl.constexpr
-) -> tl.tensor:
+    starts: tl.tensor, scales: tl.tensor, runs: tl.tensor, used: tl.tensor,
+    DEPTH: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    PACKED: tl.constexpr = starts.dtype.element_ty == tl.int32
     at = runs if PACKED else runs * _RUN + tl.arange(0, _RUN)
     # Weights must not push x, which every program reads, out of the caches.
-    return tl.load(starts + at, used & (at < (DEPTH // _RUN if PACKED else DEPTH)), 0.0, eviction_policy="evict_first")
+    tile = tl.load(starts + at, used & (at < (DEPTH // _RUN if PACKED else DEPTH)), 0.0, eviction_policy="evict_first")
+    scale = 1.0
+    if BLOCK_COLUMNS is not None:
+        scale = tl.load(scales + runs // (BLOCK_COLUMNS // _RUN), used & (runs * _RUN < DEPTH), 0)
+    return tile, (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True) if PACKED else scale
+
+
+@triton.jit
+def _fetch(pointers: tl.tensor, BYTES: tl.constexpr, wanted: tl.tensor) -> None:
+    """Has the copy engine bring that many bytes into L2, from each address that is wanted. Both are multiples of 16."""
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.ne.s32 p, $3, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; } // $0",
+        "=r,l,r,r", [pointers, tl.full(wanted.shape, BYTES, tl.int32), wanted.to(tl.int32)], tl.int32, False, 1,
+    )  # fmt: skip
 
 
 @triton.jit
 def _products(
     x: tl.tensor, norm_weight: tl.tensor, eps: tl.tensor, values: tl.tensor, scales: tl.tensor,
-    matrices: tl.tensor, rows: tl.tensor, used: tl.tensor,
-    HEIGHT: tl.constexpr, DEPTH: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
-    COLUMNS: tl.constexpr, WAITS: tl.constexpr,
+    matrices: tl.tensor, used: tl.tensor, WIDTH: tl.constexpr, GATED: tl.constexpr,
+    DEPTH: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, PDL: tl.constexpr, WAITS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """[matrices, rows]: those rows of each matrix, times its own vector norm(x[matrix]), where the matrix is `used`.
+    """[matrices, ROWS]: this program's `weight_rows` of each matrix that is `used`, times its own vector norm(x).
 
     Tiles are [runs, matrices, rows, 8]. Triton deals threads out over runs first and rows last, so weights of any
     width, their scales and their inputs meet in the same registers, and each input serves all rows.
@@ -54,47 +69,47 @@ def _products(
     """
     PACKED: tl.constexpr = values.dtype.element_ty == tl.int32
     STRIDE: tl.constexpr = DEPTH // _RUN if PACKED else DEPTH
-    rows, matrices = rows[None, None, :, None].to(tl.int64), matrices[None, :, None, None].to(tl.int64)
-    x, used = x[None, :, None, None], used[None, :, None, None]
-    starts = values + (matrices * HEIGHT + rows) * STRIDE
+    SIZE: tl.constexpr = values.dtype.element_ty.itemsize
+    HALVES: tl.constexpr = 2 if GATED else 1
+    # Rows as constant distances from the first, which take neither registers nor arithmetic.
+    first, index = tl.program_id(0) * (ROWS // HALVES), tl.arange(0, ROWS)[None, None, :, None]
+    below = index // HALVES if WIDTH % (ROWS // HALVES) == 0 else tl.minimum(index // HALVES, WIDTH - 1 - first)
+    below += index % HALVES * WIDTH
+    x, used, matrices = x[None, :, None, None], used[None, :, None, None], matrices[None, :, None, None].to(tl.int64)
+    starts = values + (matrices * (HALVES * WIDTH) + first) * STRIDE + below.to(tl.int64) * STRIDE
     # Without the hint, packed words would be loaded four to a thread, and then be dealt out again.
     runs = tl.max_contiguous(tl.arange(0, COLUMNS // _RUN), 1)[:, None, None, None]
     if scales is not None:
         ACROSS: tl.constexpr = 1 if BLOCK_COLUMNS is None else (DEPTH + BLOCK_COLUMNS - 1) // BLOCK_COLUMNS
-        scales += (matrices * tl.cdiv(HEIGHT, BLOCK_ROWS) + rows // BLOCK_ROWS) * ACROSS
+        scales += (matrices * tl.cdiv(HALVES * WIDTH, BLOCK_ROWS) + first // BLOCK_ROWS) * ACROSS
+        scales += (first % BLOCK_ROWS + below) // BLOCK_ROWS * ACROSS
         if BLOCK_COLUMNS is None:
-            row_scales = tl.reshape(tl.load(scales), (matrices.shape[1], rows.shape[2]))
-    tile = _load_weights(starts, runs, used, DEPTH, PACKED)
-    if WAITS:
-        if BLOCK_COLUMNS is not None:
-            prefetch(scales + tl.minimum(runs * (128 // scales.dtype.element_ty.itemsize), ACROSS - 1))
-        if DEPTH > COLUMNS:
-            LINE: tl.constexpr = 128 // values.dtype.element_ty.itemsize
-            prefetch(starts + tl.where(used, tl.minimum(STRIDE * COLUMNS // DEPTH + runs * LINE, STRIDE - 1), 0))
-        tl.extra.cuda.gdc_launch_dependents()
-        tl.extra.cuda.gdc_wait()
+            row_scales = tl.reshape(tl.load(scales), (matrices.shape[1], ROWS))
+    tile, scale = _load_weights(starts, scales, runs, used, DEPTH, BLOCK_COLUMNS)
+    LOADED: tl.constexpr = STRIDE * COLUMNS // DEPTH
+    if PDL and DEPTH > COLUMNS and STRIDE * SIZE % 16 == 0:
+        _fetch(starts + LOADED, (STRIDE - LOADED) * SIZE, used & (runs == 0))
+    wait_for_inputs(PDL and WAITS)
 
-    sums = tl.zeros([COLUMNS // _RUN, matrices.shape[1], rows.shape[2], 1], tl.float32)
+    sums = tl.zeros([COLUMNS // _RUN, matrices.shape[1], ROWS, 1], tl.float32)
     squares = tl.zeros([COLUMNS // _RUN, matrices.shape[1], 1], tl.float32)
     for start in tl.static_range(0, DEPTH, COLUMNS):
         at = start // _RUN + runs
         if start > 0:
-            tile = _load_weights(starts, at, used, DEPTH, PACKED)
-        inputs = _load_runs(x, at, used, DEPTH).to(tl.float32)
+            tile, scale = _load_weights(starts, scales, at, used, DEPTH, BLOCK_COLUMNS)
+        inputs = _load_runs(x, at, DEPTH)
         if norm_weight is not None:
             squares += tl.sum(inputs * inputs, 3)
-            inputs *= _load_runs(norm_weight, at, True, DEPTH).to(tl.float32)
-        if PACKED:
+            inputs *= _load_runs(norm_weight, at, DEPTH)
+        if PACKED and x.dtype.element_ty == tl.bfloat16:
+            part = fp4_dot(tile, inputs)
+        elif PACKED:
             part = tl.sum(fp4_of(tile, tl.arange(0, _RUN)) * (inputs * 2.0**96), 3, keep_dims=True)
+            part *= FP4_GAIN / 2.0**96
         else:
             part = tl.sum(widen(tile, tl.float32) * inputs, 3, keep_dims=True)
-        if BLOCK_COLUMNS is not None:
-            scale = tl.load(scales + at * _RUN // BLOCK_COLUMNS, used & (at * _RUN < DEPTH), 0)
-            part *= (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True) if PACKED else scale
-        sums += part
+        sums += part * scale
     y = tl.sum(tl.sum(sums, 3), 0)
-    if PACKED:
-        y *= FP4_GAIN / 2.0**96
     if scales is not None and BLOCK_COLUMNS is None:
         y *= row_scales
     if norm_weight is not None:
@@ -105,23 +120,31 @@ def _products(
 @triton.jit
 def _dense(
     x: tl.tensor, norm_weight: tl.tensor, eps: tl.tensor, values: tl.tensor, scales: tl.tensor, bias: tl.tensor,
-    out: tl.tensor, multiplier: tl.tensor, WIDTH: tl.constexpr, GATED: tl.constexpr, ADDS: tl.constexpr,
+    out: tl.tensor, normed: tl.tensor, multiplier: tl.tensor,
+    WIDTH: tl.constexpr, GATED: tl.constexpr, ADDS: tl.constexpr,
     DEPTH: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    rows, only = weight_rows(WIDTH, ROWS, GATED), tl.zeros([1], tl.int32)
+    """With `normed`, one more program writes norm(x) there."""
+    if normed is not None and tl.program_id(0) * ROWS >= WIDTH:
+        columns = tl.arange(0, triton.next_power_of_2(DEPTH))
+        gain = tl.load(norm_weight + columns, columns < DEPTH).to(tl.float32)
+        wait_for_inputs(PDL)
+        row = tl.load(x + columns, columns < DEPTH, 0.0).to(tl.float32)
+        tl.store(normed + columns, row * tl.rsqrt(tl.sum(row * row) / DEPTH + eps) * gain, columns < DEPTH)
+        return
+    only = tl.zeros([1], tl.int32)
     y = _products(
-        x + only, norm_weight, eps, values, scales, only, rows, only == 0,
-        2 * WIDTH if GATED else WIDTH, DEPTH, BLOCK_ROWS, BLOCK_COLUMNS, COLUMNS, PDL,
+        x + only, norm_weight, eps, values, scales, only, only == 0, WIDTH, GATED,
+        DEPTH, BLOCK_ROWS, BLOCK_COLUMNS, ROWS, COLUMNS, PDL, True,
     )  # fmt: skip
-    finish_rows(y, rows, bias, out, multiplier, 1, WIDTH, GATED, ADDS)
+    finish_rows(y, weight_rows(WIDTH, ROWS, GATED), bias, out, multiplier, 1, WIDTH, GATED, ADDS)
 
 
 @triton.jit
 def _experts_up(
-    x: tl.tensor, norm_weight: tl.tensor, eps: tl.tensor, values: tl.tensor, scales: tl.tensor, bias: tl.tensor,
-    ids: tl.tensor, out: tl.tensor, ALPHA: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr,
-    EXPERTS: tl.constexpr, WIDTH: tl.constexpr,
+    x: tl.tensor, values: tl.tensor, scales: tl.tensor, bias: tl.tensor, ids: tl.tensor, out: tl.tensor,
+    ALPHA: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr, EXPERTS: tl.constexpr, WIDTH: tl.constexpr,
     DEPTH: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -133,8 +156,8 @@ def _experts_up(
         rows, only = weight_rows(WIDTH, ROWS, True), tl.zeros([1], tl.int32)
         shift = 0.0 if bias is None else tl.load(bias + expert * 2 * WIDTH + rows).to(tl.float32)[None, :]
         y = shift + _products(
-            x + only, norm_weight, eps, values, scales, only + expert, rows, only == 0,
-            2 * WIDTH, DEPTH, BLOCK_ROWS, BLOCK_COLUMNS, COLUMNS, False,
+            x + only, None, 0.0, values, scales, only + expert, only == 0, WIDTH, True,
+            DEPTH, BLOCK_ROWS, BLOCK_COLUMNS, ROWS, COLUMNS, PDL, False,
         )  # fmt: skip
         gate, up = tl.split(tl.reshape(y, (ROWS // 2, 2)))
         columns = tl.program_id(0) * (ROWS // 2) + tl.arange(0, ROWS // 2)
@@ -151,28 +174,29 @@ def _experts_down(
 ) -> None:  # fmt: skip
     choices, rows = tl.arange(0, PADDED), weight_rows(WIDTH, ROWS, False)
     experts = tl.load(ids + choices, choices < CHOICES, -1)
-    used = (experts >= 0) & (experts < EXPERTS)
-    experts = tl.where(used, experts, 0)
-    shares = tl.load(weights + choices, used, 0.0)
+    served = (experts >= 0) & (experts < EXPERTS)
+    # Masks cost instructions on every load, so the choices of other ranks all read one expert, and are dropped below.
+    experts = tl.where(served, experts, 0)
+    shares = tl.load(weights + choices, choices < CHOICES)
     shift = 0.0 if bias is None else tl.load(bias + experts[:, None] * WIDTH + rows[None, :]).to(tl.float32)
     columns = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     before = tl.load(out + columns, columns < WIDTH).to(tl.float32) if ADDS else 0.0
     y = shift + _products(
-        x + choices * DEPTH, None, 0.0, values, scales, experts, rows, used,
-        WIDTH, DEPTH, BLOCK_ROWS, BLOCK_COLUMNS, COLUMNS, PDL,
+        x + tl.minimum(choices, CHOICES - 1) * DEPTH, None, 0.0, values, scales, experts, choices < CHOICES,
+        WIDTH, False, DEPTH, BLOCK_ROWS, BLOCK_COLUMNS, ROWS, COLUMNS, PDL, True,
     )  # fmt: skip
-    tl.store(out + columns, before + tl.sum(y * shares[:, None], 0), columns < WIDTH)
+    tl.store(out + columns, before + tl.sum(tl.where(served[:, None], y * shares[:, None], 0.0), 0), columns < WIDTH)
 
 
 @functools.cache
 def strip_for(format: Format | None, rows: int, depth: int, matrices: int) -> Strip:
-    """`matrices` are those that one program sums over; each gets a warp."""
+    """Chosen on an H200. `matrices` are those that one program sums over."""
     if matrices > 1:
-        return Strip(4 if format else 2, min(power_of_two(depth), 256 if format else 1024), min(8, matrices))
+        return Strip(4, min(power_of_two(depth), 512 if format == MXFP4 else 256), 4 if matrices <= 8 else 8)
     if format == MXFP4:
-        return Strip(8, 1024, 4)
-    columns = min(2048, power_of_two(depth))
-    return Strip(4 if format else 2, columns, min(4, max(1, columns // 256)))
+        return Strip(8, 1024, 2)
+    columns = min(4096 if format else 2048, power_of_two(depth))
+    return Strip(4 if format or rows > 512 else 2, columns, min(4, max(1, columns // 256)))
 
 
 def _shape_of(matrix: Matrix, matrices: int = 1) -> tuple[int, dict[str, Any]]:
@@ -210,7 +234,7 @@ def quantized_linear(
     out = x.new_empty(1, width) if residual is None else residual
     programs, shape = _shape_of(weight)
     _dense[(programs,)](
-        x.contiguous(), norm_weight, eps, _values(weight), weight.scales, bias, out, multiplier, width, gated,
+        x.contiguous(), norm_weight, eps, _values(weight), weight.scales, bias, out, None, multiplier, width, gated,
         residual is not None, **shape,
     )  # fmt: skip
     return out
@@ -218,42 +242,31 @@ def quantized_linear(
 
 def router_logits(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, norm_weight: Tensor | None = None, eps: float = 0.0
-) -> Tensor:
+) -> tuple[Tensor, Tensor]:
     """The router is small, and loaded while the kernel before still runs."""
-    out = x.new_empty(1, weight.shape[0], dtype=torch.float32)
+    rows, normed = weight.shape[0], None if norm_weight is None else x.new_empty(x.shape)
+    out = x.new_empty(1, rows, dtype=torch.float32)
     programs, shape = _shape_of(Matrix(weight))
-    _dense[(programs,)](
-        x.contiguous(), norm_weight, eps, weight, None, bias, out, 1.0, weight.shape[0], False, False, **shape
+    _dense[(programs + (normed is not None),)](
+        x.contiguous(), norm_weight, eps, weight, None, bias, out, normed, 1.0, rows, False, False, **shape
     )
-    return out
+    return out, x if normed is None else normed
 
 
-def token_experts(
-    x: Tensor,
-    experts: Experts,
-    weights: Tensor,
-    ids: Tensor,
-    norm_weight: Tensor | None = None,
-    eps: float = 0.0,
-    residual: Tensor | None = None,
-) -> Tensor:
+def token_experts(x: Tensor, experts: Experts, weights: Tensor, ids: Tensor, residual: Tensor | None = None) -> Tensor:
     """Two launches. The second sums over the token's experts itself, and loads its weights while the first runs."""
-    (count, hidden, _), width, choices, gate = (
-        experts.down.values.shape,
-        experts.down.columns,
-        ids.shape[1],
-        experts.gate,
-    )
+    up, down, up_bias, down_bias, gate = experts
+    (count, hidden, _), width, choices = down.values.shape, down.columns, ids.shape[1]
     inner, out = x.new_empty(choices, width), x.new_empty(1, hidden) if residual is None else residual
     ids, padded = ids.contiguous(), power_of_two(choices)
-    programs, shape = _shape_of(experts.up)
+    programs, shape = _shape_of(up)
     _experts_up[(programs, choices)](
-        x.contiguous(), norm_weight, eps, _values(experts.up), experts.up.scales, experts.up_bias, ids, inner,
-        gate.alpha, gate.limit, gate.shift, count, width, **shape,
+        x.contiguous(), _values(up), up.scales, up_bias, ids, inner, gate.alpha, gate.limit, gate.shift, count, width,
+        **shape,
     )  # fmt: skip
-    programs, shape = _shape_of(experts.down, padded)
+    programs, shape = _shape_of(down, padded)
     _experts_down[(programs,)](
-        inner, _values(experts.down), experts.down.scales, experts.down_bias, weights, ids, out,
-        residual is not None, choices, padded, count, hidden, **shape,
+        inner, _values(down), down.scales, down_bias, weights, ids, out, residual is not None, choices, padded, count,
+        hidden, **shape,
     )  # fmt: skip
     return out

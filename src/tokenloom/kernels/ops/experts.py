@@ -21,7 +21,6 @@ from tokenloom.kernels.matrix import (
 )
 from tokenloom.kernels.op import Case, Cost, Inputs, Kernel, Op, Platform, Random
 from tokenloom.kernels.ops.activation import SILU, Gate
-from tokenloom.kernels.ops.norm import rms_norm
 from tokenloom.kernels.ops.routing import NOWHERE, sort_by_expert
 
 _FP8_BLOCKS = Format("fp8", 128, 128)
@@ -197,7 +196,7 @@ class ExpertsCase(Case):
     bias: bool = False
     gate: Gate = SILU
     transposed: bool = False
-    fused: bool = False  # with the norm before, and the residual add after
+    adds: bool = False
 
     def products(self, rounded_inputs: bool = False) -> tuple[GroupedCase, GroupedCase]:
         alike = ("tokens", "dtype", "experts", "choices", "format", "bias", "transposed")
@@ -210,16 +209,8 @@ class ExpertsCase(Case):
         return replace(down, rows=2 * self.width, columns=self.hidden_size, gate=self.gate), down
 
 
-def token_experts(
-    x: Tensor,
-    experts: Experts,
-    weights: Tensor,
-    ids: Tensor,
-    norm_weight: Tensor | None = None,
-    eps: float = 0.0,
-    residual: Tensor | None = None,
-) -> Tensor:
-    """Both products and the weighted sum for one token, which needs no sort: residual += experts(norm(x))."""
+def token_experts(x: Tensor, experts: Experts, weights: Tensor, ids: Tensor, residual: Tensor | None = None) -> Tensor:
+    """Both products and the weighted sum for one token, which needs no sort: residual += experts(x)."""
     count = len(experts.up.values)
     chosen = ids.flatten().clamp(0, count - 1).long()
 
@@ -227,8 +218,7 @@ def token_experts(
         y = (dequantize(matrix.select(chosen), x.dtype) @ rows[..., None])[..., 0]
         return y if bias is None else y + bias[chosen]
 
-    normed = x if norm_weight is None else rms_norm(x, norm_weight, eps)
-    up = product(normed.repeat_interleave(ids.shape[1], 0), experts.up, experts.up_bias)
+    up = product(x.repeat_interleave(ids.shape[1], 0), experts.up, experts.up_bias)
     down = product(experts.gate(*up.chunk(2, -1)), experts.down, experts.down_bias)
     return combine(down, weights, ids, count, residual)
 
@@ -242,13 +232,11 @@ def _token_inputs(case: ExpertsCase, random: Random) -> Inputs:
     if case.choices == case.experts:
         ids[:, 1] = NOWHERE
     return {
-        "x": random.normal(case.tokens, hidden, dtype=dtype, std=3.0 if case.fused else 1.0),
+        "x": random.normal(case.tokens, hidden, dtype=dtype),
         "experts": Experts(up, down, up_bias, down_bias, case.gate),
         "weights": random.normal(*ids.shape, dtype=torch.float32),
         "ids": ids,
-        "norm_weight": random.normal(hidden, dtype=dtype, mean=1.0, std=0.3) if case.fused else None,
-        "eps": 1e-1,
-        "residual": random.normal(case.tokens, hidden, dtype=dtype) if case.fused else None,
+        "residual": random.normal(case.tokens, hidden, dtype=dtype) if case.adds else None,
     }
 
 
@@ -269,12 +257,12 @@ TOKEN_EXPERTS = Op(
     checks=[
         ExpertsCase(experts=3, choices=3, hidden_size=21, width=5, bias=True),
         ExpertsCase(experts=3, choices=2, hidden_size=48, width=16, format=Format("int8")),
-        ExpertsCase(experts=3, choices=2, hidden_size=48, width=40, format=Format("fp8", 8, 16), fused=True),
-        ExpertsCase(experts=3, choices=3, hidden_size=64, width=32, format=MXFP4, bias=True, gate=_SWIGLU, fused=True),
+        ExpertsCase(experts=3, choices=2, hidden_size=48, width=40, format=Format("fp8", 8, 16), adds=True),
+        ExpertsCase(experts=3, choices=3, hidden_size=64, width=32, format=MXFP4, bias=True, gate=_SWIGLU, adds=True),
     ],
     benchmarks=[
-        ExpertsCase(experts=128, choices=8, hidden_size=2048, width=768, fused=True),
-        ExpertsCase(experts=32, choices=4, hidden_size=2880, width=2880, format=MXFP4, bias=True, fused=True),
+        ExpertsCase(experts=128, choices=8, hidden_size=2048, width=768, adds=True),
+        ExpertsCase(experts=32, choices=4, hidden_size=2880, width=2880, format=MXFP4, bias=True, adds=True),
     ],
     mutates=["residual"],
 )

@@ -79,10 +79,10 @@ class RouterCase(Case):
 
 def router_logits(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, norm_weight: Tensor | None = None, eps: float = 0.0
-) -> Tensor:
-    """norm(x) @ weight.T + bias in float32: in 16 bits, close experts would tie."""
+) -> tuple[Tensor, Tensor]:
+    """norm(x) @ weight.T + bias in float32, since in 16 bits close experts would tie; and norm(x), for the experts."""
     wide = x.float() if norm_weight is None else rms_norm(x.float(), norm_weight, eps)
-    return F.linear(wide, weight.float(), None if bias is None else bias.float())
+    return F.linear(wide, weight.float(), None if bias is None else bias.float()), wide.to(x.dtype)
 
 
 def _router_inputs(case: RouterCase, random: Random) -> Inputs:
