@@ -36,6 +36,8 @@ def chat(
     from tokenloom.llm import LLM
     from tokenloom.text.dispatcher import Request
 
+    if temperature is None and model == DEFAULT_MODEL:
+        temperature = 0.2  # its config names none, and so small a model rambles at 1
     params = SamplingParams(
         max_tokens=max_tokens,
         temperature=temperature,

@@ -86,6 +86,8 @@ def check(settings: EngineSettings, op: OpName = None, json_file: JsonFile = Non
         worst = max(verdict.worst[0].excess for verdict in own)
         rows.append((op_name, kernel, len(own), sum(not verdict.passed for verdict in own), f"{worst:.0%}"))
     print_table(["op", "kernel", "cases", "failed", "worst error, of the allowed"], rows, left=2)
+    if not bench.registry.platform.has_triton:
+        print("Triton is not installed, so its kernels were not checked.")
     failed = [verdict for verdict in verdicts if not verdict.passed]
     for verdict in failed:
         print(f"\n{verdict.op} {verdict.kernel} is wrong for {verdict.case}")
