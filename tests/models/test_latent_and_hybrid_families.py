@@ -121,7 +121,7 @@ def test_latents_cached_in_fp8_stay_close(tmp_path):
     [
         ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func 'softmax' is not supported"),
         ("deepseek_v3", {"kv_lora_rank": 0}, "rank is 0"),
-        ("qwen3_5", {"head_dim": 1}, "rotates 0 channels"),
+        ("qwen3_5", {"head_dim": 6}, "rotates 3 channels|even rotary dimension"),
         ("qwen3_5", {"linear_num_key_heads": 4}, "6 value heads cannot be shared out among 4 key heads"),
         ("qwen3_5", {"linear_conv_kernel_dim": 0}, "taps is 0"),
         ("qwen3_5", {"layer_types": ["sliding_attention"] * 3}, "layer_types names 'sliding_attention'"),

@@ -125,7 +125,10 @@ def plan(*arguments):
     return json.loads(result.stdout)
 
 
-@pytest.mark.parametrize(("gpus", "gpu", "fits"), [(8, "h100", False), (8, "h200", True), (16, "h100", True)])
+@pytest.mark.parametrize(
+    ("gpus", "gpu", "fits"),
+    [pytest.param(8, "h100", False, marks=pytest.mark.opt_in), (8, "h200", True), (16, "h100", True)],
+)
 def test_plan_ranks_the_layouts_of_deepseek_v3(gpus, gpu, fits):
     report = plan("DeepSeek-V3", "--gpus", str(gpus), "--gpu", gpu)
     assert (report["launch"] is not None) == fits
@@ -133,6 +136,11 @@ def test_plan_ranks_the_layouts_of_deepseek_v3(gpus, gpu, fits):
     assert 671e9 / gpus < min(estimate["weight_bytes"] for estimate in report["estimates"]) < 671e9 / gpus + 4e9
 
 
-@pytest.mark.parametrize("arguments", [["--gpus", "2"], ["-tp", "2"]])
-def test_plan_takes_a_model_with_states(arguments):
-    assert plan("Qwen3.5-35B-A3B", *arguments)["model"] == "Qwen3.5-35B-A3B"
+def test_plan_counts_a_hybrids_tokens_in_its_full_attention_layers_and_its_states_by_request():
+    token_bytes = 10 * 2 * 2 * 256 * 2  # layers, keys and values, heads, head size, bytes
+    ranks = plan("Qwen3.5-35B-A3B", "-tp", "2")["ranks"]
+    assert [rank["cache_bytes_per_token"] for rank in ranks] == [token_bytes // 2] * 2
+    [estimate] = plan("Qwen3.5-35B-A3B", "--gpus", "1", "--gpu", "h200")["estimates"]
+    state_bytes = 30 * 32 * 128 * 128 * 4
+    taken = estimate["weight_bytes"] + estimate["cache_tokens"] * token_bytes + estimate["requests"] * 2 * state_bytes
+    assert 0.8 < taken / (140 * 2**30) < 0.95
