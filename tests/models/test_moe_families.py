@@ -1,6 +1,6 @@
 import pytest
 
-from tests.moe.tiny import FAMILIES
+from tests.moe.tiny import FAMILIES, following_its_limit
 from tests.oracle import (
     assert_matches,
     assert_matches_in_every_regime,
@@ -16,7 +16,7 @@ from tokenloom.core.errors import ModelError
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_matches_transformers_in_every_regime(tmp_path, family):
     model = save_random_model(tmp_path, family, **FAMILIES[family])
-    assert_matches_in_every_regime(model, tmp_path)
+    assert_matches_in_every_regime(following_its_limit(model), tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from tests.moe.tiny import FAMILIES
+from tests.moe.tiny import FAMILIES, following_its_limit
 from tests.oracle import random_model
 
 FP8, INT8 = torch.float8_e4m3fn, torch.int8
@@ -73,9 +73,10 @@ def save_quantized(model, folder, convert, config):
         save_file(stored, folder / "model.safetensors")
         settings = json.loads((folder / "config.json").read_text())
         (folder / "config.json").write_text(json.dumps(settings | {"quantization_config": config}))
-    return transformers.AutoModelForCausalLM.from_pretrained(
+    reference = transformers.AutoModelForCausalLM.from_pretrained(
         folder / "meant", dtype=torch.float32, attn_implementation="eager"
     )
+    return following_its_limit(reference)
 
 
 BLOCK_FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}

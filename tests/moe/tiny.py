@@ -42,3 +42,11 @@ FAMILIES = {
         "rope_parameters": YARN | {"truncate": False},
     },
 }
+
+
+def following_its_limit(model):
+    """In transformers 5.17, gpt-oss clamps at 7 whatever its config says, which tiny models never reach."""
+    for module in model.modules():
+        if type(module).__name__ == "GptOssExperts":
+            module.limit = model.config.swiglu_limit
+    return model

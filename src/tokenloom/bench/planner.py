@@ -1,11 +1,15 @@
 """Estimates for layouts, from a config alone: the ops' costs on a card's figures, plus the plan's collectives."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import product
 
 import msgspec
 
 from tokenloom.bench.ceilings import Ceilings
+from tokenloom.core.cache import PagedCache
 from tokenloom.core.errors import ConfigError
 from tokenloom.core.options import EngineOptions
 from tokenloom.engine.cache_layout import CacheLayout
@@ -13,12 +17,15 @@ from tokenloom.kernels.op import Cost
 from tokenloom.layers.base import Layer, Work
 from tokenloom.models.config import ModelDescription
 from tokenloom.models.outline import Outline
+from tokenloom.moe.layer import MoE
+from tokenloom.parallel.compiler import compile_plan
 from tokenloom.parallel.layout import Layout
-from tokenloom.parallel.placement import ModuleKind, Placement
-from tokenloom.parallel.plan import AddNorm, Move, Run, Spread, stages_of
+from tokenloom.parallel.placement import Call, Group, ModuleSpec, Placement
+from tokenloom.parallel.plan import AddNorm, Move, Run, stages_of
 
 CONTEXT = 4096  # of every request, for the estimates
 _MOST_REQUESTS = 256
+_MOST_STEP_TOKENS = 2**20
 _WORKING_BYTES = 3 * 2**30  # activations, graphs and the CUDA context
 _COLLECTIVE_SECONDS = 12e-6
 _STAGE_SECONDS = 3e-6  # a module's launches, which more ranks do not shorten
@@ -57,50 +64,115 @@ class Estimate:
     requests: int
 
 
-class LayoutStudy:
-    """One layout of a model. Cuts favour the first and the last ranks of a group, so only those are built."""
+class _Cut:
+    """The model as the fullest ranks of one group hold it. Cuts favour a group's first and last ranks."""
 
     def __init__(self, description: ModelDescription, options: EngineOptions) -> None:
+        ranks = sorted({0, options.tensor_parallel_size - 1})
+        self.outlines = [Outline(description, options, "cuda", rank) for rank in ranks]
+        self.stages = list(stages_of(self.outlines[0].model))
+        self._layers = {
+            name: [[m for m in o.model.get_submodule(name).modules() if isinstance(m, Layer)] for o in self.outlines]
+            for name, _ in self.stages
+        }
+        self._costs: dict[tuple[str, Work], list[Cost]] = {}
+
+    def weight_bytes(self, group: Group) -> int:
+        """Attention's also counts all that is not cut."""
+        names = [name for name, spec in self.stages if (_group_of(spec) is group) != (group is Group.ATTENTION)]
+        sizes = [
+            sum(p.nbytes for name in names for p in o.model.get_submodule(name).parameters()) for o in self.outlines
+        ]
+        if group is Group.ATTENTION:
+            return max(outline.weight_bytes - others for outline, others in zip(self.outlines, sizes, strict=True))
+        return max(sizes)
+
+    def costs(self, stage: str, work: Work) -> list[Cost]:
+        if (stage, work) not in self._costs:
+            self._costs[stage, work] = [sum((_cost(m, work) for m in rank), Cost()) for rank in self._layers[stage]]
+        return self._costs[stage, work]
+
+
+def _group_of(spec: ModuleSpec) -> Group:
+    return spec.input_placement.group if spec.input_placement else Group.ATTENTION
+
+
+def _cost(layer: Layer, work: Work) -> Cost:
+    """A step waits for the rank whose experts were chosen most."""
+    return layer.cost(replace(work, share_hit=layer.busiest_share(work.rows)) if isinstance(layer, MoE) else work)
+
+
+class LayoutStudy:
+    """One layout of a model. A module depends only on its own group's cut, so studies can share their `cuts`."""
+
+    def __init__(
+        self, description: ModelDescription, options: EngineOptions, cuts: dict[Layout, _Cut] | None = None
+    ) -> None:
         self._description = description
         self._options = options
-        self.layout = Layout.of(options)
-        ranks = sorted({0, self.layout.tensor_parallel - 1})
-        self._outlines = [Outline(description, options, "cuda", rank) for rank in ranks]
-        self.plan = self._outlines[0].plan()
-        self.stages = list(stages_of(self._outlines[0].model))
+        self.layout = layout = Layout.of(options)
+        cuts = {} if cuts is None else cuts
+        uncut = Layout(1, layout.world_size, 1)
+        self._cuts = {}
+        for group, alone in {
+            Group.ATTENTION: replace(uncut, tensor_parallel=layout.tensor_parallel, data_parallel=layout.data_parallel),
+            Group.DENSE: replace(uncut, dense_parallel=layout.size(Group.DENSE)),
+            Group.MOE: replace(uncut, expert_parallel=layout.expert_parallel),
+        }.items():
+            if alone not in cuts:
+                cuts[alone] = _Cut(description, _with_layout(options, alone))
+            self._cuts[group] = cuts[alone]
+        self._outline = self._cuts[Group.ATTENTION].outlines[0]
+        self.stages = [self._cuts[_group_of(spec)].stages[at] for at, (_, spec) in enumerate(cuts[alone].stages)]
+        self.plan = compile_plan(self.stages, layout)
+        self._row_bytes = description.config.hidden_size * self._outline.site.dtype.itemsize
 
-    def memory(self) -> list[tuple[int, int]]:
-        """For every rank: the bytes of its weights, and of one token in its cache."""
-        outlines = (Outline(self._description, self._options, "cuda", rank) for rank in range(self.layout.world_size))
-        return [(outline.weight_bytes, CacheLayout(outline.caches, 1).page_bytes) for outline in outlines]
+    def memory(self) -> Iterator[tuple[int, int, int]]:
+        """For every rank: the bytes of its weights, of one token in its cache, and of one request's recurrent state."""
+        for rank in range(self.layout.world_size):
+            outline = Outline(self._description, self._options, "cuda", rank)
+            token_bytes = sum(cache.token_bytes for cache in outline.caches if isinstance(cache, PagedCache))
+            yield outline.weight_bytes, token_bytes, CacheLayout(outline.caches, 1).state_bytes
 
-    def bytes_sent(self, move: Move) -> float:
+    @property
+    def dynamic_from(self) -> int | None:
+        """The tokens, of all groups together, from which a step outside CUDA graphs is dispatched dynamically."""
+        sizes, shard_bytes = range(1, _MOST_STEP_TOKENS), self._row_bytes / self.layout.world_size
+        at = bisect_left(sizes, True, key=lambda tokens: self.plan.dispatches_dynamically(tokens * shard_bytes))
+        return sizes[at] if at < len(sizes) else None
+
+    def _bytes_sent(self, move: Move) -> float:
         """By one rank, for each token of its attention group, when all groups hold equally many."""
         config = self._description.config
-        width = config.vocab_size if move.source.cut_vocabulary else config.hidden_size
-        return move.shards_sent * width * self._outlines[0].site.dtype.itemsize / self.layout.tensor_parallel
+        width = config.vocab_size / config.hidden_size if move.source.cut_vocabulary else 1
+        return move.shards_sent * width * self._row_bytes / self.layout.tensor_parallel
 
-    def describe_steps(self) -> Iterator[tuple[str, str, float]]:
+    def describe_steps(self, dynamic: bool = False) -> Iterator[tuple[str, str, float]]:
         """Each step in words, its placements, and the bytes that it sends."""
-        specs = dict(self.stages)
-        for step in self.plan.body + self.plan.head:
+        plan = self.plan.dynamic if dynamic and self.plan.dynamic else self.plan
+        specs = {name: spec if plan is self.plan else spec.exchanging() for name, spec in self.stages}
+        for step in plan.body + plan.head:
             move = step.reduction if isinstance(step, AddNorm) else step if isinstance(step, Move) else None
-            placements = f"{move.source} → {move.target}" if move else ""
+            placements, sent = (f"{move.source} → {move.target}", self._bytes_sent(move)) if move else ("", 0.0)
             match step:
                 case Run(module, norm, adds):
+                    spec = specs[module]
                     text = " + ".join(filter(None, (norm, module, "add" * adds)))
-                    placements = f"{_named(specs[module].input_placement)} → {_named(specs[module].output_placement)}"
+                    placements = f"{_named(spec.input_placement)} → {_named(spec.output_placement)}"
+                    if spec.call is Call.EXCHANGE and spec.exchanged_rows:
+                        text += " (all-to-all)"
+                        sent = spec.exchanged_rows * self._row_bytes / self.layout.tensor_parallel
                 case AddNorm(norm, adds):
                     text = " + ".join(filter(None, (move.collective.value if move else "", "add" * adds, norm)))
                 case Move(value, collective):
                     text = f"{collective.value} {value}"
                 case _:
                     text = f"{type(step).__name__.lower()} the residual"
-            yield text, placements, self.bytes_sent(move) if move else 0.0
+            yield text, placements, sent
 
     def estimate(self, card: Card) -> Estimate:
-        weight_bytes = max(outline.weight_bytes for outline in self._outlines)
-        cache = CacheLayout(self._outlines[0].caches, self._options.block_size)
+        weight_bytes = sum(cut.weight_bytes(group) for group, cut in self._cuts.items())
+        cache = CacheLayout(self._outline.caches, self._options.block_size)
         room = card.memory_gib * 2**30 * self._options.gpu_memory_utilization - weight_bytes - _WORKING_BYTES
         context = min(CONTEXT, self._description.max_context)
         requests = max(0, int(room // (cache.paging.most_held(context, 1) * cache.page_bytes + 2 * cache.state_bytes)))
@@ -111,27 +183,38 @@ class LayoutStudy:
             fits=requests > 0,
             weight_bytes=weight_bytes,
             cache_tokens=requests * context,
-            seconds_per_token=self._step_seconds(Work(1, 1, context), card),
-            tokens_per_second=total / self._step_seconds(Work(batch, 1, context), card),
+            seconds_per_token=self._step_seconds(Work(1, 1, context), 1, card),
+            tokens_per_second=total / self._step_seconds(Work(batch, 1, context), total, card),
             requests=total,
         )
 
-    def _step_seconds(self, work: Work, card: Card) -> float:
+    def _step_seconds(self, work: Work, all_requests: int, card: Card) -> float:
+        """`work` is that of one attention group."""
         ceilings = Ceilings(0.9 * card.bandwidth_gbs * 1e9, 0.75 * card.tflops * 1e12)
         seconds = 0.0
         for name, spec in self.stages:
-            ranks = Spread.of(spec.input_placement, self.layout).ranks if spec.input_placement else 0
+            group = _group_of(spec)
             # A module whose group is not attention's sees the tokens of more or fewer requests.
-            seen = replace(work, requests=-(-work.requests * ranks // self.layout.tensor_parallel) or work.requests)
-            modules = (outline.model.get_submodule(name).modules() for outline in self._outlines)
-            costs = [sum((m.cost(seen) for m in rank if isinstance(m, Layer)), Cost()) for rank in modules]
+            seen = min(all_requests, -(-work.requests * self.layout.size(group) // self.layout.tensor_parallel))
+            costs = self._cuts[group].costs(name, Work(seen, work.tokens, work.past))
             seconds += _STAGE_SECONDS + max(map(ceilings.floor, costs))
         for move in self.plan.moves():
             if move.shards_sent:
                 on_one_host = move.ranks <= _HOST_RANKS
                 speed = card.link_gbs * 1e9 if on_one_host else _NETWORK_BYTES_PER_SECOND
-                seconds += _COLLECTIVE_SECONDS * (1 if on_one_host else 3) + work.rows * self.bytes_sent(move) / speed
+                seconds += _COLLECTIVE_SECONDS * (1 if on_one_host else 3) + work.rows * self._bytes_sent(move) / speed
         return seconds
+
+
+def _with_layout(options: EngineOptions, layout: Layout) -> EngineOptions:
+    return msgspec.structs.replace(
+        options,
+        tensor_parallel_size=layout.tensor_parallel,
+        data_parallel_size=layout.data_parallel,
+        dense_tp_size=layout.dense_parallel,
+        expert_parallel_size=layout.expert_parallel,
+        moe_dispatcher="static",  # as in the CUDA graphs that decode
+    )
 
 
 def _named(placement: Placement | None) -> str:
@@ -147,20 +230,13 @@ def rank_layouts(description: ModelDescription, options: EngineOptions, gpus: in
 
 
 def _valid_layouts(description: ModelDescription, options: EngineOptions, gpus: int) -> Iterator[LayoutStudy]:
-    kinds = {stage.spec.kind for stage in LayoutStudy(description, options).stages}
+    cuts: dict[Layout, _Cut] = {}
+    groups = {
+        _group_of(spec) for _, spec in LayoutStudy(description, _with_layout(options, Layout(1, gpus)), cuts).stages
+    }
     divisors = [size for size in range(1, gpus + 1) if gpus % size == 0]
-    for tensor_parallel in divisors:
-        for dense in divisors if ModuleKind.DENSE_MLP in kinds else [None]:
-            for experts in divisors if ModuleKind.MOE in kinds else [None]:
-                layout = msgspec.structs.replace(
-                    options,
-                    tensor_parallel_size=tensor_parallel,
-                    data_parallel_size=gpus // tensor_parallel,
-                    dense_tp_size=dense,
-                    expert_parallel_size=experts,
-                    enable_expert_parallel=False,
-                )
-                try:
-                    yield LayoutStudy(description, layout)
-                except ConfigError:
-                    continue
+    dense_sizes: list[int | None] = [*divisors] if Group.DENSE in groups else [None]
+    for tensor_parallel, dense, sets in product(divisors, dense_sizes, divisors if Group.MOE in groups else [1]):
+        layout = Layout(tensor_parallel, gpus // tensor_parallel, dense, sets)
+        with suppress(ConfigError):  # more ranks than heads
+            yield LayoutStudy(description, _with_layout(options, layout), cuts)

@@ -22,6 +22,7 @@ _LAYOUT_FLAGS = (
     "dense_tp_size",
     "enable_expert_parallel",
     "expert_parallel_size",
+    "moe_dispatcher",
 )
 _MODEL_FLAGS = ("revision", "hf_overrides", "dtype", "quantization", "kv_cache_dtype", "gpu_memory_utilization")
 _GIB = 2**-30
@@ -77,17 +78,25 @@ def _launch_line(model: str, settings: EngineSettings, layout_flags: str) -> str
 
 
 def _describe_layout(study: "LayoutStudy") -> dict[str, Any]:
+    steps, start = list(study.describe_steps(dynamic=study.layout.dispatcher == "dynamic")), study.dynamic_from
+    sent_dynamically = sum(sent for *_, sent in study.describe_steps(dynamic=True))
     return {
-        "steps": [
-            {"step": text, "placements": placements, "bytes_sent_per_token": sent}
-            for text, placements, sent in study.describe_steps()
+        "steps": [dict(zip(("step", "placements", "bytes_sent_per_token"), step, strict=True)) for step in steps],
+        "bytes_sent_per_token": sum(sent for *_, sent in steps),
+        "dynamic_dispatch": start and {"from_tokens": start, "bytes_sent_per_token": sent_dynamically},
+        "ranks": [
+            dict(zip(("weight_bytes", "cache_bytes_per_token", "state_bytes"), held, strict=True))
+            for held in study.memory()
         ],
-        "bytes_sent_per_token": sum(map(study.bytes_sent, study.plan.moves())),
-        "ranks": [{"weight_bytes": weights, "cache_bytes_per_token": cache} for weights, cache in study.memory()],
     }
 
 
-def _print_layout(steps: list[dict[str, Any]], bytes_sent_per_token: float, ranks: list[dict[str, int]]) -> None:
+def _print_layout(
+    steps: list[dict[str, Any]],
+    bytes_sent_per_token: float,
+    dynamic_dispatch: dict[str, float] | None,
+    ranks: list[dict[str, int]],
+) -> None:
     layer, layers = "", {"": []}  # type: tuple[str, dict[str, list[tuple[str, str, str]]]]
     for step in steps:
         found = re.search(r"layers\.(\d+)\.", step["step"])
@@ -100,12 +109,23 @@ def _print_layout(steps: list[dict[str, Any]], bytes_sent_per_token: float, rank
         label = "" if not first.isdecimal() else f"{first}-{others[-1]}" if others else first
         rows += [(label if index == 0 else "", *line) for index, line in enumerate(lines)]
     print_table(["layers", "step", "placement", "bytes sent a token"], rows, left=3)
-    print(f"\nEach rank sends {bytes_sent_per_token:,.0f} bytes a token.\n")
+    print(f"\nEach rank sends {bytes_sent_per_token:,.0f} bytes a token.")
+    if dynamic_dispatch:
+        print(
+            f"Prefill steps of {dynamic_dispatch['from_tokens']:,} or more tokens reach their experts by all-to-all "
+            f"and send {dynamic_dispatch['bytes_sent_per_token']:,.0f}; decode steps are dispatched statically."
+        )
+    print()
     memory = [
-        (rank, number(held["weight_bytes"], ".2f", _GIB), number(held["cache_bytes_per_token"], ",.1f", 1 / 1024))
+        (
+            rank,
+            number(held["weight_bytes"], ".2f", _GIB),
+            number(held["cache_bytes_per_token"], ",.1f", 1 / 1024),
+            number(held["state_bytes"] or None, ",.1f", 2**-20),
+        )
         for rank, held in enumerate(ranks)
     ]
-    print_table(["rank", "weights GiB", "cache KiB a token"], memory)
+    print_table(["rank", "weights GiB", "cache KiB a token", "state MiB"], memory)
 
 
 def _print_ranking(card: "Card", estimates: "list[Estimate]", launch: str | None) -> None:
@@ -133,8 +153,9 @@ def _print_ranking(card: "Card", estimates: "list[Estimate]", launch: str | None
         ["layout", "fits", "GiB a rank", "cache tokens", "ms a token alone", "tok/s in all", "at requests"], rows
     )
     print(
-        f"\nThese are estimates, not measurements: decoding at a context of {CONTEXT}, on cards of {card.memory_gib:g} GiB, "
-        f"{card.bandwidth_gbs:g} GB/s, {card.tflops:g} TFLOP/s and {card.link_gbs:g} GB/s between them."
+        f"\nThese are estimates, not measurements: decoding at a context of {CONTEXT}, on cards of "
+        f"{card.memory_gib:g} GiB, {card.bandwidth_gbs:g} GB/s, {card.tflops:g} TFLOP/s "
+        f"and {card.link_gbs:g} GB/s between them."
     )
     print(
         f"The best by throughput over latency:\n\n  {launch}"

@@ -1,5 +1,6 @@
 """The mixture-of-experts block of a model."""
 
+import math
 from dataclasses import replace
 
 import torch
@@ -157,6 +158,14 @@ class MoE(Layer):
         *hits, steps = self._tallies[bucket_index(tokens)].tolist()
         routed = len(self._held.experts)
         return sum(hits[:routed]) / routed / steps if steps * routed else None
+
+    def busiest_share(self, tokens: int) -> float:
+        """As `share_hit`, estimated for the set that is chosen most: the mean, and the usual largest deviation."""
+        routing, held, sets = self._routing, max(1, len(self._held.experts)), self._held.sets
+        hit = expected_hits(routing.experts, routing.top_k, tokens)
+        share = hit / routing.experts
+        deviation = math.sqrt(held * share * (1 - share) * (1 - 1 / sets))
+        return min(held, hit, held * share + deviation * math.sqrt(2 * math.log(sets))) / held
 
     def cost(self, work: Work) -> Cost:
         routing, routed, tokens = self._routing, len(self._held.experts), work.rows

@@ -19,22 +19,20 @@ def compile_plan(stages: Sequence[Stage], layout: Layout) -> Plan:
     exchanged = [stage.spec.exchanged_rows for stage in stages if stage.spec.exchanged_rows is not None]
     if not exchanged or layout.world_size == 1 or layout.dispatcher == "static":
         return _compile(stages, layout)
-    # A norm inside the head could leave the two plans with different heads.
-    before_head = Stage(stages[-2].name, replace(stages[-2].spec, fusion=Fusion.NONE))
-    stages = [*stages[:-2], before_head, stages[-1]]
-    static = _compile(stages, layout)
-    dynamic = _compile([Stage(name, spec.exchanging()) for name, spec in stages], layout)
+    # The two plans must have one head, and perhaps only one of them could hand it the last norm.
+    static = _compile(stages, layout, head_takes_norm=False)
+    dynamic = _compile([Stage(name, spec.exchanging()) for name, spec in stages], layout, head_takes_norm=False)
     sent_statically, sent_dynamically = (sum(move.shards_sent for move in plan.moves()) for plan in (static, dynamic))
     saved = (sent_statically - sent_dynamically - sum(exchanged)) / len(exchanged)
     is_of_use = saved > 1e-6 or layout.dispatcher == "dynamic"
     return replace(static, dynamic=dynamic, rows_saved=saved) if is_of_use else static
 
 
-def _compile(stages: Sequence[Stage], layout: Layout) -> Plan:
+def _compile(stages: Sequence[Stage], layout: Layout, head_takes_norm: bool = True) -> Plan:
     compiler = _Compiler(layout)
     for stage, following in zip(stages, [*stages[1:], None], strict=True):
         if stage.spec.kind is ModuleKind.NORM and following is not None:
-            compiler.add_norm(stage, following)
+            compiler.add_norm(stage, following, may_hand=head_takes_norm or following is not stages[-1])
         else:
             compiler.add_module(stage)
     body, last = compiler.steps[:-1], compiler.steps[-1]
@@ -87,7 +85,7 @@ class _Compiler:
         self._captures |= spec.captures_aux
         self._last = stage
 
-    def add_norm(self, norm: Stage, following: Stage) -> None:
+    def add_norm(self, norm: Stage, following: Stage, may_hand: bool) -> None:
         if self._last is None:
             raise ModelError(f"{norm.name} follows another norm, with no module between them.")
         wanted = self._wanted(following)
@@ -106,7 +104,7 @@ class _Compiler:
             if may_fuse and len(to_meeting) == 1 and self.hidden.owed:
                 reduction = to_meeting.pop()
             self.steps += [*_route("residual", self._residual, meeting), *to_meeting]
-        if may_fuse and not adds and wanted in (None, meeting) and following.spec.call is Call.FUSED:
+        if may_fuse and may_hand and not adds and wanted in (None, meeting) and following.spec.call is Call.FUSED:
             self._handed_norm = norm.name
         else:
             self.steps.append(AddNorm(norm.name, adds, reduction))

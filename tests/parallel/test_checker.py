@@ -1,0 +1,75 @@
+from dataclasses import replace
+
+import pytest
+
+from tests.parallel.stages import DENSE, PLAIN_DENSE, decoder, experts
+from tokenloom.parallel.checker import PlanError, check_plan
+from tokenloom.parallel.compiler import compile_plan
+from tokenloom.parallel.layout import Layout
+from tokenloom.parallel.plan import AddNorm, Collective, Move, Run, Spread
+
+STAGES = decoder(replace(DENSE, captures_aux=True), experts(), PLAIN_DENSE)
+LAYOUTS = [Layout(), Layout(4), Layout(1, 2), Layout(2, 2, 4), Layout(4, 1, 2), Layout(2, 3, 3)]
+
+
+def wrong_versions(step):
+    """Lists of steps that could stand in its place by mistake."""
+    yield []
+    yield [step, step]
+    if isinstance(step, Run | AddNorm):
+        yield [replace(step, adds=not step.adds)]
+    if isinstance(step, Run) and step.norm:
+        yield [replace(step, norm=None)]
+    if isinstance(step, AddNorm) and step.reduction:
+        yield [replace(step, reduction=None)]
+        yield [step.reduction, step]
+    if isinstance(step, Move):
+        yield from ([replace(step, collective=other)] for other in Collective if other is not step.collective)
+        yield [replace(step, target=Spread(step.target.ranks + 1))]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS, ids=lambda layout: layout.flags() or "one rank")
+def test_a_step_that_is_dropped_repeated_or_changed_is_caught(layout):
+    plan = compile_plan(STAGES, layout)
+    check_plan(plan, STAGES)
+    for part in ("body", "head"):
+        steps = getattr(plan, part)
+        for at, step in enumerate(steps):
+            for wrong in wrong_versions(step):
+                with pytest.raises(PlanError):
+                    check_plan(replace(plan, **{part: (*steps[:at], *wrong, *steps[at + 1 :])}), STAGES)
+                    pytest.fail(f"{wrong} passed for {step}")
+
+
+def broken(layout, is_target, change):
+    plan = compile_plan(STAGES, layout)
+    at = next(at for at, step in enumerate(plan.body) if is_target(step))
+    return replace(plan, body=(*plan.body[:at], *change(plan.body[at]), *plan.body[at + 1 :]))
+
+
+def reduces(step):
+    return isinstance(step, AddNorm) and step.reduction is not None
+
+
+def test_a_dropped_partial_sum_is_named():
+    with pytest.raises(PlanError, match=r"the partial sum of 0\.attention is dropped"):
+        check_plan(broken(Layout(4), reduces, lambda step: [replace(step, reduction=None)]), STAGES)
+
+
+def test_a_sum_taken_twice_is_named():
+    def twice(step):
+        return [step.reduction, replace(step, reduction=replace(step.reduction, source=Spread(4)))]
+
+    with pytest.raises(PlanError, match="owes no sum, so it would be added 4 times"):
+        check_plan(broken(Layout(4), reduces, twice), STAGES)
+
+
+def test_a_placement_that_a_module_did_not_ask_for_is_named():
+    plan = broken(Layout(2, 2, 4), lambda step: isinstance(step, Move) and step.target == Spread(4), lambda step: [])
+    with pytest.raises(PlanError, match=r"0\.mlp asks for Replicate\(4\) and gets Shard"):
+        check_plan(plan, STAGES)
+
+
+def test_a_dynamic_plan_is_wrong_for_static_modules():
+    with pytest.raises(PlanError, match=r"1\.mlp asks for Replicate\(2\) and gets Shard"):
+        check_plan(compile_plan(STAGES, Layout(1, 2, dispatcher="dynamic")).dynamic, STAGES)
