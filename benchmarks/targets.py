@@ -5,16 +5,21 @@ python benchmarks/targets.py FOLDER [NAME ...]    writes a report for each name 
 It measures what `tokenloom bench` does, and also how a long prompt treats the requests beside it.
 """
 
+import subprocess
 import sys
+import tempfile
 import time
 from collections import defaultdict
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from tokenizers import Tokenizer, decoders, models
+
 from tokenloom import LLM, SamplingParams
 from tokenloom.bench.benchmark import Benchmark
 from tokenloom.bench.report import write_report
+from tokenloom.bench.targets import Server
 from tokenloom.bench.workloads import Workload, random_prompts
 from tokenloom.cli.bench import print_results
 from tokenloom.core.admission import admit
@@ -50,10 +55,32 @@ def run(name: str, folder: Path) -> None:
     model, flags, repeats, workloads = RUNS[name]
     settings = {"load_format": "dummy"} | flags
     benchmark = Benchmark(model, settings, repeats)
-    trace = folder / f"{name}.trace.json"
-    benchmark.run_in_process(workloads, None if name == "agentic" else trace)
+    benchmark.run_in_process(workloads, trace=None)
+    report(name, model, flags, benchmark, folder)
+
+
+def run_over_http(folder: Path, model: str = "Qwen3-8B", workload: Workload = MANY) -> None:
+    """With a made-up tokeniser as large as the model's, so that every token becomes text."""
+    settings = {"load_format": "dummy"}
+    benchmark = Benchmark(model, settings, repeats=1)
+    tokenizer = Tokenizer(models.BPE({f"Ġw{index}": index for index in range(152_000)}, []))
+    tokenizer.decoder = decoders.ByteLevel()
+    with tempfile.TemporaryDirectory() as files:
+        tokenizer.save(f"{files}/tokenizer.json")
+        flags = ["--load-format", "dummy", "--tokenizer", files, "--port", "0"]
+        command = [sys.executable, "-m", "tokenloom", "serve", model, *flags]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as server:
+            try:
+                url = next(line.split()[-1] for line in server.stdout or () if line.startswith("Serving"))
+                benchmark.run(Server(url, model, api_key=None), [workload])
+            finally:
+                server.terminate()
+    report("http", model, {}, benchmark, folder)
+
+
+def report(name: str, model: str, flags: dict[str, Any], benchmark: Benchmark, folder: Path) -> None:
     print(f"\n{model} {flags or ''}: {benchmark.results.ceilings}")
-    print_results(benchmark.results, trace)
+    print_results(benchmark.results, folder)
     write_report(folder / f"{name}.json", "bench", benchmark.device, model=model, **vars(benchmark.results))
 
 
@@ -89,6 +116,15 @@ def disturb_streams(model: str = "Llama-3.1-8B", long_tokens: int = 50_000) -> N
     )
 
 
+def main(folder: Path, names: list[str]) -> None:
+    for name in names or [*RUNS, "http", "streams"]:
+        if name == "http":
+            run_over_http(folder)
+        elif name == "streams":
+            disturb_streams()
+        else:
+            run(name, folder)
+
+
 if __name__ == "__main__":
-    for chosen in sys.argv[2:] or [*RUNS, "streams"]:
-        disturb_streams() if chosen == "streams" else run(chosen, Path(sys.argv[1]))
+    main(Path(sys.argv[1]), sys.argv[2:])
