@@ -1,4 +1,5 @@
-"""Qwen3-30B-A3B's MoE layer, routing included, against the same layer on torch._grouped_mm. Needs a GPU."""
+"""Qwen3-30B-A3B's MoE layer, routing included, against the same layer on torch._grouped_mm; and the activations
+against a copy. Needs a GPU."""
 
 from functools import partial
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from tokenloom.bench.timing import percentile, time_calls
 from tokenloom.core.batch import Batch
+from tokenloom.kernels import silu_and_mul, swiglu
 from tokenloom.kernels.ops.experts import Experts
 from tokenloom.kernels.registry import Registry, detect_platform
 from tokenloom.layers.base import Site
@@ -28,9 +30,19 @@ def on_grouped_mm(x: Tensor, router: Tensor, experts: Experts) -> Tensor:
     return (y[order.argsort()].view(-1, TOP_K, HIDDEN) * weights[..., None].to(y.dtype)).sum(1)
 
 
+def time_activations(device: torch.device, dtype: torch.dtype) -> None:
+    x = torch.randn(8192, 24576, device=device, dtype=dtype)
+    for name, call, written in (
+        ("copy", partial(torch.empty_like(x).copy_, x), 1),
+        ("silu_and_mul", partial(silu_and_mul, x), 1 / 2),
+        ("silu_and_mul to fp8", partial(silu_and_mul, x, fp8_out=True), (1 + 4 / 128) / 4),
+        ("swiglu", partial(swiglu, x), 1 / 2),
+    ):
+        print(f"{name}: {x.nbytes * (1 + written) / percentile(time_calls([call], device), 0.5) / 1e9:,.0f} GB/s")
+
+
 @torch.no_grad()
-def main() -> None:
-    device, dtype = torch.device("cuda", 0), torch.bfloat16
+def time_layer(device: torch.device, dtype: torch.dtype) -> None:
     site = Site(Layout(), 0, device, dtype, dtype, Registry(detect_platform(device)), max_positions=1)
     layer = MoE(site, MoEShape(hidden_size=HIDDEN, width=WIDTH, routing=Routing(experts=EXPERTS, top_k=TOP_K)))
     layer.load(RandomWeights(device, dtype), "mlp")
@@ -46,4 +58,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    time_layer(torch.device("cuda", 0), torch.bfloat16)
+    time_activations(torch.device("cuda", 0), torch.bfloat16)

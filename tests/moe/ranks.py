@@ -75,6 +75,16 @@ def check_function(rank, size):
             check(term, expected, f"fused_moe case {index}, tp {tp}, unreduced")
 
 
+def check_fp8_rows_travel(rank, size):
+    whole = arguments(size, 3, int8=True)
+    whole |= {name: whole[name].to(torch.float8_e4m3fn) for name in ("w13_weight", "w2_weight")}
+    given = share_of(whole, as_slice(cut(EXPERTS, size)[rank]), slice(None))
+    given |= {name: whole[name][rank] for name in ("hidden_states", "router_logits")}
+    for dispatcher in ("static", "dynamic"):
+        got = fused_moe(**given, ep_group=dist.group.WORLD, dispatcher_type=dispatcher, tokens_full=False)
+        check(got, fused_moe(**whole)[rank], f"fp8, {dispatcher}")
+
+
 class Mixer(Layer):
     """Stands where attention does, and is cut as it is."""
 
@@ -157,11 +167,12 @@ def check_layer(world):
             model[4].exchange = lambda *given, seen=exchanges, exchange=exchange: seen.append(1) or exchange(*given)
             live = (torch.arange(8) < torch.tensor(counts)[:, None]).flatten()
             padded = Batch(F.pad(token_ids, (0, 8 - len(token_ids))), (), (), [8] * len(counts), live)
+            expected = plain_logits(token_ids, routing, favoured)
             for batch in (Batch(token_ids, (), (), counts), padded):
                 hidden, _ = executor.body(batch)
                 if len(token_ids):
                     logits = executor.head(hidden, batch)[: len(token_ids)]
-                    check(logits, plain_logits(token_ids, routing, favoured), case)
+                    check(logits, expected, case)
             assert len(exchanges) == (dispatcher == "dynamic"), f"{case}: a padded batch must be dispatched statically"
 
 
@@ -169,5 +180,6 @@ if __name__ == "__main__":
     joined = World(take_seat())
     with torch.no_grad():
         check_function(joined.seat.rank, joined.seat.world_size)
+        check_fp8_rows_travel(joined.seat.rank, joined.seat.world_size)
         check_layer(joined)
     joined.leave()

@@ -30,6 +30,14 @@ def test_int8_weights_round_each_token_too():
     assert 1e-3 < (got - exact).norm() / exact.norm() < 2e-2
 
 
+def test_e4m3_weights_come_close_to_their_dequantised_values():
+    given = arguments(9, int8=True)
+    given |= {name: given[name].to(torch.float8_e4m3fn) for name in ("w13_weight", "w2_weight")}
+    plain = {name: given[name].float() * given[f"{name}_scale"][:, None] for name in ("w13_weight", "w2_weight")}
+    expected = plain_moe(**arguments(9) | plain)
+    assert (fused_moe(**given) - expected).norm() < 2**-4 * expected.norm()
+
+
 def test_a_custom_router_gets_keywords_and_decides():
     given = arguments(2, 3, renormalize=True, routed_scaling_factor=2.0)
 

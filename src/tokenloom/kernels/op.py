@@ -61,6 +61,7 @@ class Kernel(Generic[CaseT]):
     refuses: Callable[[Platform, CaseT], str | None] = lambda platform, case: None  # the reason, or None
     needs_triton: bool = True
     capturable: bool = True  # it never waits for the device, so it may sit in a CUDA graph
+    tiles_by_tokens: bool = False  # it may compile anew for every power of two of tokens, however large
 
     @cached_property
     def function(self) -> Function:

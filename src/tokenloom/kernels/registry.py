@@ -123,12 +123,12 @@ class Registry:
         return self.bound[op, case]
 
     def turning_points(self) -> set[int]:
-        """The token buckets at which some op's kernel differs from the bucket before."""
+        """The token buckets at which some op's kernel differs from the bucket before, or may."""
         return {
             tokens
             for chosen in self.bound.values()
             for tokens, before, choice in zip(TOKEN_BUCKETS[1:], chosen.choices, chosen.choices[1:], strict=False)
-            if choice.kernel is not before.kernel
+            if choice.kernel is not before.kernel or choice.kernel.tiles_by_tokens
         }
 
     def uncapturable(self, most_tokens: int) -> list[str]:

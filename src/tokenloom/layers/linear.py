@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from itertools import accumulate
+from typing import Any
 
 from torch import Tensor
 
@@ -57,17 +58,20 @@ class Linear(Layer):
             self._offered = fit_blocks(site.quantization.format, row_edges, [self._inputs.own.start])
         self._allocate(self._offered)
 
+    @property
+    def _op(self) -> Op[Any]:
+        return LINEAR if self.format is None else QUANTIZED_LINEAR
+
     def _allocate(self, format: Format | None) -> None:
         site, rows, columns, gated = self._site, self._rows, len(self._inputs), self._gated
         self.format = format
         self.weight, self.scales = allocate(site, format, rows, columns)
         self._case = LinearCase(rows=rows, columns=columns, bias=self.bias is not None, dtype=site.dtype)
-        self._op: Op = LINEAR
         if format is not None and format.for_inputs is not None:
-            self._op, self._case = QUANTIZED_LINEAR, QuantizedCase(format=format, **asdict(self._case))
+            self._case = case = QuantizedCase(format=format, **asdict(self._case))
             rounding = RoundingCase(width=columns, format=format.for_inputs, dtype=site.dtype)
             self._round = site.kernels.bind(QUANTIZE_ROWS, rounding)
-            self._scaled = site.kernels.bind(SCALED_LINEAR, replace(self._case, gated=gated))
+            self._scaled = site.kernels.bind(SCALED_LINEAR, replace(case, gated=gated))
         self._plain = site.kernels.bind(self._op, self._case)
         self._with_gate = site.kernels.bind(self._op, replace(self._case, gated=gated))
         self._with_norm = site.kernels.bind(self._op, replace(self._case, gated=gated, norm=True))

@@ -20,7 +20,7 @@ class Pipeline:
         self._sort = kernels.bind(SORT_BY_EXPERT, SortCase(experts=case.experts, choices=case.choices, dtype=dtype))
         self._products = [
             [kernels.bind(GROUPED_LINEAR, product) for product in case.products(rounded)]
-            for rounded in range(1 + may_round)
+            for rounded in (False, True)[: 1 + may_round]
         ]
         self._combine = kernels.bind(COMBINE, CombineCase(width=case.hidden_size, choices=case.choices, dtype=dtype))
         self._one_token = kernels.bind(TOKEN_EXPERTS, case)

@@ -39,7 +39,7 @@ def _load_weights(
     at = runs if PACKED else runs * _RUN + tl.arange(0, _RUN)
     # Weights must not push x, which every program reads, out of the caches.
     tile = tl.load(starts + at, used & (at < (DEPTH // _RUN if PACKED else DEPTH)), 0.0, eviction_policy="evict_first")
-    scale = 1.0
+    scale = tl.full([], 1.0, tl.float32)
     if BLOCK_COLUMNS is not None:
         scale = tl.load(scales + runs // (BLOCK_COLUMNS // _RUN), used & (runs * _RUN < DEPTH), 0)
     return tile, (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True) if PACKED else scale
@@ -194,7 +194,9 @@ def strip_for(format: Format | None, rows: int, depth: int, matrices: int) -> St
     if matrices > 1:
         return Strip(4, min(power_of_two(depth), 512 if format == MXFP4 else 256), 4 if matrices <= 8 else 8)
     if format == MXFP4:
-        return Strip(8, 1024, 2)
+        return Strip(16, 1024, 4)
+    if format and depth >= 4096 and rows < 16384 and not (format.block_columns and depth > 4096):
+        return Strip(8, 4096, 8 if rows > depth or format.block_columns else 4)  # few programs, so each takes more
     columns = min(4096 if format else 2048, power_of_two(depth))
     return Strip(4 if format or rows > 512 else 2, columns, min(4, max(1, columns // 256)))
 

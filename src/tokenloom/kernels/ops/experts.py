@@ -115,7 +115,9 @@ GROUPED_LINEAR = Op(
     reference=grouped_linear,
     inputs=_grouped_inputs,
     cost=_grouped_cost,
-    kernels=[Kernel("triton", "tokenloom.kernels.gpu.tiles:grouped_linear", refuses=_grouped_refuses)],
+    kernels=[
+        Kernel("triton", "tokenloom.kernels.gpu.tiles:grouped_linear", refuses=_grouped_refuses, tiles_by_tokens=True)
+    ],
     checks=[
         GroupedCase(tokens=2, experts=9, choices=2, rows=7, columns=33, bias=True, running_totals=True),
         replace(_SMALL, format=Format("int8"), rounded_inputs=True, bias=True, gate=SILU, transposed=True),

@@ -137,7 +137,9 @@ QUANTIZED_LINEAR = Op(
     cost=_cost,
     kernels=[
         Kernel("triton_gemv", "tokenloom.kernels.gpu.vectors:quantized_linear", priority=20, refuses=_gemv_refuses),
-        Kernel("triton_tiles", "tokenloom.kernels.gpu.tiles:quantized_linear", refuses=_tiles_refuse),
+        Kernel(
+            "triton_tiles", "tokenloom.kernels.gpu.tiles:quantized_linear", refuses=_tiles_refuse, tiles_by_tokens=True
+        ),
     ],
     checks=[
         QuantizedCase(rows=7, columns=33, format=_INT8, bias=True),
@@ -155,7 +157,9 @@ SCALED_LINEAR = Op(
     reference=scaled_linear,
     inputs=_scaled_inputs,
     cost=_cost,
-    kernels=[Kernel("triton", "tokenloom.kernels.gpu.tiles:scaled_linear", refuses=_scaled_refuses)],
+    kernels=[
+        Kernel("triton", "tokenloom.kernels.gpu.tiles:scaled_linear", refuses=_scaled_refuses, tiles_by_tokens=True)
+    ],
     checks=[
         QuantizedCase(tokens=70, rows=70, columns=200, format=_FP8, gated=True, bias=True),
         QuantizedCase(tokens=130, rows=33, columns=100, format=_INT8, adds=True, bias=True),

@@ -115,7 +115,7 @@ ROUTER_LOGITS = Op(
     cost=_router_cost,
     kernels=[
         Kernel("triton_gemv", "tokenloom.kernels.gpu.vectors:router_logits", priority=20, refuses=_one_token_only),
-        Kernel("triton_tiles", "tokenloom.kernels.gpu.tiles:router_logits", refuses=_no_norm),
+        Kernel("triton_tiles", "tokenloom.kernels.gpu.tiles:router_logits", refuses=_no_norm, tiles_by_tokens=True),
     ],
     checks=[RouterCase(rows=5, columns=2880, bias=True, norm=True), RouterCase(tokens=19, rows=33, columns=200)],
     benchmarks=[RouterCase(tokens=tokens, rows=128, columns=2048) for tokens in (1, 256, 8192)],
