@@ -89,6 +89,30 @@ def test_ctrl_c_lets_the_step_end_then_cancels_and_leaves_the_llm_usable(llm, en
     assert llm.generate("c")[0].outputs[0].finish_reason == "length"
 
 
+@pytest.mark.parametrize(
+    ("call", "named"),
+    [
+        (lambda llm: llm.generate("a", {"temperature": 0}), "SamplingParams"),
+        (lambda llm: llm.generate("a", [None]), "SamplingParams"),
+        (lambda llm: llm.generate(None), "prompt"),
+        (lambda llm: llm.generate(5), "prompt"),
+        (lambda llm: llm.generate(b"abc"), "prompt"),
+        (lambda llm: llm.generate({"prompt_token_ids": "123"}), "prompt_token_ids"),
+        (lambda llm: llm.generate({"prompt": "a", "multi_modal_data": {"image": 1}}), "multi_modal_data"),
+        (lambda llm: llm.chat(HELLO[0]), "messages"),
+        (lambda llm: LLM(None), "name or a folder"),
+        (lambda llm: SamplingParams(n=None), "n must"),
+        (lambda llm: SamplingParams(stop=5), "stop must"),
+        (lambda llm: SamplingParams(logit_bias=[1]), "logit_bias"),
+        (lambda llm: SamplingParams(logit_bias={1: None}), "logit_bias"),
+        (lambda llm: StructuredOutputsParams(choice="ab"), "choice"),
+    ],
+)
+def test_an_argument_of_the_wrong_kind_is_named(llm, call, named):
+    with pytest.raises(TokenloomError, match=named):
+        call(llm)
+
+
 def test_a_closed_llm_has_closed_its_engine_and_says_so(llm, engine):
     llm.close()
     assert engine.is_closed

@@ -7,6 +7,7 @@ import os
 import threading
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
 from typing import Any, Self
 
 from tqdm.auto import tqdm
@@ -69,8 +70,9 @@ class LLM:
 
         Results come in the prompts' order. If any prompt is refused, none runs.
         """
-        listed: list[Any] = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
-        if listed and isinstance(listed[0], int):
+        is_one = isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable)
+        listed: list[Any] = [prompts] if is_one else list(prompts)
+        if listed and not is_one and isinstance(listed[0], Integral):
             listed = [listed]
         params = SamplingParams() if sampling_params is None else sampling_params
         return self._run([_read_prompt(prompt) for prompt in listed], params, use_tqdm)
@@ -87,7 +89,7 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation or several, given as OpenAI messages. The text keeps any reasoning and calls."""
-        is_several = bool(messages) and isinstance(messages[0], list | tuple)
+        is_several = isinstance(messages, Sequence) and bool(messages) and isinstance(messages[0], list | tuple)
         chats = [
             Chat(
                 messages=[read_message(message) for message in convert(conversation, list[ChatMessage], "messages")],
@@ -115,12 +117,12 @@ class LLM:
         loader = PreTrainedTokenizerFast if (folder / "tokenizer.json").exists() else AutoTokenizer
         return loader.from_pretrained(folder, trust_remote_code=False)
 
-    def _run(
-        self, prompts: list[tuple[Prompt, str]], params: SamplingParams | Sequence[SamplingParams], use_tqdm: bool
-    ) -> list[RequestOutput]:
+    def _run(self, prompts: list[tuple[Prompt, str]], params: Any, use_tqdm: bool) -> list[RequestOutput]:
         if not self._finalizer.alive:
             raise EngineDeadError("This LLM is closed.")
-        each = [params] * len(prompts) if isinstance(params, SamplingParams) else list(params)
+        each = list(params) if isinstance(params, list | tuple) else [params] * len(prompts)
+        if not all(isinstance(own, SamplingParams) for own in each):
+            raise InvalidRequestError("sampling_params must be a SamplingParams, or a list with one for each prompt.")
         if len(each) != len(prompts):
             raise InvalidRequestError(f"There are {len(prompts)} prompts, but {len(each)} SamplingParams.")
         groups = []
@@ -185,6 +187,10 @@ def _read_prompt(prompt: Any) -> tuple[Prompt, str]:
     salt = ""
     if isinstance(prompt, Mapping):
         salt = convert(prompt.get("cache_salt") or "", str, "cache_salt")
+        if prompt.get("multi_modal_data"):
+            raise InvalidRequestError("A prompt has multi_modal_data, but only text is supported.", "prompt")
+        if isinstance(prompt.get("prompt_token_ids"), str):
+            raise InvalidRequestError('prompt_token_ids is a text. Give it as "prompt".', "prompt")
         prompt = prompt.get("prompt_token_ids", prompt.get("prompt"))
     if not isinstance(prompt, Iterable) or isinstance(prompt, bytes):
         raise InvalidRequestError(

@@ -1,6 +1,8 @@
 """The workbench's commands and arithmetic. Nothing here depends on how fast anything is."""
 
 import json
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 from typer.testing import CliRunner
@@ -8,8 +10,10 @@ from typer.testing import CliRunner
 from tests import plugins
 from tests.server.served_process import DUMMY, served
 from tests.text.toy_model import write_toy_model
+from tokenloom import TokenloomError
 from tokenloom.bench import benchmark, ceilings
 from tokenloom.bench.ceilings import Ceilings
+from tokenloom.bench.targets import Server
 from tokenloom.bench.workloads import Workload, limit_of
 from tokenloom.cli.main import app
 from tokenloom.core.options import engine_options
@@ -98,6 +102,28 @@ def test_prefill_throughput_and_accepted_drafts_are_reported(run, tmp_path):
     drafts = ["--speculative-config", '{"method": "ngram", "adaptive": false}', "--hf-overrides", '{"vocab_size": 4}']
     report, _ = run("bench", "throughput", model, *DUMMY, *SMALL, *drafts, "--skip-tokenizer-init")
     assert report["measurements"][0]["tokens_per_delivery"] > 1.2
+
+
+@pytest.mark.parametrize(
+    ("models", "stream"),
+    [(b"<html>", b""), (b"{}", b""), (b'{"data": []}', b"data: nonsense\n"), (b'{"data": []}', b"data: {}\n")],
+)
+def test_a_server_that_answers_wrongly_gives_an_error_that_names_it(models, stream):
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            self.wfile.write(b"HTTP/1.0 200 OK\r\n\r\n" + (models if self.command == "GET" else stream))
+
+        do_POST = do_GET
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as mock:
+        threading.Thread(target=mock.serve_forever, args=(0.01,)).start()
+        url = f"http://127.0.0.1:{mock.server_port}"
+        try:
+            with pytest.raises(TokenloomError, match=url):
+                Server(url, "model", None).run_turn([[1]], Workload(1, [1], 2))
+        finally:
+            mock.shutdown()
 
 
 def test_start_up_is_timed_cold_and_warm(run, tmp_path):

@@ -58,6 +58,16 @@ def test_a_seeded_request_does_not_depend_on_its_neighbours(served):
     assert len(set(map(tuple, replies + tokens_of(llm, temperature=1.0, max_tokens=20, n=2)))) == 5
 
 
+def test_the_engines_seed_gives_the_same_replies_under_preemption(tmp_path):
+    save_random_model(tmp_path, "llama")
+    replies = []
+    for pages in (100, 4):
+        with load(tmp_path, seed=0, num_gpu_blocks_override=pages) as llm:
+            replies.append(tokens_of(llm, random_prompts(*[3] * 4), temperature=1.0, max_tokens=40))
+            assert (llm._engine.stats.preemptions > 0) == (pages == 4)
+    assert replies[0] == replies[1]
+
+
 def test_penalties_and_bias_match_a_plain_loop_and_logprobs_stay_raw(served):
     model, llm = served
     bias = {5: 2.0, 17: -3.0}

@@ -201,6 +201,37 @@ def test_states_are_kept_where_a_later_request_will_resume():
     assert hit_of(scheduler, [*system, *[4] * 30]) == 48  # where the request before branched off
 
 
+def test_a_reply_that_ends_just_short_of_a_checkpoint_resumes_from_the_one_before():
+    for length in range(58, 70):
+        scheduler = make_scheduler(paging=Paging(4, state_interval=32), states=4)
+        scheduler.add(request("first", [1], max_tokens=200, stop_token_ids=[STOP]))
+        sequence, before = scheduler.sequences["first"], None
+        while scheduler.sequences:
+            plan, before = before, scheduler.plan_step(5)
+            if plan:
+                scheduler.commit(plan, [[9 if len(sequence.tokens) < length else STOP]])
+        assert hit_of(scheduler, [*sequence.tokens, 2]) == length // 32 * 32
+
+
+def test_waiting_prompts_are_looked_up_once_and_hold_up_no_short_one(monkeypatch):
+    scheduler, lookups = make_scheduler(pages=5000, seqs=32), Counter()
+    find_hit = scheduler._find_hit
+    monkeypatch.setattr(scheduler, "_find_hit", lambda s: lookups.update([s.request.id]) or find_hit(s))
+    for name in range(12):
+        scheduler.add(request(str(name), [name] * 1000))
+    for _ in range(5):
+        scheduler.commit(scheduler.plan_step(), [])
+    assert set(lookups.values()) == {1}
+    scheduler.add(request("short", [5, 6]))
+    assert [draw.sequence.request.id for draw in scheduler.plan_step().draws] == ["short"]
+
+
+def test_a_prompt_takes_shorter_steps_while_another_group_streams():
+    scheduler = make_scheduler(pages=5000, tokens=8192)
+    scheduler.add(request("long", range(15_000)))
+    assert [scheduler.plan_step(others_decode=others).rows for others in (True, False)] == [4096, 8192]
+
+
 def test_a_long_prompt_leaves_room_for_streams_and_short_prompts():
     scheduler = make_scheduler(pages=20_000, tokens=8192, costly_context=16384)
     scheduler.add(request("stream", range(5), max_tokens=1000))

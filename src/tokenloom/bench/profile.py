@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -32,11 +32,13 @@ def profile_steps(llm: LLM, workload: Workload, trace: Path) -> list[KernelShare
         raise ConfigError("--profile needs the engine in this process, so it works with one rank only.")
     on_gpu = engine.engine.device.type == "cuda"
     wait = torch.cuda.synchronize if on_gpu else time.perf_counter
+    decodes = workload.output_tokens > 1
+    if decodes:
+        workload = replace(workload, output_tokens=max(workload.output_tokens, 2 * _STEPS))
     prompts = random_prompts(workload.users, workload.turns[0], engine.info.vocab_size)
     requests = [admit(f"profile{at}", ids, sampling_for(workload), engine.info)[0] for at, ids in enumerate(prompts)]
     for request in requests:
         engine.submit(request)
-    decodes = workload.output_tokens > 2 * _STEPS
     prefilling = {request.id for request in requests if decodes}
     while prefilling:
         prefilling -= {event.request_id for event in engine.poll()}
@@ -51,7 +53,7 @@ def profile_steps(llm: LLM, workload: Workload, trace: Path) -> list[KernelShare
         engine.cancel(request.id)
     profiler.export_chrome_trace(str(trace))
     calls, microseconds = _device_times(profiler) if on_gpu else _host_times(profiler)
-    steps = polls if decodes else 1
+    steps = max(1, polls) if decodes else 1
     return [KernelShare(name, calls[name] / steps, total / steps / 1e6) for name, total in microseconds.most_common()]
 
 

@@ -6,7 +6,10 @@ import time
 import urllib.error
 import urllib.request
 from collections import defaultdict
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from http.client import HTTPException
 from typing import Any
 
 import msgspec
@@ -117,14 +120,22 @@ class Server:
         reply.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
         return reply
 
-    def _open(self, path: str, body: dict[str, Any] | None = None) -> Any:
-        request = urllib.request.Request(self._base + path, msgspec.json.encode(body) if body else None, self._headers)
+    @contextmanager
+    def _open(self, path: str, body: dict[str, Any] | None = None) -> Iterator[Any]:
+        """Also answers for what goes wrong while the response is read."""
+        url, response = self._base + path, None
         try:
-            return urllib.request.urlopen(request, timeout=3600)
+            request = urllib.request.Request(url, msgspec.json.encode(body) if body else None, self._headers)
+            with urllib.request.urlopen(request, timeout=3600) as response:
+                yield response
         except urllib.error.HTTPError as error:
-            raise TokenloomError(f"{request.full_url} answered {error.code}: {error.read().decode()[:300]}") from None
-        except OSError as error:
-            raise TokenloomError(f"{request.full_url} cannot be reached: {getattr(error, 'reason', error)}.") from None
+            raise TokenloomError(
+                f"{url} answered {error.code}: {error.read().decode(errors='replace')[:300]}"
+            ) from None
+        except (OSError, HTTPException, ValueError, LookupError, TypeError, AttributeError) as error:
+            if response is None:
+                raise TokenloomError(f"{url} cannot be reached: {getattr(error, 'reason', error)}.") from None
+            raise TokenloomError(f"{url} broke off, or does not answer as OpenAI's API does: {error!r}.") from None
 
 
 class Transformers:

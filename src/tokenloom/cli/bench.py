@@ -59,6 +59,8 @@ def _add_workload(name: str, summary: str, on_gpu: _Size, on_cpu: _Size) -> None
         check_result_files(json_file, trace if profile else None, plot=plot)
         if profile and url:
             raise ConfigError("--profile needs the engine in this process, so it cannot go with --url.")
+        if peer and settings.get("quantization"):
+            raise ConfigError("--peer would run unquantised, against another limit. Leave out --quantization.")
         from tokenloom.bench.benchmark import Benchmark
         from tokenloom.bench.report import hardware, write_report
         from tokenloom.bench.workloads import Workload

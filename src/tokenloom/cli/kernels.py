@@ -17,7 +17,8 @@ app = typer.Typer(help="List, check and time the kernels.", no_args_is_help=True
 
 OpName = Annotated[str | None, typer.Argument(metavar="[OP]", help="Default: every op.")]
 Model = Annotated[str | None, typer.Option(help="Take the shapes that this model runs.")]
-_FLAGS = ("device", "dtype", "kernels", "quantization", "kv_cache_dtype", "tensor_parallel_size")
+_MODEL_FLAGS = ("quantization", "kv_cache_dtype", "tensor_parallel_size")
+_FLAGS = ("device", "dtype", "kernels", *_MODEL_FLAGS)
 
 
 class _Bench:
@@ -27,6 +28,7 @@ class _Bench:
         from tokenloom.bench.kernel_bench import model_cases
         from tokenloom.engine.devices import choose_device
         from tokenloom.kernels.catalog import OPS
+        from tokenloom.kernels.ops.sampling import PENALIZE, SAMPLE, PenaltyCase, SampleCase
         from tokenloom.kernels.registry import Registry, detect_platform
         from tokenloom.models.config import choose_dtype, describe_model
         from tokenloom.models.outline import Outline
@@ -43,8 +45,15 @@ class _Bench:
             op: [replace(c, dtype=self.dtype) for c in op.benchmarks] for op in ops
         }
         if model:
-            site = Outline(describe_model(options, config_only=True), options, self.device.type).site
+            description = describe_model(options, config_only=True)
+            site, vocabulary = Outline(description, options, self.device.type).site, description.config.vocab_size
+            site.kernels.bind(PENALIZE, PenaltyCase(vocabulary=vocabulary, dtype=site.dtype))
+            site.kernels.bind(SAMPLE, SampleCase(vocabulary=vocabulary, dtype=site.dtype))
             self.dtype, self.cases = site.dtype, {op: model_cases(op, site.kernels) for op in ops}
+            if not any(self.cases.values()):
+                raise ConfigError(f"{model} does not use the op {op}.")
+        elif shaping := [name for name in _MODEL_FLAGS if getattr(options, name) != getattr(engine_options(""), name)]:
+            raise ConfigError(f"--{shaping[0].replace('_', '-')} changes a model's shapes, so it needs --model.")
 
 
 @app.command("list")

@@ -95,6 +95,8 @@ _IGNORED = {"trust_remote_code": "a checkpoint's code never runs", "enable_auto_
 
 def engine_options(model: str | os.PathLike[str], **settings: Any) -> EngineOptions:
     """Check a user's settings. None stands for the default."""
+    if not isinstance(model, str | os.PathLike):
+        raise ConfigError(f"The model must be a Hugging Face name or a folder, not {model!r}.")
     for name in settings.keys() - set(EngineOptions.__struct_fields__):
         close = difflib.get_close_matches(name, EngineOptions.__struct_fields__, n=1)
         raise ConfigError(f"{name} is not an engine option." + (f" Did you mean {close[0]}?" if close else ""))

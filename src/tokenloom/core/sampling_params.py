@@ -1,7 +1,8 @@
 """How a user asks for tokens to be chosen."""
 
 import math
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, SupportsFloat
 
 import msgspec
 
@@ -25,6 +26,8 @@ class StructuredOutputsParams(msgspec.Struct, kw_only=True):
             raise InvalidRequestError(
                 f"structured_outputs needs exactly one of {', '.join(self.__struct_fields__)}.", "structured_outputs"
             )
+        if isinstance(self.choice, str):
+            raise InvalidRequestError("choice must be a list of strings, not one string.", "structured_outputs")
 
 
 class SamplingParams(msgspec.Struct, kw_only=True):
@@ -60,6 +63,9 @@ class SamplingParams(msgspec.Struct, kw_only=True):
         return [self.stop] if isinstance(self.stop, str) else list(self.stop or ())
 
     def validate(self) -> None:
+        for name, kinds, wanted in _TYPES:
+            if not isinstance(getattr(self, name), kinds):
+                raise InvalidRequestError(f"{name} must be {wanted}, not {getattr(self, name)!r}.", name)
         for name, low, high in _WHOLE_RANGES:
             _check_range(name, getattr(self, name), low, high, whole=True)
         for name, low, high in _REAL_RANGES:
@@ -68,7 +74,7 @@ class SamplingParams(msgspec.Struct, kw_only=True):
             if getattr(self, name) == 0:
                 raise InvalidRequestError(f"{name} must be above 0.", name)
         for bias in (self.logit_bias or {}).values():
-            _check_range("logit_bias", bias, -100, 100)
+            _check_range("logit_bias", "None" if bias is None else bias, -100, 100)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise InvalidRequestError(
                 f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens}).", "min_tokens"
@@ -77,6 +83,13 @@ class SamplingParams(msgspec.Struct, kw_only=True):
             raise InvalidRequestError("Each stop must be a string that is not empty.", "stop")
 
 
+_TYPES: tuple[tuple[str, Any, str], ...] = (
+    *((name, SupportsFloat, "a number") for name in ("n", "min_tokens", "presence_penalty", "frequency_penalty")),
+    ("logit_bias", Mapping | None, "a dict from token id to bias"),
+    ("stop", str | list | tuple | set | None, "a string or a list of them"),
+    ("stop_token_ids", list | tuple | set | None, "a list of token ids"),
+    ("structured_outputs", StructuredOutputsParams | None, "a StructuredOutputsParams"),
+)
 _WHOLE_RANGES = (
     ("n", 1, math.inf),
     ("top_k", -1, math.inf),

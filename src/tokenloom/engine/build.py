@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
+from tokenloom.core.cache import StateCache
 from tokenloom.core.errors import ConfigError, NotEnoughMemoryError
 from tokenloom.core.options import EngineOptions
 from tokenloom.core.protocol import EngineInfo
@@ -102,7 +103,10 @@ def _build(
         cache.allocate(layers, 0, 0, device)
         warm_up(runner, sampler, kernels, limits, site.max_positions - reach, site.layout.data_parallel)
 
-    graph_bytes = uses_graphs * (sum(rows) + max(rows)) * config.vocab_size * site.dtype.itemsize
+    # Each graph keeps its logits and, with drafts, a few hidden states' worth for the drafter and each recurrent layer.
+    keepers = bool(reach) * (1 + sum(isinstance(layer.declared_cache, StateCache) for layer in layers))
+    row_bytes = (config.vocab_size + 8 * keepers * config.hidden_size) * site.dtype.itemsize
+    graph_bytes = uses_graphs * (sum(rows) + max(rows)) * row_bytes
     limits, context = _size_pools(options, cache, limits, site, world, sharers, graph_bytes)
     cache.allocate(layers, limits.pages, limits.states, device)
     if uses_graphs:

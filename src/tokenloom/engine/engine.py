@@ -49,6 +49,7 @@ class Engine:
         self._sampler = sampler
         self._pacer = pacer
         self._peers = peers
+        self._others_decode = False  # as of the last step
         self._launched: _Launched | None = None
         self._prompt_logprobs: dict[str, list[TokenLogprobs]] = {}
 
@@ -57,7 +58,7 @@ class Engine:
         return bool(self.scheduler.sequences) or self._launched is not None
 
     def add(self, request: EngineRequest) -> None:
-        self.scheduler.add(request)
+        self.scheduler.add(self._sampler.seeded(request))
         self.constraints.add(request)
         if request.prompt_logprobs is not None:
             self._prompt_logprobs[request.id] = []
@@ -80,7 +81,7 @@ class Engine:
         """Launch one step, and return the events of the step before it."""
         events = self._end_failed_grammars()
         width = self._pacer.width(self.scheduler.decoding_slots()) if self._pacer else 1
-        plan = self.scheduler.plan_step(width)
+        plan = self.scheduler.plan_step(width, self._others_decode)
         shape = self._agree(plan, width)
         launched = None
         if any(shape.group_rows):
@@ -101,11 +102,12 @@ class Engine:
 
     def _agree(self, plan: StepPlan, width: int) -> StepShape:
         """Drafts are verified only in steps without prompts, and only as many as every group has room for."""
-        wishes = [[plan.rows, len(plan.chunks), width]]
+        wishes = [[plan.rows, len(plan.chunks), width * bool(plan.decodes)]]
         if self._peers.size > 1:
             wishes = self._peers.all_gather(torch.tensor(wishes)).tolist()
+            self._others_decode = any(width for _, _, width in wishes)
         prefills = any(chunks for _, chunks, _ in wishes)
-        width = 1 if prefills else min((width for rows, _, width in wishes if rows), default=1)
+        width = 1 if prefills else min((width for _, _, width in wishes if width), default=1)
         return StepShape([rows for rows, _, _ in wishes], prefills, width)
 
     def _sample(self, plan: StepPlan, width: int, forward: Forward, masks: np.ndarray | None) -> _Launched:

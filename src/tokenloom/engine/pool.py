@@ -51,11 +51,14 @@ class PagePool:
 
     def publish(self, page: int, key: PageKey) -> None:
         """Offer a full page to later requests. It replaces an older copy, which would be evicted sooner."""
-        older = self._page_of.get(key)
-        if older is not None:
-            del self._key_of[older]
-            if older in self._idle:
-                del self._idle[older]
-                self._blank.append(older)
+        self.withdraw(key)
         self._page_of[key] = page
         self._key_of[page] = key
+
+    def withdraw(self, key: PageKey) -> None:
+        page = self._page_of.pop(key, None)
+        if page is not None:
+            del self._key_of[page]
+            if page in self._idle:
+                del self._idle[page]
+                self._blank.append(page)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from tokenloom.core.protocol import EngineRequest
@@ -50,6 +51,12 @@ class Sampler:
         self._penalize = kernels.bind(PENALIZE, PenaltyCase(vocabulary=vocab_size, dtype=dtype))
         self._sample = kernels.bind(SAMPLE, SampleCase(vocabulary=vocab_size, dtype=dtype))
 
+    def seeded(self, request: EngineRequest) -> EngineRequest:
+        """With a seed for good, so that its draws are the same after preemption."""
+        if request.sampling.seed is not None:
+            return request
+        return replace(request, sampling=replace(request.sampling, seed=self._seeds.getrandbits(63)))
+
     def admit(self, sequences: Sequence[SequenceState]) -> None:
         if not sequences:
             return
@@ -64,7 +71,7 @@ class Sampler:
             temperature = 0.0 if s.top_k == 1 else s.temperature  # top-k keeps ties, and greedy does not
             penalties = (self._is_penalized[slot], s.repetition_penalty, s.presence_penalty, s.frequency_penalty)
             settings.append(((temperature, s.top_k, s.top_p, s.min_p), penalties))
-            seeds.append(self._seeds.getrandbits(63) if s.seed is None else s.seed)
+            seeds.append(s.seed or 0)
         slots = upload([sequence.slot for sequence in sequences])
         self._draws.filters[slots], self._penalties.strengths[slots] = upload(settings, np.float32).unbind(1)
         self._draws.seeds[slots] = upload(seeds)

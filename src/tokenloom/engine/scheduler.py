@@ -19,7 +19,8 @@ from tokenloom.engine.pool import PagePool
 from tokenloom.engine.sequence import Hit, SequenceState
 
 _BUDGET_BESIDE_STREAMS = 4096  # every running stream waits for the step's prompt tokens
-_OVERTAKERS = 8  # how far into the queue to look for short prompts
+_OVERTAKERS = 256  # how far into the queue to look for short prompts
+_LOOKED_UP = 65536  # and, roughly, for how many of their tokens a step searches the prefix cache
 
 
 @dataclass(frozen=True)
@@ -100,13 +101,13 @@ class Scheduler:
     def decoding_slots(self) -> list[int]:
         return [sequence.slot for sequence in self._running if sequence.decoding and sequence.slot is not None]
 
-    def plan_step(self, width: int = 1) -> StepPlan:
-        """A request that decodes gets room for `width` tokens."""
+    def plan_step(self, width: int = 1, others_decode: bool = False) -> StepPlan:
+        """A request that decodes gets room for `width` tokens. Other data-parallel groups wait for this step too."""
         plan = StepPlan()
         self._short_of_pages = False
         self._plan_decodes(plan, width)
         budget = float(self.limits.max_step_tokens - len(plan.decodes))
-        if plan.decodes:
+        if plan.decodes or others_decode:
             budget = min(budget, _BUDGET_BESIDE_STREAMS)
         prefilling = [s for s in self._running if not s.decoding and s.scheduled < len(s.tokens)]
         if prefilling:
@@ -190,12 +191,19 @@ class Scheduler:
 
     def _admit_short_prompts(self, plan: StepPlan, budget: float) -> float:
         """While a long prompt prefills, those that this step can finish go ahead of it."""
-        spent = 0.0
+        spent, looked_up = 0.0, 0
         for sequence in list(islice(self._waiting, _OVERTAKERS)):
-            if self._may_admit(sequence):
-                hit = self._find_hit(sequence)
-                if (len(sequence.tokens) - hit.tokens) * self._token_cost(hit.tokens) <= budget - spent:
-                    spent += self._admit(plan, sequence, hit, budget - spent)
+            if sequence.least_cost > budget - spent or not self._may_admit(sequence):
+                continue
+            if looked_up > _LOOKED_UP:
+                break
+            looked_up += len(sequence.tokens)
+            hit = self._find_hit(sequence)
+            sequence.least_cost = (len(sequence.tokens) - hit.tokens) * self._token_cost(hit.tokens)
+            if sequence.least_cost <= budget - spent:
+                if not (cost := self._admit(plan, sequence, hit, budget - spent)):
+                    sequence.least_cost = math.inf  # too few pages: it waits for its turn
+                spent += cost
         return spent
 
     def _admit_first(self, plan: StepPlan, budget: float) -> float:

@@ -33,6 +33,7 @@ class SequenceState:
         self.unconfirmed = 0  # the most tokens that planned steps will yield
         self.decoding = False  # its next input is the last sample, which lies on the device
         self.ended = False
+        self.least_cost = 0.0  # of its prompt when last looked up, which is too slow to do in every step
         self.cached_tokens: int | None = None  # of the prompt, at the first admission
         self.pages: list[list[int]] = [[] for _ in paging.windows]
         self._pool = pool
@@ -106,7 +107,7 @@ class SequenceState:
         for pages, count in zip(self.pages, missing, strict=True):
             pages += [self._pool.allocate() for _ in range(count)]
         if self.states:
-            self.states.reserve(end)
+            self.states.reserve(end, confirmed=len(self.tokens) - 1)
         return True
 
     def take_page_updates(self) -> Iterator[PageUpdate]:

@@ -23,6 +23,7 @@ class HeldStates:
         self._current = self._left = NULL_PAGE
         self._left_at = 0  # the tokens that `_left` has seen, or will have
         self._points: list[int] = []
+        self._stand_in: PageKey | None = None  # a checkpoint that is cached until a later one is sure
         self._checkpoints_from: int | None = None
 
     def find(self, tokens: int) -> int | None:
@@ -45,7 +46,7 @@ class HeldStates:
     def chunk_end(self, start: int, end: int) -> int:
         return next((point for point in self._points if start < point < end), end)
 
-    def reserve(self, end: int) -> None:
+    def reserve(self, end: int, confirmed: int) -> None:
         size, interval = self._paging.page_size, self._paging.state_interval
         assert interval is not None
         for position in range(len(self.entries) * size, end, size):
@@ -55,17 +56,25 @@ class HeldStates:
                 self._pool.publish(self._current, self._key(position))
                 self._move_on(position)
             elif decodes and position % interval == 0 and position >= self._left_at + interval:
+                if position > confirmed + 1:  # it reserves for drafts, and may end before it gets there
+                    self._publish_checkpoint(confirmed)
                 self._move_on(position)
             self.entries.append(self._current)
 
     def release(self, confirmed: int) -> None:
-        """The reply's last checkpoint is published if it lies within the `confirmed` tokens that were computed."""
-        if self._checkpoints_from is not None and self._checkpoints_from <= self._left_at <= confirmed:
-            self._pool.publish(self._left, self._key(self._left_at))
+        self._publish_checkpoint(confirmed)
         for state in (self._left, self._current):
             if state != NULL_PAGE:
                 self._pool.release(state)
-        self.entries, self._points = [], []
+        self.entries, self._points, self._stand_in = [], [], None
+
+    def _publish_checkpoint(self, confirmed: int) -> None:
+        """The reply's last one, if it lies within the `confirmed` tokens that were computed."""
+        if self._checkpoints_from is not None and self._checkpoints_from <= self._left_at <= confirmed:
+            if self._stand_in is not None:
+                self._pool.withdraw(self._stand_in)
+            self._stand_in = self._key(self._left_at)
+            self._pool.publish(self._left, self._stand_in)
 
     def _move_on(self, position: int) -> None:
         if self._left != NULL_PAGE:
