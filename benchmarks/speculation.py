@@ -13,7 +13,7 @@ from tokenloom.bench.targets import InProcess
 from tokenloom.bench.workloads import Workload, random_prompts
 from tokenloom.core.options import DEFAULT_MODEL
 
-REPEATS = 5
+REPEATS = 7
 PASSAGE = """\
 The harbour of Kestrel Bay opens at six in the morning, when the first ferry leaves for the northern islands. Visitors \
 buy their tickets at the green kiosk beside the fish market, and children under five travel free. The crossing takes \
@@ -22,9 +22,10 @@ may be taken on the lower deck, but they must be tied to the rail. In winter the
 afternoon, and in summer it returns at nine. Dogs are welcome if they are kept on a lead. When a storm is expected, \
 the harbour master raises a red flag above the kiosk, and all crossings are cancelled until the flag comes down. \
 Tickets for cancelled crossings can be used on any other day, or exchanged for money at the town hall."""
+# So small a model edits nothing when asked, so it is forbidden some of the passage's words.
+FORBIDDEN = [" forty", " coffee", " four", " nine", " red"]
 TASKS = {
-    "copy with edits": f"Original text:\n{PASSAGE}\n\nThe same text, with every kiosk changed to booth:\n"
-    + PASSAGE[: PASSAGE.index(" beside")].replace("kiosk", "booth"),
+    "copy with edits": f"Original text:\n{PASSAGE}\n\nThe same text again:\n{PASSAGE[:54]}",
     "prose": "The history of the bicycle begins in the early nineteenth century, when",
 }
 
@@ -33,7 +34,10 @@ def compare_tasks() -> None:
     with LLM(DEFAULT_MODEL, device="cpu") as plain:
         drafting = LLM(DEFAULT_MODEL, device="cpu", speculative_config={"method": "ngram"})
         for task, prompt in TASKS.items():
-            params = SamplingParams(temperature=0.8 * (task == "prose"), seed=0, max_tokens=130, ignore_eos=True)
+            params = SamplingParams(temperature=0.8, seed=0, max_tokens=150, ignore_eos=True)
+            if task != "prose":
+                params.temperature = 0
+                params.logit_bias = {plain.get_tokenizer().encode(word)[0]: -100 for word in FORBIDDEN}
             seconds: dict[LLM, list[float]] = {plain: [], drafting: []}
             texts = set()
             for repeat in range(REPEATS):
@@ -44,7 +48,7 @@ def compare_tasks() -> None:
                     texts.add(result.outputs[0].text)
             without, with_drafts = map(statistics.median, seconds.values())
             print(f"{task}: {without:.2f} s plain, {with_drafts:.2f} s with ngram, {without / with_drafts:.2f}x")
-            print(f"  the same text: {len(texts) == 1}; it begins {min(texts)[:300]!r}")
+            print(f"  the same text: {len(texts) == 1}; {min(texts)!r}")
         drafting.close()
 
 

@@ -20,8 +20,9 @@ from tokenloom.models.outline import Outline
 from tokenloom.parallel.collectives import Communicator
 from tokenloom.parallel.executor import Executor
 
-_FLOPS_A_BYTE = {"cuda": 250.0, "cpu": 5.0}  # the arithmetic that takes as long as reading one byte
-_VERIFYING = 1.1  # a step with drafts gives up the one-token kernels and their fusions
+_FLOPS_A_BYTE = {"cuda": 250.0, "cpu": 7.5}  # the arithmetic that takes as long as reading one byte
+_SEVERAL_ROWS = {"cuda": 1.1, "cpu": 1.35}  # what it costs to give up the one-token kernels
+_VERIFYING = 1.03
 
 
 def load_draft_model(
@@ -58,11 +59,12 @@ def make_pacer(
     """`widths` has those of each batch size. A step is costed by the slowest rank."""
     if options.speculative_config is None:
         return None
-    flops_a_byte = _FLOPS_A_BYTE[outline.site.kernels.platform.device_type]
+    device_type = outline.site.kernels.platform.device_type
 
     def time_of(module: nn.Module | None, rows: int) -> float:
         costs = [layer.cost(Work(rows, 1)) for layer in module.modules() if isinstance(layer, Layer)] if module else []
-        return sum(cost.stored_bytes + cost.flops / flops_a_byte for cost in costs)
+        floor = sum(cost.stored_bytes + cost.flops / _FLOPS_A_BYTE[device_type] for cost in costs)
+        return floor * (_SEVERAL_ROWS[device_type] if rows > 1 else 1)
 
     def step_time(size: int, width: int) -> float:
         verifying = time_of(outline.model, size * width) * (_VERIFYING if width > 1 else 1)
