@@ -160,5 +160,5 @@ def _print_ranking(card: "Card", estimates: "list[Estimate]", launch: str | None
     print(
         f"The best by throughput over latency:\n\n  {launch}"
         if launch
-        else "No layout fits. Try more cards, or --quantization fp8."
+        else "No layout fits. Try more cards or, for a 16-bit checkpoint, --quantization fp8."
     )

@@ -26,10 +26,7 @@ def weight_rows(WIDTH: tl.constexpr, ROWS: tl.constexpr, GATED: tl.constexpr) ->
     """This program's rows of the weight. Gated, they alternate between the gate's half and the up half."""
     index = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     # Rows past the end repeat the last one, which spares every load a mask.
-    if GATED:
-        rows = tl.minimum(index // 2, WIDTH - 1) + index % 2 * WIDTH
-    else:
-        rows = tl.minimum(index, WIDTH - 1)
+    rows = tl.minimum(index // 2, WIDTH - 1) + index % 2 * WIDTH if GATED else tl.minimum(index, WIDTH - 1)
     return rows.to(tl.int64)
 
 
