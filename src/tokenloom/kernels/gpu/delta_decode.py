@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tokenloom.core import cache
 from tokenloom.core.batch import Handover
-from tokenloom.kernels.gpu.launch import chained, power_of_two, wait_for_inputs
+from tokenloom.kernels.gpu.launch import chained, only_if, power_of_two, wait_for_inputs
 from tokenloom.kernels.ops import delta_net
 from tokenloom.kernels.ops.delta_net import DeltaWeights
 
@@ -51,7 +51,7 @@ def _recur(
     d = tl.arange(0, BLOCK)
     cells = memory + (head * K + d[:, None]) * V + d[None, :]
     is_cell = (d < K)[:, None] & (d < V)[None, :]
-    state = tl.load(cells + source * memory_stride, is_cell & (source != NULL_PAGE), 0.0)
+    state = tl.load(cells + source * memory_stride, only_if(source != NULL_PAGE, is_cell), 0.0)
 
     # One tile holds a token's query, key, value and output gate, a row each. The gate skips the convolution.
     CHANNELS: tl.constexpr = 2 * K + V
@@ -64,7 +64,7 @@ def _recur(
     tap0, tap1 = tl.load(taps, is_convolved, 0.0), tl.load(taps + CHANNELS, is_convolved, 0.0)
     tap2, tap3 = tl.load(taps + 2 * CHANNELS, is_convolved, 0.0), tl.load(taps + 3 * CHANNELS, is_convolved, 0.0)
     earlier = history + head * 3 * CHANNELS + channel
-    read, is_read = earlier + source * history_stride, is_convolved & (source != NULL_PAGE)
+    read, is_read = earlier + source * history_stride, only_if(source != NULL_PAGE, is_convolved)
     x0, x1 = tl.load(read, is_read, 0.0), tl.load(read + CHANNELS, is_read, 0.0)
     x2 = tl.load(read + 2 * CHANNELS, is_read, 0.0)
     rate, bias = tl.load(decay_rate + head), tl.load(decay_bias + head)

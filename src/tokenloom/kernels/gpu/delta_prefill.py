@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tokenloom.core.batch import Handover, Span
 from tokenloom.kernels.gpu.delta_decode import NULL_PAGE, UNIT_EPS, columns_of, head_counts, softplus
-from tokenloom.kernels.gpu.launch import blocks, card_of, power_of_two
+from tokenloom.kernels.gpu.launch import blocks, card_of, only_if, power_of_two
 from tokenloom.kernels.ops.delta_net import CHUNK, DeltaWeights
 
 _VALUES = 32  # columns of a state that one program of the scan takes
@@ -25,7 +25,7 @@ def _inputs_at(
 ) -> tl.tensor:  # fmt: skip
     """The convolution's inputs for a span's tokens, of which -3 to -1 lie in its history."""
     at = tl.where(token < 0, earlier + (token + 3) * CHANNELS, first_row + token.to(tl.int64) * stride)
-    return tl.load(at, inside & ((token >= 0) | has_earlier), 0.0)
+    return tl.load(at, inside & (token >= 0) | only_if(has_earlier, inside), 0.0)
 
 
 @triton.jit
@@ -144,7 +144,7 @@ def _scan(
     column = tl.program_id(0) * VALUES + tl.arange(0, VALUES)[None, :]
     cells = memory + (head * K + d[:, None]) * V + column
     is_cell = (d < K)[:, None] & (column < V)
-    state = tl.load(cells + source * memory_stride, is_cell & (source != NULL_PAGE), 0.0)
+    state = tl.load(cells + source * memory_stride, only_if(source != NULL_PAGE, is_cell), 0.0)
     for start in range(first, end, CHUNK):
         token = (start + i).to(tl.int64)[:, None]
         row, is_token = token * HEADS + head, token < end

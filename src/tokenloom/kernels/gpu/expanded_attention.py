@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tokenloom.core.batch import QUERY_TILE
 from tokenloom.kernels.gpu.absorbed_attention import load_rows
-from tokenloom.kernels.gpu.launch import Card, card_of, power_of_two
+from tokenloom.kernels.gpu.launch import Card, card_of, only_if, power_of_two
 from tokenloom.kernels.gpu.softmax import LOG2_E, NOTHING_SEEN
 from tokenloom.kernels.ops.latent import Contexts
 
@@ -59,9 +59,9 @@ def _attend_to_piece(
     q_rotary = load_rows(rotary_queries + at * ROTARY, ROTARY, ROTARY_BLOCK)
     d = tl.arange(0, VALUE_BLOCK)[None, :]
     resumes = context_start < 0
-    top = tl.load(log_totals + at, resumes, NOTHING_SEEN)
+    top = tl.load(log_totals + at, only_if(resumes, row < length), NOTHING_SEEN)
     total = tl.zeros([ROWS], tl.float32) + resumes.to(tl.float32)
-    mixed = tl.load(out + at[:, None] * VALUE + d, resumes & (d < VALUE), 0.0).to(tl.float32)
+    mixed = tl.load(out + at[:, None] * VALUE + d, only_if(resumes, d < VALUE), 0.0).to(tl.float32)
     expanded += head * (PLAIN + VALUE)
     scale *= LOG2_E
 

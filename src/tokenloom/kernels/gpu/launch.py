@@ -50,6 +50,12 @@ def wait_for_inputs(PDL: tl.constexpr) -> None:
 
 
 @triton.jit
+def only_if(condition: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """mask & condition, for a scalar condition. From `&`, Triton 3.9's interpreter makes integers, and refuses them."""
+    return tl.where(condition, mask, False)
+
+
+@triton.jit
 def prefetch(pointers: tl.tensor) -> None:
     """Ask for these addresses' lines to be brought into L2, without waiting or spending registers."""
     tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, is_pure=False, pack=1)

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenloom.kernels.gpu.launch import blocks, chained, power_of_two, wait_for_inputs
+from tokenloom.kernels.gpu.launch import blocks, chained, only_if, power_of_two, wait_for_inputs
 from tokenloom.kernels.ops.routing import NOWHERE, Held, Routing
 
 _NOWHERE = tl.constexpr(NOWHERE)
@@ -143,7 +143,7 @@ def _combine(
         pair = token * CHOICES + choice
         expert = tl.load(ids + pair)
         served = (expert >= 0) & (expert < EXPERTS)
-        row = tl.load(rows + pair * WIDTH + columns, inside & served, 0.0)
+        row = tl.load(rows + pair * WIDTH + columns, only_if(served, inside), 0.0)
         y += row.to(tl.float32) * tl.where(served, tl.load(weights + pair), 0.0)
     tl.store(out + token * WIDTH + columns, y, inside)
 
