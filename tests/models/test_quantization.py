@@ -21,6 +21,7 @@ from tests.moe.tiny import FAMILIES
 from tests.oracle import assert_matches, generate, load, random_model, random_prompts, reference_logprobs
 from tokenloom.core.errors import ConfigError, ModelError
 from tokenloom.core.options import engine_options
+from tokenloom.kernels.matrix import Matrix, dequantize
 from tokenloom.layers.linear import Linear
 from tokenloom.models.config import describe_model
 from tokenloom.models.outline import Outline
@@ -74,7 +75,8 @@ def test_quantising_at_load_gives_each_row_a_scale(tmp_path, family, kind):
     with load(tmp_path, quantization=kind) as llm:
         assert_matches(meant, generate(llm, random_prompts(20), prompt_logprobs=1, max_tokens=3))
         output = loaded_model(llm).model.layers[0].self_attn.o_proj
-        torch.testing.assert_close(output.dequantized(), meant.model.layers[0].self_attn.o_proj.weight)
+        weight = dequantize(Matrix(output.weight, output.scales, output.format), torch.float32)
+        torch.testing.assert_close(weight, meant.model.layers[0].self_attn.o_proj.weight)
 
 
 def test_gpt_oss_in_16_bits_can_be_quantised_at_load(tmp_path):

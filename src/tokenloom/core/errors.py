@@ -40,3 +40,7 @@ class ContextLengthError(InvalidRequestError):
         )
         self.prompt_tokens = prompt_tokens
         self.limit = limit
+
+
+def one_line(error: BaseException) -> str:
+    return " ".join(str(error).split())

@@ -120,6 +120,10 @@ class Layer(nn.Module):
         return Cost()
 
 
+def cost_of(module: nn.Module, work: Work) -> Cost:
+    return sum((layer.cost(work) for layer in module.modules() if isinstance(layer, Layer)), Cost())
+
+
 def load_whole(module: nn.Module, weights: Weights, name: str) -> None:
     """Loads the module's own parameters uncut, each under its own name."""
     for key, parameter in module.named_parameters(recurse=False):

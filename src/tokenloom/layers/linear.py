@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tokenloom.kernels.matrix import MXFP4, Format, Matrix, dequantize
+from tokenloom.kernels.matrix import MXFP4, Format, Matrix
 from tokenloom.kernels.op import Cost, Op
 from tokenloom.kernels.ops.activation import SILU_AND_MUL, GateCase
 from tokenloom.kernels.ops.linear import LINEAR, LinearCase
@@ -96,10 +96,6 @@ class Linear(Layer):
         y = self._gate[tokens](self._plain[tokens](x, weight, bias))
         y = y if multiplier == 1.0 else y.mul_(multiplier)
         return y if residual is None else residual.add_(y)
-
-    def dequantized(self) -> Tensor:
-        """This rank's weight in the site's dtype, once it is loaded."""
-        return dequantize(Matrix(self.weight, self.scales, self.format), self._site.dtype)
 
     def _sources(self, name: str) -> list[str]:
         return [f"{name.rpartition('.')[0]}.{part}" if part else name for part in self._parts]

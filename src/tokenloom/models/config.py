@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from tokenloom.core.errors import ConfigError, InvalidRequestError, ModelError
+from tokenloom.core.errors import ConfigError, InvalidRequestError, ModelError, one_line
 from tokenloom.core.options import EngineOptions
 from tokenloom.core.protocol import Sampling
 from tokenloom.core.sampling_params import SamplingParams
@@ -104,7 +104,7 @@ def _parse(raw: dict[str, Any], model: str) -> Config:
     try:
         config = CONFIG_MAPPING[model_type].from_dict(dict(raw))
     except Exception as error:
-        raise ModelError(f"The config of {model} is not valid: {' '.join(str(error).split())}") from None
+        raise ModelError(f"The config of {model} is not valid: {one_line(error)}") from None
     for name in _SIZES:
         if getattr(config, name) < 1:
             raise ModelError(f"The config of {model} is not valid: {name} is {getattr(config, name)}.")

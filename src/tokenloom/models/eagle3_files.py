@@ -9,10 +9,11 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from tokenloom.core.errors import ModelError
+from tokenloom.core.errors import ModelError, one_line
 from tokenloom.layers.base import Slice, Weights
 from tokenloom.models import hub
 from tokenloom.models.decoder import Config
+from tokenloom.models.weights import shape_and_index
 
 _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 
@@ -36,7 +37,7 @@ def read_config(model: str, revision: str | None, target: Config) -> Eagle3Confi
         layers = _target_layers(raw, target.num_hidden_layers)
         draft_vocab_size = int(raw.get("draft_vocab_size") or layer.vocab_size)
     except Exception as error:
-        raise ModelError(f"The config of {model} is not valid: {' '.join(str(error).split())}") from None
+        raise ModelError(f"The config of {model} is not valid: {one_line(error)}") from None
     if layer.num_hidden_layers != 1:
         raise ModelError(f"{model} has {layer.num_hidden_layers} layers, and an EAGLE-3 drafter has one.")
     for name in ("hidden_size", "vocab_size"):
@@ -68,12 +69,12 @@ class LoadedTensors(Weights):
     def read(self, name: str, *dimensions: Slice | int, mean: float = 0.0, std: float = 0.02) -> Tensor:
         if name not in self:
             raise ModelError(f"{self.model} lacks the tensor {name}. Is it an EAGLE-3 drafter?")
-        slices = [Slice.whole(size) if isinstance(size, int) else size for size in dimensions]
-        tensor, shape = self._tensors[name], [part.total for part in slices]
+        shape, index = shape_and_index(dimensions)
+        tensor = self._tensors[name]
         if list(tensor.shape) != shape:
             raise ModelError(f"{name} of {self.model} has the shape {list(tensor.shape)}, and should have {shape}.")
         self._unread.discard(name)
-        return tensor[tuple(slice(part.own.start, part.own.stop) for part in slices)]
+        return tensor[index]
 
     def check_all_were_read(self) -> None:
         """A tensor that is left over is a part that this drafter was trained with, and would run without."""
@@ -89,7 +90,7 @@ def read_tensors(model: str, revision: str | None) -> LoadedTensors:
     except pickle.UnpicklingError:
         raise ModelError(f"{path} holds more than tensors, or is damaged. A checkpoint's code never runs.") from None
     except (SafetensorError, OSError, RuntimeError, EOFError) as error:
-        raise ModelError(f"{path} is truncated or damaged ({' '.join(str(error).split())[:200]}).") from None
+        raise ModelError(f"{path} is truncated or damaged ({one_line(error)[:200]}).") from None
     if not isinstance(tensors, dict) or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
         raise ModelError(f"{path} must hold a dict of tensors.")
     return LoadedTensors(model, {name.removeprefix("model."): tensor for name, tensor in tensors.items()})

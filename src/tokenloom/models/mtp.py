@@ -31,7 +31,11 @@ class _Names(NamedTuple):
 
 
 _NEXT_LAYER = _Names(
-    *(f"model.layers.{{}}{part}" for part in (".enorm", ".hnorm", ".eh_proj", "", ".shared_head.norm"))
+    embedding_norm="model.layers.{}.enorm",
+    hidden_norm="model.layers.{}.hnorm",
+    projection="model.layers.{}.eh_proj",
+    block="model.layers.{}",
+    norm="model.layers.{}.shared_head.norm",
 )
 _APART = _Names("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.layers.0", "mtp.norm")
 _FAMILIES: dict[Any, tuple[Callable[[Site, Config, int], nn.Module], _Names]] = {

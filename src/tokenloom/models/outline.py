@@ -6,7 +6,7 @@ from tokenloom.core.cache import PagedCache, StateCache
 from tokenloom.core.options import EngineOptions
 from tokenloom.kernels.op import Cost, Platform
 from tokenloom.kernels.registry import Registry
-from tokenloom.layers.base import Layer, Site, Work
+from tokenloom.layers.base import Layer, Site, Work, cost_of
 from tokenloom.layers.caching import CachingLayer
 from tokenloom.layers.quantization import choose_quantization
 from tokenloom.models.config import ModelDescription
@@ -54,4 +54,4 @@ class Outline:
         return [layer.declared_cache for layer in self.model.modules() if isinstance(layer, CachingLayer)]
 
     def cost(self, work: Work) -> Cost:
-        return sum((layer.cost(work) for layer in self.model.modules() if isinstance(layer, Layer)), Cost())
+        return cost_of(self.model, work)

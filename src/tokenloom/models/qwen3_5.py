@@ -9,6 +9,7 @@ from tokenloom.layers.delta_net import DeltaShape, GatedDeltaNet
 from tokenloom.layers.mlp import GatedMLP
 from tokenloom.layers.norm import ZeroCentredNorm
 from tokenloom.models.decoder import Block, Config, Decoder, attention_shape, require_silu
+from tokenloom.models.qwen3_moe import is_dense_layer
 from tokenloom.moe.layer import MoE
 from tokenloom.moe.shape import MoEShape, Names, Routing
 
@@ -60,9 +61,7 @@ def _delta_net(site: Site, config: Config) -> GatedDeltaNet:
 
 def _mlp(site: Site, config: Config, layer: int) -> nn.Module:
     is_next = config.model_type == "qwen3_next"
-    is_dense = config.model_type == "qwen3_5_text"
-    if is_next:
-        is_dense = layer in config.mlp_only_layers or not config.num_experts or (layer + 1) % config.decoder_sparse_step
+    is_dense = is_dense_layer(config, layer) if is_next else config.model_type == "qwen3_5_text"
     if is_dense:
         return GatedMLP(site, config.hidden_size, config.intermediate_size)
     renormalize = config.norm_topk_prob if is_next else True

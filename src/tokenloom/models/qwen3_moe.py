@@ -15,6 +15,10 @@ def qwen3_moe(site: Site, config: Config) -> Decoder:
     return Decoder(site, config, _blocks(site, config))
 
 
+def is_dense_layer(config: Config, layer: int) -> bool:
+    return bool(layer in config.mlp_only_layers or not config.num_experts or (layer + 1) % config.decoder_sparse_step)
+
+
 def _blocks(site: Site, config: Config) -> Iterator[Block]:
     bias = config.attention_bias
     routing = Routing(experts=config.num_experts, top_k=config.num_experts_per_tok, renormalize=config.norm_topk_prob)
@@ -23,6 +27,6 @@ def _blocks(site: Site, config: Config) -> Iterator[Block]:
         shape = attention_shape(
             config, qkv_bias=bias, output_bias=bias, qk_norm_eps=config.rms_norm_eps, window=window_of(config, layer)
         )
-        is_dense = layer in config.mlp_only_layers or not config.num_experts or (layer + 1) % config.decoder_sparse_step
+        is_dense = is_dense_layer(config, layer)
         mlp = GatedMLP(site, config.hidden_size, config.intermediate_size) if is_dense else MoE(site, experts)
         yield Block(site, config, Attention(site, shape), mlp)

@@ -17,7 +17,7 @@ _PLAIN_DTYPES = ("F64", "F32", "F16", "BF16")
 _QUANTIZED_DTYPES = {torch.float8_e4m3fn: "F8_E4M3", torch.int8: "I8", torch.uint8: "U8"}
 
 
-def _shape_and_index(dimensions: Sequence[Slice | int]) -> tuple[list[int], tuple[slice, ...]]:
+def shape_and_index(dimensions: Sequence[Slice | int]) -> tuple[list[int], tuple[slice, ...]]:
     slices = [Slice.whole(size) if isinstance(size, int) else size for size in dimensions]
     return [part.total for part in slices], tuple(slice(part.own.start, part.own.stop) for part in slices)
 
@@ -53,7 +53,7 @@ class Checkpoint(Weights):
     def _read(self, name: str, dimensions: Sequence[Slice | int], dtypes: Sequence[str]) -> Tensor:
         if name not in self:
             raise ModelError(f"{self._model} lacks the tensor {name}, which its config calls for.")
-        shape, index = _shape_and_index(dimensions)
+        shape, index = shape_and_index(dimensions)
         file, key = self._files[name]
         stored = file.get_slice(key)
         if stored.get_shape() != shape:
@@ -76,7 +76,7 @@ class RandomWeights(Weights):
         return False
 
     def read(self, name: str, *dimensions: Slice | int, mean: float = 0.0, std: float = 0.02) -> Tensor:
-        shape, index = _shape_and_index(dimensions)
+        shape, index = shape_and_index(dimensions)
         self._generator.manual_seed(zlib.crc32(name.encode()))
         whole = torch.empty(shape, dtype=self._dtype, device=self._generator.device)
         return whole.normal_(mean, std, generator=self._generator)[index]

@@ -13,7 +13,3 @@ class VerificationError(TokenloomError):
     def __init__(self, reason: str) -> None:
         super().__init__(f"verification failed: {reason}")
         self.reason = reason
-
-
-def one_line(error: BaseException) -> str:
-    return " ".join(str(error).split())

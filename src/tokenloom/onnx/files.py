@@ -18,8 +18,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from onnx_ir.passes import common as passes
 
-from tokenloom.core.errors import ConfigError, ModelError
-from tokenloom.onnx.errors import one_line
+from tokenloom.core.errors import ConfigError, ModelError, one_line
 from tokenloom.onnx.graphs import SMALL_BYTES, label_of, operands, weight_bytes
 
 StrPath = str | os.PathLike[str]

@@ -5,8 +5,7 @@ from collections.abc import Iterable, Iterator
 import onnx
 import onnx_ir as ir
 
-from tokenloom.core.errors import ModelError
-from tokenloom.onnx.errors import one_line
+from tokenloom.core.errors import ModelError, one_line
 
 # Up to this size an initializer may be a shape, an axis list or a scale, whose value tools need to see.
 SMALL_BYTES = 1024

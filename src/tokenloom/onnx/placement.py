@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
+from itertools import pairwise
 
 import numpy as np
 import onnx_ir as ir
@@ -29,8 +29,8 @@ class Cut:
     ranges: tuple[Range, ...] | None = None
 
     @classmethod
-    def fixed(cls, ranges: Sequence[Range], samples: int) -> "Cut":
-        return cls((ranges[-1][1],) * samples, tuple(ranges))
+    def fixed(cls, parts: Sequence[range], samples: int) -> "Cut":
+        return cls((parts[-1].stop,) * samples, tuple((part.start, part.stop) for part in parts))
 
     @property
     def overlaps(self) -> bool:
@@ -73,11 +73,6 @@ class Split:
     @property
     def cut(self) -> Cut:
         return next(shard.cut for shard in (*self.outputs, *self.inputs) if shard)
-
-
-def even_ranges(units: int, parts: int) -> list[Range]:
-    sizes = [units // parts + (part < units % parts) for part in range(parts)]
-    return list(pairwise([0, *accumulate(sizes)]))
 
 
 def is_steady(size: Size | np.ndarray) -> bool:

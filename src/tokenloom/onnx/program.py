@@ -16,7 +16,8 @@ import onnx
 import onnx_ir as ir
 import onnxruntime
 
-from tokenloom.onnx.errors import ShardingError, one_line
+from tokenloom.core.errors import one_line
+from tokenloom.onnx.errors import ShardingError
 from tokenloom.onnx.graphs import SMALL_BYTES, model_proto, name_of, named_proto, nodes_behind, operands
 from tokenloom.onnx.trt_ops import joins_ranks
 

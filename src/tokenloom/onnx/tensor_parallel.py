@@ -11,9 +11,10 @@ from tokenloom.onnx.attention import AttentionLayer
 from tokenloom.onnx.axis_rules import axes_of
 from tokenloom.onnx.costs import flops
 from tokenloom.onnx.graphs import op_of, operand
-from tokenloom.onnx.placement import BlockedError, Cut, Facts, Range, Shard, Split, even_ranges, is_steady
+from tokenloom.onnx.placement import BlockedError, Cut, Facts, Shard, Split, is_steady
 from tokenloom.onnx.plan import Plan, carry, sharded_inputs
 from tokenloom.onnx.splits import RESHAPES, from_input, from_output
+from tokenloom.parallel import layout
 
 _NOT_ACTIVATIONS = {*RESHAPES, "Add", "Cast", "Div", "Identity", "Mul", "Transpose"}
 _MOST_HEADS = 1024
@@ -106,17 +107,11 @@ def _split_heads(facts: Facts, layer: AttentionLayer, nb_rank: int) -> dict[ir.N
     return splits
 
 
-def _head_ranges(heads: int, kv_heads: int, nb_rank: int) -> tuple[list[Range], list[Range]]:
+def _head_ranges(heads: int, kv_heads: int, nb_rank: int) -> tuple[list[range], list[range]]:
     """Those of Q, and of K and V. Ranks take whole groups until they outnumber them, and then share one."""
-    if nb_rank <= kv_heads:
-        return even_ranges(kv_heads, nb_rank), even_ranges(kv_heads, nb_rank)
-    group_size = heads // kv_heads
-    queries, keys = [], []
-    for group, (first, last) in enumerate(even_ranges(nb_rank, kv_heads)):
-        for start, end in even_ranges(group_size, last - first):
-            queries.append((group * group_size + start, group * group_size + end))
-            keys.append((group, group + 1))
-    return queries, keys
+    parts = layout.cut_heads(heads, kv_heads, nb_rank)
+    queries, keys = [own for own, _ in parts], [own for _, own in parts]
+    return keys if nb_rank <= kv_heads else queries, keys  # a whole group is one unit, of Q too
 
 
 def _recut(shard: Shard | None, cut: Cut) -> Shard | None:
@@ -124,7 +119,7 @@ def _recut(shard: Shard | None, cut: Cut) -> Shard | None:
 
 
 def _trial_cut(facts: Facts, units: int) -> Cut:
-    return Cut.fixed(even_ranges(units, units), len(facts.samples))
+    return Cut.fixed(layout.cut(units, units), len(facts.samples))
 
 
 def _divisors(number: int) -> Iterator[int]:
@@ -172,7 +167,7 @@ def _by_channel(facts: Facts, node: ir.Node, label: str, nb_rank: int) -> Split:
     if channels < nb_rank:
         raise BlockedError("it has fewer channels than there are ranks")
     block = int(np.gcd(channels // nb_rank, _LARGEST_BLOCK)) if channels % nb_rank == 0 else 1
-    cut = Cut.fixed(even_ranges(channels // block, nb_rank), len(facts.samples))
+    cut = Cut.fixed(layout.cut(channels // block, nb_rank), len(facts.samples))
     return from_input(facts, node, 1, Shard(axis, cut, facts.ones))
 
 

@@ -1,6 +1,7 @@
 """From --speculative-config to a drafter and a pacer."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 
 import torch
 from torch import nn
@@ -11,7 +12,7 @@ from tokenloom.engine.speculation.drafter import Drafter
 from tokenloom.engine.speculation.model_drafter import ModelDrafter
 from tokenloom.engine.speculation.ngram import NgramDrafter
 from tokenloom.engine.speculation.pacer import Pacer
-from tokenloom.layers.base import Layer, Site, Work
+from tokenloom.layers.base import Site, Work, cost_of
 from tokenloom.models.config import ModelDescription
 from tokenloom.models.draft_model import DraftModel
 from tokenloom.models.eagle3 import load_eagle3
@@ -61,9 +62,12 @@ def make_pacer(
         return None
     device_type = outline.site.kernels.platform.device_type
 
+    @cache
     def time_of(module: nn.Module | None, rows: int) -> float:
-        costs = [layer.cost(Work(rows, 1)) for layer in module.modules() if isinstance(layer, Layer)] if module else []
-        floor = sum(cost.stored_bytes + cost.flops / _FLOPS_A_BYTE[device_type] for cost in costs)
+        if module is None:
+            return 0.0
+        cost = cost_of(module, Work(rows, 1))
+        floor = cost.stored_bytes + cost.flops / _FLOPS_A_BYTE[device_type]
         return floor * (_SEVERAL_ROWS[device_type] if rows > 1 else 1)
 
     def step_time(size: int, width: int) -> float:

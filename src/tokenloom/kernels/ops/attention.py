@@ -9,12 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from tokenloom.core.batch import DecodeRows, PrefillRows, Read, Rows, Span, query_tiles
+from tokenloom.core.batch import DecodeRows, PrefillRows, Read, Rows, query_tiles
 from tokenloom.kernels.op import Case, Cost, Inputs, Kernel, Op, Platform, Random
 from tokenloom.kernels.ops.norm import rms_norm
-
-FP8 = torch.float8_e4m3fn
-FP8_MAX = 448.0
+from tokenloom.kernels.paged import FP8, cache_refuses, random_cache, write_cache
 
 
 class Rotation(NamedTuple):
@@ -55,10 +53,7 @@ def rotate_and_cache(qkv: Tensor, cache: Tensor, rows: Rows, rotation: Rotation)
     turning = qk if size == qk.shape[-1] else qk[..., :size]
     turned = (turning * cos).addcmul_(turning.roll(size // 2, -1), sin)
     qk = (turned if turning is qk else torch.cat([turned, qk[..., size:]], -1)).to(qkv.dtype)
-    kv = torch.stack([qk[:, heads:], qkv[:, -kv_heads:]], 1)
-    if cache.dtype == FP8:
-        cache, kv = cache.view(torch.uint8), kv.clamp(-FP8_MAX, FP8_MAX).to(FP8).view(torch.uint8)
-    cache.index_copy_(0, rows.locations, kv)
+    write_cache(cache, rows.locations, torch.stack([qk[:, heads:], qkv[:, -kv_heads:]], 1))
     return qk[:, :heads]
 
 
@@ -105,25 +100,14 @@ def _attend(q: Tensor, cache: Tensor, read: Read, scale: float, sinks: Tensor | 
 
 
 def _paged_inputs(case: AttentionCase, random: Random, decodes: bool, written: bool) -> Inputs:
-    """Shuffled pages, with NaN in every location that holds no token."""
-    step, page_size = case.tokens // case.requests, case.page_size
     pasts = [case.past // 3**index if case.ragged else case.past for index in range(case.requests)]
-    width = -(-(case.past + step) // page_size)
-    page_table = random.permutation(case.requests * width).view(case.requests, width) + 1
-    slots = random.permutation(case.requests)
-    spans = [Span(slot, at * step, pasts[at], step) for at, slot in enumerate(slots.tolist())]
-    positions = torch.tensor([past + at for past in pasts for at in range(step)], dtype=torch.int32)
-    common = (positions.to(random.device), slots.repeat_interleave(step), page_table, page_size, case.window)
+    step, entry = case.tokens // case.requests, (2, case.kv_heads, case.head_size)
+    cache, rows, spans = random_cache(
+        random, pasts, step, case.page_size, entry, case.dtype, written=written, window=case.window
+    )
     tiles = torch.tensor(query_tiles(spans), dtype=torch.int32, device=random.device)
-    cache = random.normal((page_table.numel() + 1) * page_size, 2, case.kv_heads, case.head_size, dtype=case.dtype)
-    unused = torch.ones(len(cache), dtype=torch.bool, device=random.device)
-    for span in spans:
-        first = max(0, span.first_position + 1 - case.window) if case.window else 0
-        held = torch.arange(first, span.first_position + written * step, device=random.device)
-        unused[page_table[span.slot, held // page_size] * page_size + held % page_size] = False
-    cache[unused] = torch.nan
-    rows = DecodeRows(*common, step) if decodes else PrefillRows(*common, spans, tiles)
-    return {"cache": cache.to(case.cache_dtype or case.dtype), "rows": rows}
+    prefill = PrefillRows(rows.positions, rows.slots, rows.page_table, rows.page_size, rows.window, spans, tiles)
+    return {"cache": cache.to(case.cache_dtype or case.dtype), "rows": rows if decodes else prefill}
 
 
 def _rotation_inputs(case: AttentionCase, random: Random) -> Inputs:
@@ -199,8 +183,8 @@ def _peer(case: AttentionCase, random: Random) -> Callable[[], Tensor]:
 
 
 def _refuses(platform: Platform, case: AttentionCase) -> str | None:
-    if case.cache_dtype == FP8 and platform.device_type == "cuda" and platform.capability < (8, 9):
-        return "an fp8 cache needs compute capability 8.9"
+    if reason := cache_refuses(platform, case.cache_dtype):
+        return reason
     return "takes head sizes up to 256" if case.head_size > 256 else None
 
 

@@ -15,8 +15,9 @@ from torch import Tensor
 
 from tokenloom.core.batch import DecodeRows, Rows, Span, query_tiles
 from tokenloom.kernels.op import Case, Cost, Inputs, Kernel, Op, Platform, Random
-from tokenloom.kernels.ops.attention import FP8, FP8_MAX, rotary_table
+from tokenloom.kernels.ops.attention import rotary_table
 from tokenloom.kernels.ops.norm import rms_norm
+from tokenloom.kernels.paged import FP8, cache_refuses, random_cache, write_cache
 
 ABSORBED_ROWS = 32  # (token, head) pairs that share one read of the latents
 
@@ -60,9 +61,7 @@ def cache_latents(
     cos, sin = table.index_select(0, rows.positions).chunk(2, 1)
     turned = (turning * cos).addcmul_(turning.roll(q.shape[2] // 2, -1), sin).to(q.dtype)
     entries = torch.cat([rms_norm(latents[:, :rank], norm_weight, eps), turned[:, -1]], 1)
-    if cache.dtype == FP8:
-        cache, entries = cache.view(torch.uint8), entries.clamp(-FP8_MAX, FP8_MAX).to(FP8).view(torch.uint8)
-    cache.index_copy_(0, rows.locations, entries)
+    write_cache(cache, rows.locations, entries)
     return turned[:, :-1]
 
 
@@ -113,21 +112,9 @@ def contexts_of(spans: Sequence[Span], rows: Rows, at_once: int) -> Contexts:
 
 
 def _paged_inputs(case: LatentCase, random: Random, written: bool) -> tuple[Tensor, DecodeRows, list[Span]]:
-    """Shuffled pages, with NaN in every location that holds no token."""
-    step, size = case.tokens // case.requests, case.page_size
     pasts = [case.past // 7**index if case.ragged else case.past for index in range(case.requests)]
-    width = -(-(case.past + step) // size)
-    page_table = random.permutation(case.requests * width).view(case.requests, width) + 1
-    slots = random.permutation(case.requests)
-    spans = [Span(slot, at * step, pasts[at], step) for at, slot in enumerate(slots.tolist())]
-    cache = random.normal((page_table.numel() + 1) * size, case.rank + case.rotary_size, dtype=case.dtype)
-    is_unused = torch.ones(len(cache), dtype=torch.bool, device=random.device)
-    for span in spans:
-        held = torch.arange(span.first_position + written * step, device=random.device)
-        is_unused[page_table[span.slot, held // size] * size + held % size] = False
-    cache[is_unused] = torch.nan
-    positions = torch.tensor([past + at for past in pasts for at in range(step)], dtype=torch.int32)
-    rows = DecodeRows(positions.to(random.device), slots.repeat_interleave(step), page_table, size, None, step)
+    step, entry = case.tokens // case.requests, (case.rank + case.rotary_size,)
+    cache, rows, spans = random_cache(random, pasts, step, case.page_size, entry, case.dtype, written=written)
     return cache.to(case.cache_dtype or case.dtype), rows, spans
 
 
@@ -201,8 +188,8 @@ def _expanded_cost(case: LatentCase) -> Cost:
 
 
 def _refuses(platform: Platform, case: LatentCase) -> str | None:
-    if case.cache_dtype == FP8 and platform.device_type == "cuda" and platform.capability < (8, 9):
-        return "an fp8 cache needs compute capability 8.9"
+    if reason := cache_refuses(platform, case.cache_dtype):
+        return reason
     if case.rank > 512 or max(case.rotary_size, case.plain_size, case.value_size) > 128:
         return "takes latents up to 512, and parts of heads up to 128"
     return None

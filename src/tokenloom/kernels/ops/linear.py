@@ -90,7 +90,7 @@ def _onednn_refuses(platform: Platform, case: LinearCase) -> str | None:
     return "the matrix is empty" if not case.rows * case.columns else "has no norm" if case.norm else None
 
 
-def _gemv_refuses(platform: Platform, case: LinearCase) -> str | None:
+def gemv_refuses(platform: Platform, case: LinearCase) -> str | None:
     if not case.rows * case.columns:
         return "the matrix is empty"
     return "takes one token" if case.tokens > 1 else None
@@ -113,7 +113,7 @@ LINEAR = Op(
     inputs=_inputs,
     cost=_cost,
     kernels=[
-        Kernel("triton_gemv", "tokenloom.kernels.gpu.linear:gemv", priority=20, refuses=_gemv_refuses),
+        Kernel("triton_gemv", "tokenloom.kernels.gpu.linear:gemv", priority=20, refuses=gemv_refuses),
         Kernel("triton_skinny", "tokenloom.kernels.gpu.linear:skinny", refuses=_skinny_refuses),
         Kernel("onednn", onednn_linear, refuses=_onednn_refuses, needs_triton=False),
     ],

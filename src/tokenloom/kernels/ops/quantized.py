@@ -17,7 +17,7 @@ from tokenloom.kernels.matrix import (
     vectors_refuse,
 )
 from tokenloom.kernels.op import Case, Cost, Inputs, Kernel, Op, Platform, Random
-from tokenloom.kernels.ops.linear import LINEAR, LinearCase, linear
+from tokenloom.kernels.ops.linear import LINEAR, LinearCase, gemv_refuses, linear
 
 _FP8, _FP8_BLOCKS, _INT8 = Format("fp8"), Format("fp8", 128, 128), Format("int8")
 
@@ -102,9 +102,7 @@ def _cost(case: QuantizedCase) -> Cost:
 
 
 def _gemv_refuses(platform: Platform, case: QuantizedCase) -> str | None:
-    if not case.rows * case.columns:
-        return "the matrix is empty"
-    return "takes one token" if case.tokens > 1 else vectors_refuse(case.format)
+    return gemv_refuses(platform, case) or vectors_refuse(case.format)
 
 
 def _tiles_refuse(platform: Platform, case: QuantizedCase) -> str | None:
