@@ -133,6 +133,10 @@ def query_tiles(spans: Sequence[Span]) -> list[Span]:
     return sorted(tiles, key=lambda tile: -tile.first_position)
 
 
+# Keeps `call(batch, *tensors)` out of the graph that is being captured, for each replay to make with its own batch.
+Gap = Callable[[Callable[..., None], Sequence[Tensor]], None]
+
+
 @dataclass
 class Batch:
     """One attention group's tokens: those that decode first, then the prompts' chunks."""
@@ -146,3 +150,4 @@ class Batch:
     # each is called with [requests] int32: over how many of a request's tokens, from 1 on, to advance its state.
     unsettled: list[Callable[[Tensor], object]] = field(default_factory=list)
     carried: Tensor | None = None  # for a drafter: the hidden state that each of the tokens was chosen from
+    gap: Gap | None = None  # while a step with prompts is captured; it then has no rows

@@ -14,9 +14,11 @@ from tokenloom.core.protocol import EngineInfo
 from tokenloom.engine import devices, memory
 from tokenloom.engine.cache_layout import CacheLayout
 from tokenloom.engine.engine import Engine
+from tokenloom.engine.graphs import Graphs
 from tokenloom.engine.runner import Runner
 from tokenloom.engine.sampler import Sampler
 from tokenloom.engine.scheduler import Limits
+from tokenloom.engine.short_steps import short_step_sizes
 from tokenloom.engine.slots import Slots
 from tokenloom.engine.speculation.pacer import step_widths
 from tokenloom.engine.speculation.setup import load_draft_model, make_drafter, make_pacer
@@ -87,12 +89,14 @@ def _build(
         return Executor(plan, module, world, config.hidden_size, site.dtype)
 
     slots = Slots(limits.max_num_seqs, site.max_positions, reach, cache.paging, Transfers(device))
-    runner = Runner(executor_of(model), slots, make_drafter(options, slots, draft_model, executor_of))
+    executor = executor_of(model)
+    runner = Runner(executor, slots, make_drafter(options, slots, draft_model, executor_of))
     widths = {size: step_widths(size, reach, limits.max_step_tokens) for size in runner.buckets}
     shapes = [(size, width) for size in widths for width in widths[size]]
     rows = [size * width for size, width in shapes]
+    short_sizes = short_step_sizes(executor, limits.max_step_tokens)
     uses_graphs = device.type == "cuda" and sharers == 1 and not options.enforce_eager
-    if uses_graphs and (uncapturable := kernels.uncapturable(max(rows))):  # of the model's ops: sampling launches apart
+    if uses_graphs and (uncapturable := kernels.uncapturable(max(rows + short_sizes))):  # sampling launches apart
         logger.warning("No CUDA graphs: the kernels chosen for %s wait for the device.", ", ".join(uncapturable))
         uses_graphs = False
     seed = _least(secrets.randbits(62) if options.seed is None else options.seed % 2**62, world)
@@ -111,7 +115,7 @@ def _build(
     cache.allocate(layers, limits.pages, limits.states, device)
     if uses_graphs:
         with torch.inference_mode():
-            runner.capture_graphs(shapes)
+            runner.capture_graphs(Graphs(), shapes, short_sizes)
     if rank == 0:
         size = (limits.pages * cache.page_bytes + limits.states * cache.state_bytes) / memory.GIB
         dtype = str(site.dtype).removeprefix("torch.")

@@ -13,6 +13,7 @@ from tokenloom.core.batch import Batch
 from tokenloom.engine.graphs import Graphs, decode_buckets
 from tokenloom.engine.logprobs import pack_logprobs
 from tokenloom.engine.scheduler import Chunk, StepPlan
+from tokenloom.engine.short_steps import ShortSteps
 from tokenloom.engine.slots import Slots
 from tokenloom.engine.speculation import verifier
 from tokenloom.engine.speculation.drafter import Computed, Drafter
@@ -58,6 +59,7 @@ class Runner:
         self._transfers = slots.transfers
         self._groups = executor.plan.layout.data_parallel
         self._replays: dict[tuple[int, int], _DecodeStep] = {}
+        self._short_steps: ShortSteps | None = None
 
         # A decode step's only inputs, and what they hold now. Most steps change neither.
         self._decode_slots = torch.full((slots.count,), slots.null, device=self._transfers.device)
@@ -65,9 +67,10 @@ class Runner:
         self._staged: tuple[list[int], Sequence[int]] = ([], ())
         self._sampled = torch.zeros_like(slots.tokens).view(-1)
 
-    def capture_graphs(self, shapes: Iterable[tuple[int, int]]) -> None:
-        """For each batch size and width."""
-        graphs = Graphs()
+    def capture_graphs(self, graphs: Graphs, shapes: Iterable[tuple[int, int]], short_sizes: list[int]) -> None:
+        """For each batch size and width of a decode step, and each size of a short step with prompts."""
+        if short_sizes:
+            self._short_steps = ShortSteps(self._executor, short_sizes, graphs, self._transfers)
         self._stage([], [0] * self._groups, self.buckets[-1])
         for requests, width in sorted(shapes, key=lambda shape: -shape[0] * shape[1]):
             step = self._decode_step(requests, width, padded=True)
@@ -142,7 +145,8 @@ class Runner:
             prompt_ids, batch.prefill = self.slots.prefill_inputs(plan.chunks)
             batch.token_ids = torch.cat([token_ids, prompt_ids])
             positions = torch.cat([positions, batch.prefill[0].positions])
-        hidden, aux = self._executor.body(batch)
+        short = self._short_steps
+        hidden, aux = (short if short and plan.rows <= short.most_tokens else self._executor).body(batch)
 
         drawn_rows, scores, first = list(range(decodes)), [], decodes
         for chunk in plan.chunks:

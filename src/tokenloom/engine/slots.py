@@ -49,7 +49,10 @@ class Slots:
         if width > 1:
             positions = (positions[:, None] + self._offsets[:width]).view(-1)
             slots = slots[:, None].expand(-1, width).contiguous().view(-1)
-        return token_ids, self.decode_rows(slots, positions, width)
+        rows = self.decode_rows(slots, positions, width)
+        if self.paging.state_interval:
+            _ = rows[-1].handover  # made now, since a kernel reads it while those before it still run
+        return token_ids, rows
 
     def decode_rows(self, slots: Tensor, positions: Tensor, width: int = 1) -> list[DecodeRows]:
         tables = zip(self._page_tables, self.paging.table_windows, strict=True)

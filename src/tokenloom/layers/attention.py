@@ -87,6 +87,7 @@ class Attention(CachingLayer):
             self._rotation = Rotation(self._rotation.table, self.q_norm.weight, self.k_norm.weight, self.q_norm.eps)
         self._scale = size**-0.5 if shape.scale is None else float(shape.scale)
         self.declared_cache = PagedCache((2, len(kv_heads), size), site.cache_dtype, shape.window)
+        self.mixed_width = len(queries)
 
         self._case = AttentionCase(
             heads=len(heads),
@@ -115,7 +116,10 @@ class Attention(CachingLayer):
         return self.o_proj.forward(mixed, residual=residual)
 
     def attend(self, qkv: Tensor, batch: Batch) -> Tensor:
-        outputs = []
+        return self.mix(batch, qkv).unflatten(1, (self._case.heads, self._case.head_size))
+
+    def _mix(self, batch: Batch, *projected: Tensor) -> Tensor:
+        [qkv], outputs = projected, []
         if batch.decode:
             rows = batch.decode[self.cache_group]
             tokens = rows.positions.shape[0]
@@ -127,7 +131,7 @@ class Attention(CachingLayer):
             tokens = chunks.positions.shape[0]
             q = self._rotate[tokens](qkv[-tokens:], self.cache, chunks, self._rotation)
             outputs.append(self._prefill[tokens](q, self.cache, chunks, self._scale, self.sinks))
-        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+        return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).flatten(1)
 
     def load(self, weights: Weights, name: str) -> None:
         if self.sinks is not None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from tokenloom.core.batch import Batch
 from tokenloom.core.cache import PagedCache, StateCache
 from tokenloom.core.errors import ModelError
 from tokenloom.layers.base import Layer
@@ -14,6 +15,25 @@ class CachingLayer(Layer):
     cache: Tensor  # for a PagedCache
     states: Sequence[Tensor]  # for a StateCache, one for each of its parts
     cache_group: int  # which of a batch's rows index that storage
+    mixed_width: int
+
+    def mix(self, batch: Batch, *projected: Tensor) -> Tensor:
+        """[tokens, mixed_width]: the part of the layer in which tokens meet each other and the cache.
+
+        Its launches depend on the prompts' lengths, so it is what a graph of a step with prompts leaves out.
+        """
+        if batch.gap is None:
+            return self._mix(batch, *projected)
+        out = projected[0].new_zeros(len(projected[0]), self.mixed_width)
+        batch.gap(self._mix_unpadded, (out, *projected))
+        return out
+
+    def _mix_unpadded(self, batch: Batch, out: Tensor, *projected: Tensor) -> None:
+        tokens = batch.token_ids.shape[0]
+        out[:tokens] = self._mix(batch, *(x[:tokens] for x in projected))
+
+    def _mix(self, batch: Batch, *projected: Tensor) -> Tensor:
+        raise NotImplementedError
 
 
 def require_positive_sizes(shape: object, layer: str) -> None:

@@ -74,6 +74,7 @@ class GatedDeltaNet(CachingLayer):
         )
         history, memory = (len(heads), shape.taps - 1, channels), (len(heads), shape.key_size, shape.value_size)
         self.declared_cache = StateCache(((history, site.dtype), (memory, torch.float32)))
+        self.mixed_width = len(values)
 
         self._case = DeltaCase(
             heads=len(heads),
@@ -90,17 +91,18 @@ class GatedDeltaNet(CachingLayer):
         self._gate = site.kernels.bind(OUTPUT_GATE, gate)
 
     def forward(self, x: Tensor, batch: Batch, norm: RMSNorm | None, residual: Tensor | None) -> Tensor:
-        # Made first: the decode kernel reads it while the projection still runs.
-        handover = batch.decode[self.cache_group].handover if batch.decode else None
         if self.gates_proj is None:
             mixed, gates = self.in_proj.forward(x, norm).split(self._widths, 1)
         else:
             mixed, gates = self.in_proj.forward(x, norm), self.gates_proj.forward(x, norm)
-        outputs = []
-        if handover is not None:
+        return self.out_proj.forward(self.mix(batch, mixed, gates), residual=residual)
+
+    def _mix(self, batch: Batch, *projected: Tensor) -> Tensor:
+        (mixed, gates), outputs = projected, []
+        if batch.decode:
             rows = batch.decode[self.cache_group]
             tokens = rows.positions.shape[0]
-            arguments = (mixed[:tokens], gates[:tokens], self._weights, *self.states, handover)
+            arguments = (mixed[:tokens], gates[:tokens], self._weights, *self.states, rows.handover)
             outputs.append(self._decode[tokens](*arguments))
             if rows.step > 1:
                 batch.unsettled.append(partial(self._settle[tokens], *arguments))
@@ -113,7 +115,7 @@ class GatedDeltaNet(CachingLayer):
             )
             gate = mixed[:, -read_out.shape[1] :]
             outputs.append(self._gate[tokens](read_out, gate, self.norm.weight, self.norm.eps))
-        return self.out_proj.forward(outputs[0] if len(outputs) == 1 else torch.cat(outputs), residual=residual)
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
     def load(self, weights: Weights, name: str) -> None:
         case = self._case
