@@ -13,6 +13,8 @@ from tokenloom.engine.scheduler import Chunk, Draw, Limits, StepPlan
 from tokenloom.engine.sequence import SequenceState
 from tokenloom.kernels.registry import Registry
 
+_LONG_CONTEXT = 8192  # behind which a few new tokens get kernels of their own
+
 
 @torch.inference_mode()
 def warm_up(runner: Runner, sampler: Sampler, kernels: Registry, limits: Limits, max_length: int, groups: int) -> None:
@@ -20,11 +22,13 @@ def warm_up(runner: Runner, sampler: Sampler, kernels: Registry, limits: Limits,
     most, transfers = limits.max_step_tokens, runner.slots.transfers
     # Kernels specialise on powers of two of tokens at most, and only while they are few or the choice changes.
     sizes = {2**power for power in range(8)} | kernels.turning_points()
-    for tokens in [most, *sorted((size for size in sizes if size < most), reverse=True)]:
-        plan = _made_up_step(tokens, limits, max_length, scored=tokens == most)
+    plans = [_made_up_step(most, limits, max_length, scored=True)]
+    plans += [_made_up_step(size, limits, max_length) for size in sorted(sizes, reverse=True) if size < most]
+    plans.append(_made_up_step(1, limits, max_length, past=min(_LONG_CONTEXT, max_length - 1)))
+    for plan in plans:
         sampler.admit(plan.admitted)
         forward = runner.forward(plan, StepShape([plan.rows] * groups, prefills=True))
-        if tokens == most:
+        if plan is plans[0]:
             words = -(-forward.logits.shape[1] // 32)
             allowed = transfers.upload(np.full((len(plan.draws), words), -1), np.int32)
             sampler.sample(plan.draws, forward.logits, forward.slots, forward.positions, allowed)
@@ -34,7 +38,7 @@ def warm_up(runner: Runner, sampler: Sampler, kernels: Registry, limits: Limits,
         runner.slots.positions.zero_()
 
 
-def _made_up_step(tokens: int, limits: Limits, max_length: int, scored: bool) -> StepPlan:
+def _made_up_step(tokens: int, limits: Limits, max_length: int, scored: bool = False, past: int = 0) -> StepPlan:
     """As many requests as fit, the first with the most tokens. The largest step also asks for all that costs memory."""
     requests = min(tokens, limits.max_num_seqs)
     plan = StepPlan()
@@ -43,7 +47,7 @@ def _made_up_step(tokens: int, limits: Limits, max_length: int, scored: bool) ->
         tokens -= length
         request = EngineRequest(
             id=str(slot),
-            prompt_token_ids=[0] * length,
+            prompt_token_ids=[0] * (past + length),
             max_tokens=1,
             sampling=Sampling(presence_penalty=float(scored and slot == 0)),
             prompt_logprobs=MAX_LOGPROBS if scored and slot == 0 else None,
@@ -54,6 +58,6 @@ def _made_up_step(tokens: int, limits: Limits, max_length: int, scored: bool) ->
         if slot == requests - 1 > 0:
             plan.decodes.append(Draw(sequence, slot))
         else:
-            plan.chunks.append(Chunk(sequence, slot, 0, length, samples=True))
+            plan.chunks.append(Chunk(sequence, slot, past, past + length, samples=True))
     plan.draws = plan.decodes + [Draw(chunk.sequence, chunk.slot) for chunk in plan.chunks]
     return plan

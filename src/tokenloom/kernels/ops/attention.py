@@ -221,8 +221,11 @@ PREFILL_ATTENTION = Op(
     cost=_attention_cost,
     peer=_peer,
     kernels=[Kernel("triton", "tokenloom.kernels.gpu.prefill_attention:prefill_attention", refuses=_refuses)],
-    checks=_awkward((7, 150, 12, 1)),
-    benchmarks=[_like_8b(8192, 16, 0), _like_8b(8192, 1, 0), _like_8b(1024, 1, 32768)],
+    checks=[
+        *_awkward((7, 150, 12, 1)),
+        AttentionCase(tokens=10, requests=2, past=1600, ragged=True, heads=1, kv_heads=1, head_size=48, sinks=True),
+    ],
+    benchmarks=[_like_8b(8192, 16, 0), _like_8b(8192, 1, 0), _like_8b(1024, 1, 32768), _like_8b(100, 1, 50_000)],
     reference_is_capturable=False,
 )
 DECODE_ATTENTION = Op(
