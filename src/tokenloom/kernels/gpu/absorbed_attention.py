@@ -145,11 +145,14 @@ def _merge_shares(
 
 
 @functools.cache
-def absorbed_tile(card: Card, element_size: int) -> tuple[int, int, int, int]:
-    """Keys, warps, stages, and the programs that a multiprocessor should get. Five stages make two buffers."""
+def absorbed_tile(card: Card, element_size: int, outputs: int) -> tuple[int, int, int, int, int]:
+    """Rows, keys, warps, stages, and the programs that a multiprocessor should get. Five stages make two buffers."""
     if element_size > 2:
-        return 16, 4, 1, 1
-    return (32, 4, 5, 2) if card.shared_memory > 128 * 1024 else (16, 4, 5, 1)
+        return 16, 16, 4, 1, 1
+    if outputs >= 64 and card.shared_memory >= 227 * 1024:  # rows enough for Hopper's large matrix instruction
+        return 64, 64, 8, 3, 1
+    rows = ABSORBED_ROWS if outputs > 16 else 16
+    return (rows, 32, 4, 5, 2) if card.shared_memory > 128 * 1024 else (rows, 16, 4, 5, 1)
 
 
 def absorbed_attention(q: Tensor, q_rotary: Tensor, cache: Tensor, rows: DecodeRows, scale: float) -> Tensor:
@@ -159,8 +162,7 @@ def absorbed_attention(q: Tensor, q_rotary: Tensor, cache: Tensor, rows: DecodeR
     """
     (tokens, heads, rank), rotary, step = q.shape, q_rotary.shape[2], rows.step
     requests, outputs, card = tokens // step, step * heads, card_of(q.device)
-    keys, warps, stages, waves = absorbed_tile(card, q.element_size())
-    tile_rows = ABSORBED_ROWS if outputs > 16 and q.element_size() == 2 else 16
+    tile_rows, keys, warps, stages, waves = absorbed_tile(card, q.element_size(), outputs)
     shares = max(1, waves * card.multiprocessors // blocks(outputs, tile_rows))
     out = q.new_empty(q.shape)
     part_values = q.new_empty(2 * shares, outputs, rank, dtype=torch.float32)
