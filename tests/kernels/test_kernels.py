@@ -3,6 +3,8 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -10,8 +12,10 @@ import torch
 
 from tokenloom.bench.kernel_check import check_kernel, check_op
 from tokenloom.kernels.catalog import OPS
+from tokenloom.kernels.matrix import MXFP4, Format
 from tokenloom.kernels.op import Kernel
-from tokenloom.kernels.ops.activation import SILU_AND_MUL, silu_and_mul
+from tokenloom.kernels.ops.activation import SILU, SILU_AND_MUL, silu_and_mul
+from tokenloom.kernels.ops.experts import GROUPED_LINEAR, GroupedCase
 from tokenloom.kernels.registry import Registry, detect_platform
 
 pytest.importorskip("triton")
@@ -38,6 +42,23 @@ def test_the_chosen_kernels_match_at_real_sizes(name):
     verdicts = [check_kernel(op, registry.choose(op, case).kernel, case, DEVICE) for case in op.benchmarks]
     assert verdicts
     assert [verdict for verdict in verdicts if not verdict.passed] == []
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("gate", [None, SILU], ids=["plain", "gated"])
+@pytest.mark.parametrize(
+    ("format", "rounded"),
+    [*product([Format("fp8"), Format("fp8", 128, 128), Format("int8")], [False, True]), (MXFP4, False)],
+    ids=str,
+)
+def test_every_tile_of_a_quantised_product_matches_on_a_full_chip(format, rounded, gate):
+    """Small cases get small tiles, and have too few steps for a race in the pipeline to show."""
+    registry = Registry(detect_platform(DEVICE))
+    shape = GroupedCase(experts=8, choices=2, rows=5760, columns=2880, format=format, gate=gate)
+    for tokens in (32, 64, 128, 2048):
+        case = replace(shape, tokens=tokens, rounded_inputs=rounded)
+        verdict = check_kernel(GROUPED_LINEAR, registry.choose(GROUPED_LINEAR, case).kernel, case, DEVICE)
+        assert verdict.passed, verdict
 
 
 @pytest.mark.parametrize("capability", [80, 90])

@@ -10,7 +10,7 @@ from torch import Tensor
 from tokenloom.kernels.matrix import MXFP4, Format, Matrix
 from tokenloom.kernels.op import Cost, Op
 from tokenloom.kernels.ops.activation import SILU_AND_MUL, GateCase
-from tokenloom.kernels.ops.linear import LINEAR, LinearCase
+from tokenloom.kernels.ops.linear import LINEAR, LinearCase, scale_and_add
 from tokenloom.kernels.ops.quantized import QUANTIZE_ROWS, QUANTIZED_LINEAR, SCALED_LINEAR, QuantizedCase, RoundingCase
 from tokenloom.kernels.registry import bucket_index
 from tokenloom.layers.base import Layer, Site, Slice, Weights, Work
@@ -93,9 +93,7 @@ class Linear(Layer):
             x = norm.forward(x)
         if self._gate is None or not self._with_gate.choices[bucket].is_reference or not self._rows:
             return self._with_gate[tokens](x, weight, bias, None, 0.0, gated, multiplier, residual)
-        y = self._gate[tokens](self._plain[tokens](x, weight, bias))
-        y = y if multiplier == 1.0 else y.mul_(multiplier)
-        return y if residual is None else residual.add_(y)
+        return scale_and_add(self._gate[tokens](self._plain[tokens](x, weight, bias)), multiplier, residual)
 
     def _sources(self, name: str) -> list[str]:
         return [f"{name.rpartition('.')[0]}.{part}" if part else name for part in self._parts]

@@ -6,14 +6,17 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenloom.kernels.gpu.launch import Card
-from tokenloom.kernels.matrix import Matrix
+from tokenloom.kernels.matrix import MXFP4, Matrix
 
 FP4_GAIN = tl.constexpr(2.0**126)
+_EIGHT_BFLOAT16 = tl.constexpr((tl.bfloat16,) * 8)
 
 
 def kernel_values(matrix: Matrix, card: Card) -> Tensor:
-    """Not every card before Hopper has e4m3, so there it goes in as bytes, which `widen` takes apart."""
+    """MXFP4 goes in as words of eight values. Not every card before Hopper has e4m3, so there it goes in as bytes."""
     values = matrix.values
+    if matrix.format == MXFP4:
+        return values.view(torch.int32)
     return values.view(torch.uint8) if values.dtype == torch.float8_e4m3fn and not card.has_pdl else values
 
 
@@ -32,6 +35,36 @@ def fp4_of(words: tl.tensor, index: tl.tensor) -> tl.tensor:
     """The e2m1 values at `index` of int32 words, over FP4_GAIN: their bits become a float32's sign, its two lowest
     exponent bits and its top mantissa bit, in three instructions."""
     return (((words << (28 - 4 * index)) >> 6) & -0x7E400000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def widen_fp4(words: tl.tensor, exponents: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """[rows, columns], from blocks of words [rows, blocks, 4] and the blocks' scales [rows, blocks, 1].
+
+    In bfloat16 it works on pairs: a product puts a value's bits where `fp4_of` has them, in both halves at once.
+    """
+    if tl.bfloat16 == DTYPE:
+        x0, x1, x2, x3, x4, x5, x6, x7 = tl.inline_asm_elementwise(
+            """{
+            .reg .b32 even, odd, gain, zero, p<4>;
+            mov.b32 gain, 0x7E807E80; mov.b32 zero, 0x80008000;
+            and.b32 even, $8, 0x0F0F0F0F; shr.b32 odd, $8, 4; and.b32 odd, odd, 0x0F0F0F0F;
+            prmt.b32 p0, even, odd, 0x8480; mul.lo.u32 p0, p0, 0x1040; and.b32 p0, p0, 0x81C081C0;
+            prmt.b32 p1, even, odd, 0x8581; mul.lo.u32 p1, p1, 0x1040; and.b32 p1, p1, 0x81C081C0;
+            prmt.b32 p2, even, odd, 0x8682; mul.lo.u32 p2, p2, 0x1040; and.b32 p2, p2, 0x81C081C0;
+            prmt.b32 p3, even, odd, 0x8783; mul.lo.u32 p3, p3, 0x1040; and.b32 p3, p3, 0x81C081C0;
+            fma.rn.bf16x2 p0, p0, gain, zero; fma.rn.bf16x2 p0, p0, $9, zero; mov.b32 {$0, $1}, p0;
+            fma.rn.bf16x2 p1, p1, gain, zero; fma.rn.bf16x2 p1, p1, $9, zero; mov.b32 {$2, $3}, p1;
+            fma.rn.bf16x2 p2, p2, gain, zero; fma.rn.bf16x2 p2, p2, $9, zero; mov.b32 {$4, $5}, p2;
+            fma.rn.bf16x2 p3, p3, gain, zero; fma.rn.bf16x2 p3, p3, $9, zero; mov.b32 {$6, $7}, p3;
+            }""",
+            "=h,=h,=h,=h,=h,=h,=h,=h,r,r", [words, exponents.to(tl.int32) * 0x00800080], _EIGHT_BFLOAT16, True, 1,
+        )  # fmt: skip
+        wide = tl.join(tl.join(tl.join(x0, x4), tl.join(x2, x6)), tl.join(tl.join(x1, x5), tl.join(x3, x7)))
+    else:
+        scales = (exponents.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+        wide = (fp4_of(words[:, :, :, None], tl.arange(0, 8)) * FP4_GAIN * scales[:, :, :, None]).to(DTYPE)
+    return tl.reshape(wide, (words.shape[0], words.shape[1] * 32))
 
 
 @triton.jit

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenloom.kernels.gpu.activation import apply_gate
-from tokenloom.kernels.gpu.formats import FP4_GAIN, fp4_of, kernel_values, widen
+from tokenloom.kernels.gpu.formats import kernel_values, widen, widen_fp4
 from tokenloom.kernels.gpu.launch import Card, blocks, card_of, chained, power_of_two, prefetch, wait_for_inputs
 from tokenloom.kernels.matrix import MXFP4, Format, Matrix
 from tokenloom.kernels.ops.activation import SILU, Gate
@@ -59,14 +59,13 @@ def _multiply(
 ) -> tl.tensor:  # fmt: skip
     """y [rows, tokens] plus the product with `inputs` [columns, tokens], which begin at column `start`."""
     if scales is not None and scales.dtype.element_ty == tl.uint8:
-        packed = _load_columns(values, start // 2, 1, DEPTH // 2, COLUMNS // 2)
+        words = _load_columns(values, start // 8, 1, DEPTH // 8, COLUMNS // 8)
         exponents = _load_columns(scales, start // 32, 1, DEPTH // 32, COLUMNS // 32)
-        if inputs.dtype == tl.bfloat16:
-            y = tl.dot_scaled(packed, exponents, "e2m1", inputs, None, "bf16", y, fast_math=True)
-        else:
-            tile = tl.reshape(fp4_of(packed.to(tl.int32)[:, :, None], tl.arange(0, 2)), (y.shape[0], COLUMNS // 32, 32))
-            tile = tile * FP4_GAIN * (exponents.to(tl.int32) << 23).to(tl.float32, bitcast=True)[:, :, None]
-            y = tl.dot(tl.reshape(tile, (y.shape[0], COLUMNS)).to(inputs.dtype), inputs, y, input_precision="ieee")
+        tile = widen_fp4(tl.reshape(words, (y.shape[0], COLUMNS // 32, 4)), exponents[:, :, None], inputs.dtype)
+        if y.shape[1] < 64:
+            y = tl.dot(tile, inputs, y, input_precision="ieee")
+        else:  # as wgmma's first operand, the tile would be in registers, and Triton 3.6 then gave NaN at times
+            y = tl.trans(tl.dot(tl.trans(inputs), tl.trans(tile), tl.trans(y), input_precision="ieee"))
     else:
         tile = _load_columns(values, start, STRIDE, DEPTH, COLUMNS)
         if x_scales is None:
@@ -174,16 +173,21 @@ def tile_for(
     tile_tokens = min(max(16, tokens), 128)
     if x_bytes == 1:  # each step's product is scaled or widened apart, which takes a second set of registers
         tile_tokens, rows, columns, warps, stages = min(tile_tokens, 64), 128 // halves, 128, 4, 4
+    elif format == MXFP4:  # two warps keep to the older matrix instruction, whose operands need no shared memory
+        rows, columns, warps, stages = (64, 256, 2, 4) if tile_tokens < 64 else (128, 128, 4, 3)
+        rows, columns = rows // halves, columns // x_bytes
     elif tile_tokens == 128:
         rows, columns, warps, stages = (256 if weight_bytes == 2 else 128) // halves, 128 // x_bytes, 8, 2 + halves
-    elif weight_bytes == 1 and format != MXFP4 and tile_tokens <= 32:
+    elif weight_bytes == 1 and tile_tokens <= 32:
         rows, columns, warps, stages = 32, 256, 2, 8 if format and format.block_columns else 4
     else:
         rows, columns, warps, stages = 128 // halves, 64, 4, 4
     while rows > 16 and blocks(width, rows) * groups * blocks(tokens, tile_tokens) < 0.9 * card.multiprocessors:
         rows //= 2
-    if format and format.block_columns:
-        columns = 64 if format == MXFP4 else math.gcd(columns, format.block_columns)
+    if not format and groups * blocks(width, rows) * blocks(tokens, tile_tokens) < card.multiprocessors / 4:
+        tile_tokens, columns, warps, stages = 16, 256, 2, 4  # for a matrix as short as a router's
+    if format and format.block_columns and format != MXFP4:
+        columns = math.gcd(columns, format.block_columns)
     columns = max(32 // min(2, x_bytes), min(columns, power_of_two(depth)))
     stage_bytes = columns * (halves * rows * weight_bytes + tile_tokens * x_bytes)
     return Tile(tile_tokens, rows, columns, warps, max(1, min(stages, card.shared_memory * 7 // 8 // stage_bytes)))

@@ -217,8 +217,7 @@ def _shape_of(matrix: Matrix, matrices: int = 1) -> tuple[int, dict[str, Any]]:
 
 
 def _values(matrix: Matrix) -> Tensor:
-    values = kernel_values(matrix, card_of(matrix.values.device))
-    return values.view(torch.int32) if matrix.format == MXFP4 else values
+    return kernel_values(matrix, card_of(matrix.values.device))
 
 
 def quantized_linear(

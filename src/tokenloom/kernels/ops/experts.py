@@ -124,12 +124,17 @@ GROUPED_LINEAR = Op(
         replace(_SMALL, format=_FP8_BLOCKS, rounded_inputs=True, rows=136),
         replace(_SMALL, format=Format("fp8", 4, 64), gate=SILU),
         replace(_SMALL, tokens=150, experts=2, gate=SILU),
+        replace(_SMALL, tokens=40, experts=2, format=MXFP4),
         replace(_SMALL, format=MXFP4, bias=True, gate=_SWIGLU),
     ],
     benchmarks=[
         GroupedCase(tokens=tokens, experts=128, choices=8, rows=rows, columns=columns, gate=gate)
         for tokens in (32, 8192)
         for rows, columns, gate in ((1536, 2048, SILU), (2048, 768, None))
+    ]
+    + [
+        GroupedCase(tokens=tokens, experts=32, choices=4, rows=5760, columns=2880, format=MXFP4, gate=_SWIGLU)
+        for tokens in (32, 256, 8192)
     ],
     reference_is_capturable=False,
 )

@@ -55,8 +55,10 @@ def onednn_linear(
 
 
 def _finish(y: Tensor, gated: bool, multiplier: float, residual: Tensor | None) -> Tensor:
-    if gated:
-        y = silu_and_mul(y)
+    return scale_and_add(silu_and_mul(y) if gated else y, multiplier, residual)
+
+
+def scale_and_add(y: Tensor, multiplier: float, residual: Tensor | None) -> Tensor:
     if residual is not None:
         return residual.add_(y, alpha=multiplier)
     return y if multiplier == 1.0 else y.mul_(multiplier)

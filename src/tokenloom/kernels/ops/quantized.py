@@ -119,6 +119,18 @@ def _scaled_refuses(platform: Platform, case: QuantizedCase) -> str | None:
     return tiles_refuse(platform, case.format, case.dtype, rounded_inputs=True)
 
 
+def _cublas_refuses(platform: Platform, case: QuantizedCase) -> str | None:
+    cuda = tuple(map(int, (torch.version.cuda or "0").split(".")))
+    if platform.capability != (9, 0) or cuda < (12, 9) or not platform.has_triton:
+        return "is for Hopper, with CUDA 12.9 and Triton"
+    if case.format not in (_FP8, _FP8_BLOCKS) or case.dtype != torch.bfloat16:
+        return "takes fp8 scaled by rows or by blocks of 128, and gives bfloat16"
+    rows, columns = (128, 512) if case.format == _FP8_BLOCKS else (16, 16)
+    if not case.rows * case.columns or case.rows % rows or case.columns % columns:
+        return f"takes multiples of {rows} rows and {columns} columns"
+    return _scaled_refuses(platform, case)
+
+
 def _real_shapes(*token_counts: int) -> list[QuantizedCase]:
     return [
         QuantizedCase(tokens=tokens, rows=rows, columns=columns, format=format, gated=gated)
@@ -146,7 +158,7 @@ QUANTIZED_LINEAR = Op(
         QuantizedCase(rows=24, columns=2880, format=Format("fp8", 4, 128), norm=True, gated=True),
         QuantizedCase(tokens=19, rows=130, columns=576, format=_FP8_BLOCKS, adds=True),
     ],
-    benchmarks=_real_shapes(1, 16),
+    benchmarks=_real_shapes(1, 16, 64),
     mutates=["residual"],
 )
 
@@ -156,9 +168,12 @@ SCALED_LINEAR = Op(
     inputs=_scaled_inputs,
     cost=_cost,
     kernels=[
-        Kernel("triton", "tokenloom.kernels.gpu.tiles:scaled_linear", refuses=_scaled_refuses, tiles_by_tokens=True)
+        Kernel("cublas", "tokenloom.kernels.gpu.scaled_mm:scaled_linear", 20, _cublas_refuses, needs_triton=False),
+        Kernel("triton", "tokenloom.kernels.gpu.tiles:scaled_linear", refuses=_scaled_refuses, tiles_by_tokens=True),
     ],
     checks=[
+        QuantizedCase(tokens=67, rows=48, columns=80, format=_FP8, adds=True),
+        QuantizedCase(tokens=67, rows=128, columns=512, format=_FP8_BLOCKS, gated=True, bias=True),
         QuantizedCase(tokens=70, rows=70, columns=200, format=_FP8, gated=True, bias=True),
         QuantizedCase(tokens=130, rows=33, columns=100, format=_INT8, adds=True, bias=True),
         QuantizedCase(tokens=65, rows=130, columns=320, format=_FP8_BLOCKS),
