@@ -4,7 +4,9 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import psutil
+import pytest
 
 from tests.server.harness import BODIES, stream_data, wait_until
 from tests.server.served_process import DUMMY, served
@@ -47,17 +49,30 @@ def resident_mib(server):
     return [process.memory_info().rss / 2**20 for process in (psutil.Process(server.process.pid), *server.workers)]
 
 
-def test_a_soak_of_mixed_requests_leaves_no_5xx_no_page_and_no_growth(toy_folder, tmp_path):
-    """The pool is small, so that pages are reused. Memory is compared between the middle and the end."""
+def soak(folder, log_folder, thousands):
+    """Each process's memory after every thousand requests. The pool is small, so that pages are reused."""
     outcomes, memory = Counter(), []
-    with served(toy_folder, tmp_path, *DUMMY, "--num-gpu-blocks-override", "128") as server:
-        for seeds in (range(1000), range(1000, 2000)):
+    with served(folder, log_folder, *DUMMY, "--num-gpu-blocks-override", "128") as server:
+        for first in range(0, 1000 * thousands, 1000):
             with ThreadPoolExecutor(64) as pool:
-                outcomes.update(pool.map(lambda seed: one_request(server, seed), seeds))
+                outcomes.update(pool.map(lambda seed: one_request(server, seed), range(first, first + 1000)))
             busy = ("kv_cache_used_pages", "num_requests_running", "num_requests_waiting")
             wait_until(lambda names=busy: not any(map(server.metric, names)))
             memory.append(resident_mib(server))
-        print(outcomes, memory)
+        print(outcomes, np.round(memory, 1).T)
         assert outcomes.keys() == {"good 200", "malformed 400", "left"}
-        assert all(after - before < 16 for before, after in zip(*memory, strict=True)), memory
         assert "Traceback" not in server.log.read_text()
+    return np.array(memory)
+
+
+def test_a_soak_of_mixed_requests_leaves_no_5xx_no_page_and_no_growth(toy_folder, tmp_path):
+    middle, end = soak(toy_folder, tmp_path, 2)
+    assert (end - middle < 16).all()
+
+
+@pytest.mark.opt_in  # eight minutes
+def test_a_long_soak_leaks_less_than_100_bytes_a_request(toy_folder, tmp_path):
+    """Bounded stores fill in the first 20,000 requests. Medians hide the allocator's ups and downs."""
+    memory = soak(toy_folder, tmp_path, 60)
+    growth = np.median(memory[50:], 0) - np.median(memory[20:30], 0)
+    assert (growth * 2**20 / 30_000 < 100).all(), growth

@@ -19,6 +19,7 @@ from tokenloom.text.tiktoken_file import TIKTOKEN_FILE, read_tiktoken
 
 _OTHER_FORMS = ("tokenizer.model", "vocab.json", "vocab.txt", "tekken.json", TIKTOKEN_FILE)
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_CACHED_WORDS = 1000  # by each thread. The library's 10,000 make a server grow by 7 MiB a thread, over hours
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -42,6 +43,8 @@ class Tokenizer:
         self._backend = backend = _load_backend(folder, self.config)
         backend.no_truncation()
         backend.no_padding()
+        if hasattr(backend.model, "_resize_cache"):  # BPE and Unigram
+            backend.model._resize_cache(_CACHED_WORDS)
         self._declare_configured_tokens()
         added = backend.get_added_tokens_decoder()
         self.added_ids = {token.content: token_id for token_id, token in added.items()}
