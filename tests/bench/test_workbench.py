@@ -141,9 +141,10 @@ def test_a_wrong_kernel_is_listed_fails_the_check_and_gets_no_time(run, tmp_path
 
     entry_points = {"tokenloom.kernels": {"add_rms_norm": "wrong_norm:KERNEL"}}
     plugins.install(tmp_path / "site", monkeypatch, "wrong_norm", WRONG_KERNEL, entry_points)
-    choice = run("kernels", "list", *op)[0]["choices"][0]
+    choice = run("kernels", "list", *op, "--plot", tmp_path / "list.svg")[0]["choices"][0]
     assert (choice["kernel"], choice["passed_over"]["torch"]) == ("off", "off has priority")
-    report, output = run("kernels", "check", *op, code=1)
+    report, output = run("kernels", "check", *op, "--plot", tmp_path / "check.svg", code=1)
+    assert all("add_rms_norm: off" in (tmp_path / name).read_text() for name in ("list.svg", "check.svg"))
     assert {verdict["kernel"] for verdict in report["verdicts"] if not verdict["passed"]} == {"off"}
     assert "and the reference has" in output
     timings = run("kernels", "bench", *op, *model, code=1)[0]["timings"]

@@ -12,6 +12,7 @@ from tokenloom.bench.ceilings import Ceilings
 from tokenloom.bench.kernel_bench import KernelTiming
 from tokenloom.bench.workloads import Measurement
 from tokenloom.core.errors import TokenloomError
+from tokenloom.kernels.op import Cost
 
 _Point = tuple[str, float, float, float]  # a label, FLOPs, bytes, seconds
 
@@ -21,6 +22,26 @@ def plot_kernels(path: Path, title: str, timings: Sequence[KernelTiming], ceilin
     # Work with no matrix arithmetic is drawn at one operation a byte, where only its bandwidth shows.
     points = [(f"{t.op}: {t.kernel}", t.flops or t.bytes, t.bytes, t.p50_seconds) for t in timings if t.p50_seconds]
     _roofline(figure.subplots(), points, ceilings)
+    _save(figure, title, path)
+
+
+def plot_choices(path: Path, title: str, costs: Sequence[tuple[str, Cost]], ceilings: Ceilings) -> None:
+    """Where each shape's limit lies on the roofline, under the name of the kernel that gets it."""
+    figure = Figure((8, 5), layout="constrained")
+    sizes = [(label, cost, cost.stored_bytes + cost.activation_bytes) for label, cost in costs]
+    points = [(label, cost.flops or moved, moved, ceilings.floor(cost, True)) for label, cost, moved in sizes if moved]
+    _roofline(figure.subplots(), points, ceilings)
+    _save(figure, title, path)
+
+
+def plot_errors(path: Path, title: str, worst: dict[str, float]) -> None:
+    """Each kernel's worst error, over what is allowed. Bars end at twice that."""
+    figure = Figure((8, 1.2 + 0.25 * len(worst)), layout="constrained")
+    axes, errors = figure.subplots(), worst.values()
+    bars = axes.barh(list(worst), [min(e, 2) * 100 for e in errors], color=["C0" if e <= 1 else "C3" for e in errors])
+    axes.bar_label(bars, [f" {error:.0%}" for error in errors])
+    axes.axvline(100, color="black", linestyle="--")
+    axes.set(xlabel="worst error, in % of the allowed", xlim=(0, 230))
     _save(figure, title, path)
 
 
@@ -69,12 +90,15 @@ def _roofline(axes: Axes, points: Iterable[_Point], ceilings: Ceilings) -> None:
     axes.loglog(
         corners, [min(x, ridge) * ceilings.read_bytes_per_second / 1e12 for x in corners], "k--", label="the limit"
     )
-    for label, dots in series.items():
-        axes.loglog(*zip(*dots, strict=True), "o", label=label)
+    for index, (label, dots) in enumerate(series.items()):
+        axes.loglog(*zip(*dots, strict=True), "os^Dv"[index // 10 % 5], label=label)  # ten colours for each marker
     axes.set(xlabel="FLOPs a byte", ylabel="TFLOP/s")
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(StrMethodFormatter("{x:g}"))
-    axes.legend(fontsize=8)
+    if len(series) > 8:
+        axes.legend(fontsize=6, loc="upper left", bbox_to_anchor=(1, 1), ncols=1 + len(series) // 36)
+    else:
+        axes.legend(fontsize=8)
 
 
 def _save(figure: Figure, title: str, path: Path) -> None:

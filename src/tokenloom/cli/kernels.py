@@ -58,15 +58,16 @@ class _Bench:
 
 @app.command("list")
 @with_engine_flags(_FLAGS)
-def list_kernels(settings: EngineSettings, op: OpName = None, model: Model = None, json_file: JsonFile = None) -> None:
+def list_kernels(
+    settings: EngineSettings, op: OpName = None, model: Model = None, json_file: JsonFile = None, plot: PlotFile = None
+) -> None:
     """Each op's kernels, which one this machine gets, and why."""
-    check_result_files(json_file)
-    from tokenloom.bench.report import write_report
+    check_result_files(json_file, plot=plot)
+    from tokenloom.bench.report import hardware, write_report
 
     bench = _Bench(op, model, settings)
-    choices = [
-        (op.name, str(case), bench.registry.choose(op, case)) for op, cases in bench.cases.items() for case in cases
-    ]
+    chosen = [(op, case, bench.registry.choose(op, case)) for op, cases in bench.cases.items() for case in cases]
+    choices = [(op.name, str(case), choice) for op, case, choice in chosen]
     rows = [(op, case, c.kernel.name, "; ".join(map(": ".join, c.passed_over.items()))) for op, case, c in choices]
     print_table(["op", "shape", "kernel", "passed over"], rows, left=4)
     if json_file:
@@ -74,25 +75,31 @@ def list_kernels(settings: EngineSettings, op: OpName = None, model: Model = Non
             {"op": op, "case": case, "kernel": c.kernel.name, "passed_over": c.passed_over} for op, case, c in choices
         ]
         write_report(json_file, "kernels list", bench.device, choices=listed)
+    if plot:
+        from tokenloom.bench.ceilings import measure_ceilings
+        from tokenloom.bench.plots import plot_choices
+
+        costs = [(f"{op.name}: {choice.kernel.name}", op.cost(case)) for op, case, choice in chosen]
+        plot_choices(plot, hardware(bench.device)["device"], costs, measure_ceilings(bench.device, bench.dtype))
 
 
 @app.command()
 @with_engine_flags(["device"])
-def check(settings: EngineSettings, op: OpName = None, json_file: JsonFile = None) -> None:
+def check(settings: EngineSettings, op: OpName = None, json_file: JsonFile = None, plot: PlotFile = None) -> None:
     """Every kernel against its reference. Without a GPU, Triton's interpreter runs them."""
-    check_result_files(json_file)
+    check_result_files(json_file, plot=plot)
     from tokenloom.bench.kernel_check import check_op, interpret_without_gpu
-    from tokenloom.bench.report import write_report
+    from tokenloom.bench.report import hardware, write_report
 
     interpret_without_gpu(settings.get("device", "auto"))
     bench = _Bench(op, None, settings)
     verdicts = [verdict for op in bench.cases for verdict in check_op(op, bench.registry, bench.device)]
     if not verdicts:
         raise TokenloomError("No kernel can run here, so nothing was checked. `tokenloom kernels list` says why.")
-    rows = []
+    rows, errors = [], {}
     for op_name, kernel in dict.fromkeys((verdict.op, verdict.kernel) for verdict in verdicts):
         own = [verdict for verdict in verdicts if (verdict.op, verdict.kernel) == (op_name, kernel)]
-        worst = max(verdict.worst[0].excess for verdict in own)
+        worst = errors[f"{op_name}: {kernel}"] = max(verdict.worst[0].excess for verdict in own)
         rows.append((op_name, kernel, len(own), sum(not verdict.passed for verdict in own), f"{worst:.0%}"))
     print_table(["op", "kernel", "cases", "failed", "worst error, of the allowed"], rows, left=2)
     if not bench.registry.platform.has_triton:
@@ -105,6 +112,10 @@ def check(settings: EngineSettings, op: OpName = None, json_file: JsonFile = Non
     if json_file:
         listed = [vars(verdict) | {"case": str(verdict.case), "passed": verdict.passed} for verdict in verdicts]
         write_report(json_file, "kernels check", bench.device, verdicts=listed)
+    if plot:
+        from tokenloom.bench.plots import plot_errors
+
+        plot_errors(plot, hardware(bench.device)["device"], errors)
     raise typer.Exit(1 if failed else 0)
 
 
