@@ -26,28 +26,36 @@ from tokenloom.core.admission import admit
 
 ONE, MANY = Workload(1, [128], 512), Workload(128, [512], 256)
 SAMPLED = {"temperature": 0.7, "top_p": 0.9}
+PREFILL = Workload(1, [8192], 1)
+BLOCK_FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
 # By name: the preset, its flags, the repetitions and the workloads.
 RUNS: dict[str, tuple[str, dict[str, Any], int, list[Workload]]] = {
     "8b": (
         "Qwen3-8B",
         {},
-        1,
+        3,
         [
             ONE,
             Workload(1, [128], 512, **SAMPLED),
             Workload(16, [128], 512),
-            Workload(1, [8192], 1),
+            PREFILL,
             Workload(128, [512], 256, **SAMPLED),
             MANY,
         ],
     ),
     "1b": ("Llama-3.2-1B", {}, 3, [ONE]),
-    "agentic": ("Llama-3.1-8B", {}, 1, [Workload(4, [50_000, 800, 800, 800], 500)]),
-    "30b": ("Qwen3-30B-A3B", {}, 1, [MANY, ONE]),
-    "fp8": ("Qwen3-8B", {"quantization": "fp8"}, 1, [ONE]),
-    "gpt-oss": ("gpt-oss-20b", {}, 1, [ONE]),
-    "moonlight": ("Moonlight-16B-A3B", {}, 1, [ONE]),
-    "qwen3.5": ("Qwen3.5-35B-A3B", {}, 1, [ONE]),
+    "agentic": (
+        "Llama-3.1-8B",
+        {},
+        1,
+        [Workload(4, [50_000, 800, 800, 800], 500), Workload(1, [50_000, *[100] * 8], 1)],
+    ),
+    "30b": ("Qwen3-30B-A3B", {}, 3, [ONE, MANY]),
+    "fp8": ("Qwen3-8B", {"quantization": "fp8"}, 3, [ONE, PREFILL]),
+    "block-fp8": ("Qwen3-8B", {"hf_overrides": BLOCK_FP8}, 3, [PREFILL]),
+    "gpt-oss": ("gpt-oss-20b", {}, 3, [ONE, PREFILL, MANY]),
+    "moonlight": ("Moonlight-16B-A3B", {}, 3, [ONE]),
+    "qwen3.5": ("Qwen3.5-35B-A3B", {}, 3, [ONE]),
 }
 
 
@@ -99,11 +107,11 @@ def disturb_streams(model: str = "Llama-3.1-8B", long_tokens: int = 50_000) -> N
         for stream in range(4):
             send(f"stream {stream}", 128, 2000)
         steps = 0
-        while "long/0" not in arrivals:
+        while steps < 20 or len(arrivals) < len(sent):
             steps += 1
             if steps == 20:
                 send("long", long_tokens, 1)
-            elif steps > 20 and steps % 3 == 0:
+            elif steps > 20 and steps % 3 == 0 and "long/0" not in arrivals:
                 send(f"short {steps}", 100, 1)
             for event in engine.poll():
                 arrivals[event.request_id].append(time.perf_counter())
@@ -112,7 +120,7 @@ def disturb_streams(model: str = "Llama-3.1-8B", long_tokens: int = 50_000) -> N
     short = [seconds for name, seconds in first.items() if "short" in name]
     print(
         f"\nBeside a prompt of {long_tokens} tokens, read in {first['long/0']:.2f} s: streams wait {wait * 1e3:.0f} ms "
-        f"at most, and {len(short)} of {len(sent) - 5} short prompts end, in {max(short) * 1e3:.0f} ms at most."
+        f"at most, and {len(short)} short prompts get their token in {max(short) * 1e3:.0f} ms at most."
     )
 
 

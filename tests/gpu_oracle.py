@@ -15,7 +15,7 @@ def _logprobs(model, sequences):
     return model(padded.cuda()).logits.float().log_softmax(-1).cpu()
 
 
-def _errors(results, exact, peer):
+def logprob_errors(results, exact, peer):
     """The root mean square of our error and of the peer's, over every logprob that we returned."""
     sequences = [result.prompt_token_ids + result.outputs[0].token_ids for result in results]
     index, ours = [], []
@@ -44,9 +44,9 @@ def assert_matches_in_16_bits(model, folder, dtype=torch.bfloat16, **settings):
             prompts = random_prompts(*lengths, seed=seed, vocab_size=vocab_size)
             tokens = max(4, 48 // len(prompts))
             results = generate(llm, prompts, max_tokens=tokens, logprobs=20, prompt_logprobs=1 if seed == 2 else None)
-            ours, theirs = _errors(results, model, peer)
+            ours, theirs = logprob_errors(results, model, peer)
             assert ours <= 2 * theirs, (len(prompts), ours, theirs)
         longer = [result.prompt_token_ids + result.outputs[0].token_ids for result in results]
         results = generate(llm, longer, logprobs=20)
-        ours, theirs = _errors(results, model, peer)
+        ours, theirs = logprob_errors(results, model, peer)
         assert ours <= 2 * theirs, ("from the prefix cache", ours, theirs)

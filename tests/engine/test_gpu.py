@@ -1,3 +1,4 @@
+import re
 import socket
 
 import pytest
@@ -5,9 +6,10 @@ import torch
 import torch.distributed as dist
 
 from tests.engine.drafters import save_case
-from tests.gpu_oracle import assert_matches_in_16_bits
+from tests.gpu_oracle import assert_matches_in_16_bits, logprob_errors
 from tests.oracle import assert_matches, generate, load, random_model, random_prompts, save_random_model
-from tokenloom import LLM, SamplingParams
+from tests.text.toy_model import write_toy_model
+from tokenloom import LLM, SamplingParams, StructuredOutputsParams
 from tokenloom.engine.graphs import Graphs
 from tokenloom.kernels.catalog import OPS
 from tokenloom.kernels.op import Random
@@ -26,12 +28,25 @@ REAL_WIDTHS = {
     | {"hidden_size": 896, "intermediate_size": 4864, "num_attention_heads": 14, "num_key_value_heads": 2}
     | {"use_sliding_window": True, "sliding_window": 100, "max_window_layers": 1},
 }
+DRAFTING_OR_NOT = pytest.mark.parametrize(
+    "drafts", [None, {"method": "ngram", "adaptive": False}], ids=["plain", "drafting"]
+)
 
 
 @pytest.mark.parametrize(("family", "dtype"), [("qwen3", "bfloat16"), ("llama", "bfloat16"), ("qwen2", "float16")])
 def test_a_whole_model_matches_in_16_bits(tmp_path, family, dtype):
     model = random_model(family, device="cuda", **REAL_WIDTHS[family])
     assert_matches_in_16_bits(model, tmp_path, getattr(torch, dtype))
+
+
+def test_short_turns_on_a_long_context_match(tmp_path):
+    model = save_random_model(tmp_path, "llama", max_position_embeddings=4096)
+    [prompt] = random_prompts(3300)
+    with load(tmp_path, device="cuda", num_gpu_blocks_override=256, max_num_seqs=2) as llm:
+        for length in (3000, 3005, 3300):
+            [result] = generate(llm, [prompt[:length]])
+            assert_matches(model, [result])
+    assert result.num_cached_tokens == 2992
 
 
 def test_float32_matches_closely_under_graphs_and_preemption(tmp_path):
@@ -60,11 +75,36 @@ def test_steps_with_drafts_match_in_16_bits(tmp_path):
     assert_matches_in_16_bits(model, tmp_path, speculative_config=drafts, max_num_seqs=16)
 
 
-@pytest.mark.parametrize("drafts", [None, {"method": "ngram", "adaptive": False}], ids=["plain", "drafting"])
+def test_fp8_by_cublas_is_as_close_to_float32_as_by_our_tiles(tmp_path):
+    model = save_random_model(tmp_path, "llama", device="cuda", **REAL_WIDTHS["llama"])
+    settings = {"device": "cuda", "dtype": "bfloat16", "quantization": "fp8", "num_gpu_blocks_override": 64}
+    errors = []
+    for kernels in ({}, {"scaled_linear": "triton"}):
+        with load(tmp_path, kernels=kernels, max_num_seqs=1, max_num_batched_tokens=1024, **settings) as llm:
+            results = generate(llm, random_prompts(101, 701, vocab_size=4099), prompt_logprobs=3)
+        errors.append(logprob_errors(results, model, model)[0])
+    assert errors[0] <= 1.2 * errors[1]
+
+
+@DRAFTING_OR_NOT
+def test_grammars_hold_under_graphs_and_leave_their_neighbours_alone(tmp_path, drafts):
+    pattern = r"(the weather [a-c] ){12}done"
+    free = SamplingParams(temperature=1, seed=1, max_tokens=100, ignore_eos=True)
+    bound = SamplingParams(temperature=1, max_tokens=200, structured_outputs=StructuredOutputsParams(regex=pattern))
+    settings = {"load_format": "dummy", "dtype": "float32", "max_num_seqs": 4, "speculative_config": drafts}
+    with LLM(write_toy_model(tmp_path), **settings, **SMALL_POOL) as llm:
+        [alone] = llm.generate("the weather a ", free)
+        beside, *results = llm.generate(["the weather a "] * 3, [free, bound, bound])
+    assert all(re.fullmatch(pattern, result.outputs[0].text) for result in results)
+    assert beside.outputs[0].token_ids == alone.outputs[0].token_ids
+
+
+@DRAFTING_OR_NOT
 def test_nothing_compiles_while_serving(tmp_path, drafts):
     import triton
 
-    save_random_model(tmp_path, "qwen3", hidden_size=256, intermediate_size=512, head_dim=64, vocab_size=1000)
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "max_position_embeddings": 2048}
+    save_random_model(tmp_path, "qwen3", vocab_size=1000, **sizes)
     compiled = []
     with (
         load(tmp_path, device="cuda", dtype="bfloat16", num_gpu_blocks_override=4096, speculative_config=drafts) as llm,
@@ -75,6 +115,9 @@ def test_nothing_compiles_while_serving(tmp_path, drafts):
             prompts = random_prompts(*[1 + (requests + 7 * row) % 200 for row in range(requests)], seed=requests)
             generate(llm, prompts, temperature=0.8, top_p=0.9, top_k=requests % 5, frequency_penalty=requests % 2)
             generate(llm, prompts, prompt_logprobs=1, max_tokens=2)
+        [long] = random_prompts(2000)
+        for length in (1500, 1507, 1700, 2000):
+            generate(llm, [long[:length]])
     assert compiled == []
 
 
