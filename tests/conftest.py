@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Tests and the ranks that they start share the cores; more threads than cores is many times slower.
@@ -20,3 +21,12 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
         if item.get_closest_marker("opt_in") and not config.getoption("--opt-in"):
             item.add_marker(pytest.mark.skip(reason="runs only with --opt-in"))
+
+
+@pytest.fixture(autouse=True)
+def free_the_card():
+    """Or each worker would keep what its largest test took."""
+    yield
+    if torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()
