@@ -18,9 +18,10 @@ from tokenloom.kernels.op import Platform, Random
 from tokenloom.kernels.registry import Registry
 
 CARDS = {
-    80: launch.Card(108, 163 * 1024, False),
-    86: launch.Card(82, 99 * 1024, False),
-    90: launch.Card(132, 227 * 1024, True),
+    80: launch.Card(108, 163 * 1024, 8),
+    86: launch.Card(82, 99 * 1024, 8),
+    90: launch.Card(132, 227 * 1024, 9),
+    100: launch.Card(148, 227 * 1024, 10),
 }
 
 

@@ -18,7 +18,7 @@ from tokenloom.engine.graphs import Graphs
 from tokenloom.engine.runner import Runner
 from tokenloom.engine.sampler import Sampler
 from tokenloom.engine.scheduler import Limits
-from tokenloom.engine.short_steps import short_step_sizes
+from tokenloom.engine.short_steps import short_step_bytes, short_step_sizes
 from tokenloom.engine.slots import Slots
 from tokenloom.engine.speculation.pacer import step_widths
 from tokenloom.engine.speculation.setup import load_draft_model, make_drafter, make_pacer
@@ -96,9 +96,11 @@ def _build(
     rows = [size * width for size, width in shapes]
     short_sizes = short_step_sizes(executor, limits.max_step_tokens)
     uses_graphs = device.type == "cuda" and sharers == 1 and not options.enforce_eager
-    if uses_graphs and (uncapturable := kernels.uncapturable(max(rows + short_sizes))):  # sampling launches apart
+    if uses_graphs and (uncapturable := kernels.uncapturable(max(rows))):  # of the model's ops: sampling launches apart
         logger.warning("No CUDA graphs: the kernels chosen for %s wait for the device.", ", ".join(uncapturable))
         uses_graphs = False
+    if kernels.uncapturable(max(short_sizes, default=1)):
+        short_sizes = []
     seed = _least(secrets.randbits(62) if options.seed is None else options.seed % 2**62, world)
     seed += rank // site.layout.tensor_parallel
     sampler = Sampler(limits.max_num_seqs, config.vocab_size, site.dtype, kernels, slots.transfers, seed)
@@ -110,7 +112,8 @@ def _build(
     # Each graph keeps its logits and, with drafts, a few hidden states' worth for the drafter and each recurrent layer.
     keepers = bool(reach) * (1 + sum(isinstance(layer.declared_cache, StateCache) for layer in layers))
     row_bytes = (config.vocab_size + 8 * keepers * config.hidden_size) * site.dtype.itemsize
-    graph_bytes = uses_graphs * (sum(rows) + max(rows)) * row_bytes
+    short_bytes = short_step_bytes(short_sizes, len(layers), config.hidden_size * site.dtype.itemsize)
+    graph_bytes = uses_graphs * ((sum(rows) + max(rows)) * row_bytes + short_bytes)
     limits, context = _size_pools(options, cache, limits, site, world, sharers, graph_bytes)
     cache.allocate(layers, limits.pages, limits.states, device)
     if uses_graphs:

@@ -27,6 +27,11 @@ def short_step_sizes(executor: Executor, max_step_tokens: int) -> list[int]:
     return sorted({min(size, max_step_tokens) for size in _SIZES})
 
 
+def short_step_bytes(sizes: list[int], layers: int, row_bytes: int) -> int:
+    """Roughly: the results that they keep, the largest one's activations, and the driver's share for each graph."""
+    return (4 * sum(sizes) + 32 * max(sizes, default=0)) * row_bytes + len(sizes) * (layers + 1) * 2**17
+
+
 class ShortSteps:
     """A step is padded to one of a few sizes and replayed. Only what touches the cache is launched, in the gaps."""
 

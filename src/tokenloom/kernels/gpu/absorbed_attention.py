@@ -149,7 +149,7 @@ def absorbed_tile(card: Card, element_size: int, outputs: int) -> tuple[int, int
     """Rows, keys, warps, stages, and the programs that a multiprocessor should get. Five stages make two buffers."""
     if element_size > 2:
         return 16, 16, 4, 1, 1
-    if outputs >= 64 and card.shared_memory >= 227 * 1024:  # rows enough for Hopper's large matrix instruction
+    if outputs >= 64 and card.generation == 9:  # rows enough for Hopper's large matrix instruction
         return 64, 64, 8, 3, 1
     rows = ABSORBED_ROWS if outputs > 16 else 16
     return (rows, 32, 4, 5, 2) if card.shared_memory > 128 * 1024 else (rows, 16, 4, 5, 1)

@@ -16,15 +16,19 @@ import triton.language as tl
 class Card(NamedTuple):
     multiprocessors: int
     shared_memory: int  # bytes that one program may take
-    has_pdl: bool
+    generation: int  # the compute capability's first number
+
+    @property
+    def has_pdl(self) -> bool:
+        return self.generation >= 9
 
 
 @functools.cache
 def card_of(device: torch.device) -> Card:
     if device.type != "cuda":  # the interpreter
-        return Card(multiprocessors=4, shared_memory=227 * 1024, has_pdl=False)
+        return Card(multiprocessors=4, shared_memory=227 * 1024, generation=0)
     traits: Any = torch.cuda.get_device_properties(device)
-    return Card(traits.multi_processor_count, traits.shared_memory_per_block_optin, traits.major >= 9)
+    return Card(traits.multi_processor_count, traits.shared_memory_per_block_optin, traits.major)
 
 
 def chained(device: torch.device) -> dict[str, Any]:

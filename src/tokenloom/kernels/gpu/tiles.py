@@ -193,6 +193,14 @@ def tile_for(
     return Tile(tile_tokens, rows, columns, warps, max(1, min(stages, card.shared_memory * 7 // 8 // stage_bytes)))
 
 
+def expected_load(pairs: int, groups: int) -> tuple[int, int]:
+    """A group's tokens, and the groups that get any; both rounded, so that the warm-up meets every tile.
+
+    Groups are uneven: twice the mean lets most of them fit one tile.
+    """
+    return power_of_two(blocks(2 * pairs, groups)), min(groups, power_of_two(pairs))
+
+
 def _launch(
     x: Matrix,
     weight: Matrix,
@@ -207,9 +215,8 @@ def _launch(
     (pairs, width), depth, format, card = out.shape, weight.columns, weight.format, card_of(out.device)
     values = weight.values if x.format else kernel_values(weight, card)
     count, group_stride = (len(values), values.stride(0)) if groups else (1, 0)
-    # Groups are uneven: twice the mean lets most of them fit one tile.
-    tokens = power_of_two(blocks(2 * pairs, count) if groups else pairs)
-    tile = tile_for(card, tokens, min(count, pairs), width, depth, gate is not None, format, x.values.element_size())
+    load = expected_load(pairs, count) if groups else (power_of_two(pairs), 1)
+    tile = tile_for(card, *load, width, depth, gate is not None, format, x.values.element_size())
     token_tiles = min(pairs, pairs // tile.tokens + count) if groups else blocks(pairs, tile.tokens)
     order, group_sizes, running_totals = groups or (None, None, False)
     alpha, limit, shift = (gate.alpha, gate.limit, gate.shift) if gate else (1.0, None, 0.0)
