@@ -129,6 +129,9 @@ def test_a_server_that_answers_wrongly_gives_an_error_that_names_it(models, stre
 def test_start_up_is_timed_cold_and_warm(run, tmp_path):
     report, _ = run("bench", "start", write_toy_model(tmp_path / "model"), *DUMMY)
     assert list(report["seconds"]) == ["cold", "warm"]
+    assert list(report["phases"]["warm"]) == [
+        "imports", "config", "device", "weights", "warm-up", "graphs", "first token"
+    ]  # fmt: skip
 
 
 @pytest.mark.usefixtures("known_ceilings")

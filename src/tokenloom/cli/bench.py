@@ -103,15 +103,17 @@ def start(model: Model, settings: EngineSettings, json_file: JsonFile = None, pl
     check_result_files(json_file, plot=plot)
     from tokenloom.bench.start_up import time_start
 
-    seconds = time_start(model, settings)
-    print_table(["kernel cache", "seconds to the first token"], [(state, number(s)) for state, s in seconds.items()])
+    phases = time_start(model, settings)
+    seconds = {state: sum(times.values()) for state, times in phases.items()}
+    rows = [(state, *map(number, [seconds[state], *times.values()])) for state, times in phases.items()]
+    print_table(["kernel cache", "seconds in all", *phases["cold"]], rows)
     if json_file:
         from tokenloom.bench.report import write_report
         from tokenloom.engine.devices import choose_device
         from tokenloom.parallel.launch import Seat
 
         device = choose_device(settings.get("device", "auto"), Seat())
-        write_report(json_file, "bench start", device, model=model, settings=settings, seconds=seconds)
+        write_report(json_file, "bench start", device, model=model, settings=settings, seconds=seconds, phases=phases)
     if plot:
         from tokenloom.bench.plots import plot_start
 

@@ -37,10 +37,13 @@ from tokenloom.parallel.plan import stages_of
 from tokenloom.parallel.world import World
 
 logger = logging.getLogger(__name__)
+phases = logging.getLogger(f"{__name__}.phases")  # each as it ends, for `tokenloom bench start`
 
 
 def build_engine(options: EngineOptions, seat: Seat) -> tuple[Engine, World]:
+    phases.debug("imports")
     description = describe_model(options)
+    phases.debug("config")
     if (options.max_model_len or 0) > description.max_context:
         raise ConfigError(
             f"--max-model-len {options.max_model_len} is above the {description.max_context} positions of "
@@ -54,6 +57,7 @@ def build_engine(options: EngineOptions, seat: Seat) -> tuple[Engine, World]:
         if problem := devices.missing_build_tool():
             raise ConfigError(problem)
     memory.check_weights_fit(options, outline.weight_bytes, device, sharers)
+    phases.debug("device")
     # NCCL refuses two ranks on one card.
     world = World(seat, "nccl" if device.type == "cuda" and sharers == 1 else "gloo")
     try:
@@ -79,6 +83,7 @@ def _build(
     outline.plan()  # a layout that cannot work fails before the weights load
     model = load_model(description, site, options)
     draft_model = load_draft_model(description, site, options, model)
+    phases.debug("weights")
     modules = [*model.modules(), *(draft_model.modules() if draft_model else ())]
     layers = [layer for layer in modules if isinstance(layer, CachingLayer)]
     cache = CacheLayout([layer.declared_cache for layer in layers], site.page_size, reach, int(bool(draft_model)))
@@ -108,6 +113,7 @@ def _build(
     if device.type == "cuda":
         cache.allocate(layers, 0, 0, device)
         warm_up(runner, sampler, kernels, limits, site.max_positions - reach, site.layout.data_parallel)
+    phases.debug("warm-up")
 
     # Each graph keeps its logits and, with drafts, a few hidden states' worth for the drafter and each recurrent layer.
     keepers = bool(reach) * (1 + sum(isinstance(layer.declared_cache, StateCache) for layer in layers))
@@ -119,6 +125,7 @@ def _build(
     if uses_graphs:
         with torch.inference_mode():
             runner.capture_graphs(Graphs(), shapes, short_sizes)
+    phases.debug("graphs")
     if rank == 0:
         size = (limits.pages * cache.page_bytes + limits.states * cache.state_bytes) / memory.GIB
         dtype = str(site.dtype).removeprefix("torch.")
