@@ -23,7 +23,7 @@ class Ceilings:
 
     def floor(self, cost: Cost, with_activations: bool = False) -> float:
         """The seconds below which no kernel can do this work."""
-        moved = cost.stored_bytes + with_activations * cost.activation_bytes
+        moved = cost.moved_bytes if with_activations else cost.stored_bytes
         narrow_seconds = cost.narrow_flops / (self.narrow_flops_per_second or self.flops_per_second)
         arithmetic = (cost.flops - cost.narrow_flops) / self.flops_per_second + narrow_seconds
         return max(moved / self.read_bytes_per_second, arithmetic)

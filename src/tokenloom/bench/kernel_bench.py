@@ -49,7 +49,7 @@ def bench_op(
     """Every kernel that takes each case; the reference only where it is what would run."""
     for case in cases:
         cost = op.cost(case)
-        moved = cost.stored_bytes + cost.activation_bytes
+        moved = cost.moved_bytes
         if device.type == "cpu" and (cost.flops > _MOST_CPU_FLOPS or moved > 2**29):
             continue
         # Several copies spread a graph's launch time over several calls, each on memory that is not in L2.

@@ -19,8 +19,7 @@ _Point = tuple[str, float, float, float]  # a label, FLOPs, bytes, seconds
 
 def plot_kernels(path: Path, title: str, timings: Sequence[KernelTiming], ceilings: Ceilings) -> None:
     figure = Figure((8, 5), layout="constrained")
-    # Work with no matrix arithmetic is drawn at one operation a byte, where only its bandwidth shows.
-    points = [(f"{t.op}: {t.kernel}", t.flops or t.bytes, t.bytes, t.p50_seconds) for t in timings if t.p50_seconds]
+    points = [(f"{t.op}: {t.kernel}", t.flops, t.bytes, t.p50_seconds) for t in timings if t.p50_seconds]
     _roofline(figure.subplots(), points, ceilings)
     _save(figure, title, path)
 
@@ -28,8 +27,7 @@ def plot_kernels(path: Path, title: str, timings: Sequence[KernelTiming], ceilin
 def plot_choices(path: Path, title: str, costs: Sequence[tuple[str, Cost]], ceilings: Ceilings) -> None:
     """Where each shape's limit lies on the roofline, under the name of the kernel that gets it."""
     figure = Figure((8, 5), layout="constrained")
-    sizes = [(label, cost, cost.stored_bytes + cost.activation_bytes) for label, cost in costs]
-    points = [(label, cost.flops or moved, moved, ceilings.floor(cost, True)) for label, cost, moved in sizes if moved]
+    points = [(label, c.flops, c.moved_bytes, ceilings.floor(c, True)) for label, c in costs if c.moved_bytes]
     _roofline(figure.subplots(), points, ceilings)
     _save(figure, title, path)
 
@@ -83,6 +81,7 @@ def _speed_per_user(axes: Axes, measurements: Sequence[Measurement]) -> None:
 def _roofline(axes: Axes, points: Iterable[_Point], ceilings: Ceilings) -> None:
     series = defaultdict(list)
     for label, flops, moved, seconds in points:
+        flops = flops or moved  # work with no matrix arithmetic is drawn at one operation a byte
         series[label].append((flops / moved, flops / seconds / 1e12))
     ridge = ceilings.flops_per_second / ceilings.read_bytes_per_second
     intensities = [x for dots in series.values() for x, _ in dots]

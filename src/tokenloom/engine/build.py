@@ -14,7 +14,6 @@ from tokenloom.core.protocol import EngineInfo
 from tokenloom.engine import devices, memory
 from tokenloom.engine.cache_layout import CacheLayout
 from tokenloom.engine.engine import Engine
-from tokenloom.engine.graphs import Graphs
 from tokenloom.engine.runner import Runner
 from tokenloom.engine.sampler import Sampler
 from tokenloom.engine.scheduler import Limits
@@ -124,7 +123,7 @@ def _build(
     cache.allocate(layers, limits.pages, limits.states, device)
     if uses_graphs:
         with torch.inference_mode():
-            runner.capture_graphs(Graphs(), shapes, short_sizes)
+            runner.capture_graphs(shapes, short_sizes)
     phases.debug("graphs")
     if rank == 0:
         size = (limits.pages * cache.page_bytes + limits.states * cache.state_bytes) / memory.GIB

@@ -67,8 +67,9 @@ class Runner:
         self._staged: tuple[list[int], Sequence[int]] = ([], ())
         self._sampled = torch.zeros_like(slots.tokens).view(-1)
 
-    def capture_graphs(self, graphs: Graphs, shapes: Iterable[tuple[int, int]], short_sizes: list[int]) -> None:
+    def capture_graphs(self, shapes: Iterable[tuple[int, int]], short_sizes: list[int]) -> None:
         """For each batch size and width of a decode step, and each size of a short step with prompts."""
+        graphs = Graphs()
         if short_sizes:
             self._short_steps = ShortSteps(self._executor, short_sizes, graphs, self._transfers)
         self._stage([], [0] * self._groups, self.buckets[-1])

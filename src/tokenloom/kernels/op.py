@@ -37,6 +37,10 @@ class Cost:
     activation_bytes: float = 0.0
     narrow_flops: float = 0.0  # the part of `flops` that 8-bit matrix units can do
 
+    @property
+    def moved_bytes(self) -> float:
+        return self.stored_bytes + self.activation_bytes
+
     def __add__(self, other: "Cost") -> "Cost":
         return Cost(*(getattr(self, f.name) + getattr(other, f.name) for f in fields(self)))
 

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from tokenloom.core.batch import Batch
@@ -87,7 +86,7 @@ class Attention(CachingLayer):
             self._rotation = Rotation(self._rotation.table, self.q_norm.weight, self.k_norm.weight, self.q_norm.eps)
         self._scale = size**-0.5 if shape.scale is None else float(shape.scale)
         self.declared_cache = PagedCache((2, len(kv_heads), size), site.cache_dtype, shape.window)
-        self.mixed_width = len(queries)
+        self.mixed_shape = (len(heads), size)
 
         self._case = AttentionCase(
             heads=len(heads),
@@ -116,9 +115,9 @@ class Attention(CachingLayer):
         return self.o_proj.forward(mixed, residual=residual)
 
     def attend(self, qkv: Tensor, batch: Batch) -> Tensor:
-        return self.mix(batch, qkv).unflatten(1, (self._case.heads, self._case.head_size))
+        return self.mix(batch, qkv)
 
-    def _mix(self, batch: Batch, *projected: Tensor) -> Tensor:
+    def _mix(self, batch: Batch, *projected: Tensor) -> list[Tensor]:
         [qkv], outputs = projected, []
         if batch.decode:
             rows = batch.decode[self.cache_group]
@@ -131,7 +130,7 @@ class Attention(CachingLayer):
             tokens = chunks.positions.shape[0]
             q = self._rotate[tokens](qkv[-tokens:], self.cache, chunks, self._rotation)
             outputs.append(self._prefill[tokens](q, self.cache, chunks, self._scale, self.sinks))
-        return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).flatten(1)
+        return outputs
 
     def load(self, weights: Weights, name: str) -> None:
         if self.sinks is not None:

@@ -74,7 +74,7 @@ class GatedDeltaNet(CachingLayer):
         )
         history, memory = (len(heads), shape.taps - 1, channels), (len(heads), shape.key_size, shape.value_size)
         self.declared_cache = StateCache(((history, site.dtype), (memory, torch.float32)))
-        self.mixed_width = len(values)
+        self.mixed_shape = (len(values),)
 
         self._case = DeltaCase(
             heads=len(heads),
@@ -97,7 +97,7 @@ class GatedDeltaNet(CachingLayer):
             mixed, gates = self.in_proj.forward(x, norm), self.gates_proj.forward(x, norm)
         return self.out_proj.forward(self.mix(batch, mixed, gates), residual=residual)
 
-    def _mix(self, batch: Batch, *projected: Tensor) -> Tensor:
+    def _mix(self, batch: Batch, *projected: Tensor) -> list[Tensor]:
         (mixed, gates), outputs = projected, []
         if batch.decode:
             rows = batch.decode[self.cache_group]
@@ -115,7 +115,7 @@ class GatedDeltaNet(CachingLayer):
             )
             gate = mixed[:, -read_out.shape[1] :]
             outputs.append(self._gate[tokens](read_out, gate, self.norm.weight, self.norm.eps))
-        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+        return outputs
 
     def load(self, weights: Weights, name: str) -> None:
         case = self._case

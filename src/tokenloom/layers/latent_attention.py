@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from tokenloom.core.batch import QUERY_TILE, Batch, DecodeRows, PrefillRows, Span
@@ -82,7 +81,7 @@ class LatentAttention(CachingLayer):
         self.o_proj = Linear(site, self._heads.times(value), shape.hidden_size)
         self._table = shared_rotary_table(site, shape.rotary_size, shape.rope)
         self.declared_cache = PagedCache((self._entry_size,), site.cache_dtype)
-        self.mixed_width = heads * value
+        self.mixed_shape = (heads, value)
 
         self._case = LatentCase(
             heads=heads,
@@ -106,9 +105,9 @@ class LatentAttention(CachingLayer):
         q, latents = self.in_proj.forward(x, norm).tensor_split([-self._entry_size], 1)
         if self.q_b_proj is not None:
             q = self.q_b_proj.forward(q, self.q_a_layernorm)
-        return self.o_proj.forward(self.mix(batch, q, latents), residual=residual)
+        return self.o_proj.forward(self.mix(batch, q, latents).flatten(1), residual=residual)
 
-    def _mix(self, batch: Batch, *projected: Tensor) -> Tensor:
+    def _mix(self, batch: Batch, *projected: Tensor) -> list[Tensor]:
         q, latents = projected
         q, q_rotary = q.unflatten(1, (self._case.heads, -1)).tensor_split([self._case.plain_size], 2)
         rotation = (self._table, self.kv_a_layernorm.weight, _NORM_EPS, self._shape.interleaved)
@@ -123,7 +122,7 @@ class LatentAttention(CachingLayer):
             tokens = chunks.positions.shape[0]
             turned = self._write[tokens](q_rotary[-tokens:], latents[-tokens:], self.cache, chunks, *rotation)
             outputs.append(self._prefill(q[-tokens:], turned, chunks))
-        return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).flatten(1)
+        return outputs
 
     def _attend_absorbed(self, q: Tensor, q_rotary: Tensor, rows: DecodeRows) -> Tensor:
         tokens, plain = q.shape[0], q.shape[2]

@@ -5,19 +5,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenloom.kernels.gpu.launch import Card
+from tokenloom.kernels.gpu.launch import card_of
 from tokenloom.kernels.matrix import MXFP4, Matrix
 
 FP4_GAIN = tl.constexpr(2.0**126)
 _EIGHT_BFLOAT16 = tl.constexpr((tl.bfloat16,) * 8)
 
 
-def kernel_values(matrix: Matrix, card: Card) -> Tensor:
+def kernel_values(matrix: Matrix) -> Tensor:
     """MXFP4 goes in as words of eight values. Not every card before Hopper has e4m3, so there it goes in as bytes."""
     values = matrix.values
     if matrix.format == MXFP4:
         return values.view(torch.int32)
-    return values.view(torch.uint8) if values.dtype == torch.float8_e4m3fn and not card.has_pdl else values
+    as_bytes = values.dtype == torch.float8_e4m3fn and card_of(values.device).generation < 9
+    return values.view(torch.uint8) if as_bytes else values
 
 
 @triton.jit

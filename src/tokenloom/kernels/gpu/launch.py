@@ -18,10 +18,6 @@ class Card(NamedTuple):
     shared_memory: int  # bytes that one program may take
     generation: int  # the compute capability's first number
 
-    @property
-    def has_pdl(self) -> bool:
-        return self.generation >= 9
-
 
 @functools.cache
 def card_of(device: torch.device) -> Card:
@@ -33,7 +29,7 @@ def card_of(device: torch.device) -> Card:
 
 def chained(device: torch.device) -> dict[str, Any]:
     """Launch keywords for a kernel that has a `PDL` parameter."""
-    has_pdl = card_of(device).has_pdl
+    has_pdl = card_of(device).generation >= 9
     return {"PDL": has_pdl, "launch_pdl": has_pdl}
 
 

@@ -213,7 +213,7 @@ def _launch(
 ) -> Tensor:
     """The weights are the matrix instruction's tall operand, so a group of few tokens wastes little of it."""
     (pairs, width), depth, format, card = out.shape, weight.columns, weight.format, card_of(out.device)
-    values = weight.values if x.format else kernel_values(weight, card)
+    values = weight.values if x.format else kernel_values(weight)
     count, group_stride = (len(values), values.stride(0)) if groups else (1, 0)
     load = expected_load(pairs, count) if groups else (power_of_two(pairs), 1)
     tile = tile_for(card, *load, width, depth, gate is not None, format, x.values.element_size())

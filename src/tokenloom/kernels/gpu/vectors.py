@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tokenloom.kernels.gpu.activation import apply_gate
 from tokenloom.kernels.gpu.formats import FP4_GAIN, fp4_dot, fp4_of, kernel_values, widen
-from tokenloom.kernels.gpu.launch import blocks, card_of, chained, power_of_two, wait_for_inputs
+from tokenloom.kernels.gpu.launch import blocks, chained, power_of_two, wait_for_inputs
 from tokenloom.kernels.gpu.linear import finish_rows, weight_rows
 from tokenloom.kernels.matrix import MXFP4, Format, Matrix
 from tokenloom.kernels.ops.experts import Experts
@@ -216,10 +216,6 @@ def _shape_of(matrix: Matrix, matrices: int = 1) -> tuple[int, dict[str, Any]]:
     }
 
 
-def _values(matrix: Matrix) -> Tensor:
-    return kernel_values(matrix, card_of(matrix.values.device))
-
-
 def quantized_linear(
     x: Tensor,
     weight: Matrix,
@@ -235,8 +231,8 @@ def quantized_linear(
     out = x.new_empty(1, width) if residual is None else residual
     programs, shape = _shape_of(weight)
     _dense[(programs,)](
-        x.contiguous(), norm_weight, eps, _values(weight), weight.scales, bias, out, None, multiplier, width, gated,
-        residual is not None, **shape,
+        x.contiguous(), norm_weight, eps, kernel_values(weight), weight.scales, bias, out, None, multiplier, width,
+        gated, residual is not None, **shape,
     )  # fmt: skip
     return out
 
@@ -262,12 +258,12 @@ def token_experts(x: Tensor, experts: Experts, weights: Tensor, ids: Tensor, res
     ids, padded = ids.contiguous(), power_of_two(choices)
     programs, shape = _shape_of(up)
     _experts_up[(programs, choices)](
-        x.contiguous(), _values(up), up.scales, up_bias, ids, inner, gate.alpha, gate.limit, gate.shift, count, width,
-        **shape,
+        x.contiguous(), kernel_values(up), up.scales, up_bias, ids, inner, gate.alpha, gate.limit, gate.shift, count,
+        width, **shape,
     )  # fmt: skip
     programs, shape = _shape_of(down, padded)
     _experts_down[(programs,)](
-        inner, _values(down), down.scales, down_bias, weights, ids, out, residual is not None, choices, padded, count,
-        hidden, **shape,
+        inner, kernel_values(down), down.scales, down_bias, weights, ids, out, residual is not None, choices, padded,
+        count, hidden, **shape,
     )  # fmt: skip
     return out
