@@ -16,6 +16,7 @@ from tokenloom.core.errors import ContextLengthError, ModelError, NotEnoughMemor
 from tokenloom.core.options import engine_options
 from tokenloom.layers.caching import CachingLayer
 from tokenloom.models.config import describe_model
+from tokenloom.models.config_files import ConfigFiles
 from tokenloom.models.outline import Outline
 
 
@@ -116,7 +117,7 @@ def test_no_code_from_a_checkpoint_runs(tmp_path):
 def test_a_preset_has_its_models_size_and_needs_no_download(name, billions, monkeypatch):
     monkeypatch.delattr("tokenloom.models.hub._download")
     options = engine_options(f"someone/{name}", load_format="dummy")
-    model = Outline(describe_model(options), options, "cuda").model
+    model = Outline(describe_model(ConfigFiles(options)), options, "cuda").model
     assert round(sum(parameter.numel() for parameter in model.parameters()) / 1e9, 2) == billions
 
 

@@ -16,6 +16,7 @@ from tokenloom.cli.main import app
 from tokenloom.core.options import engine_options
 from tokenloom.layers.caching import CachingLayer
 from tokenloom.models.config import describe_model
+from tokenloom.models.config_files import ConfigFiles
 from tokenloom.models.outline import Outline
 
 TOLERANCE = 3e-4
@@ -64,7 +65,9 @@ def test_a_checkpoint_with_a_vision_tower_loads_as_its_text_model(tmp_path, capl
 def test_overrides_reach_into_the_text_config():
     yarn = {"rope_type": "yarn", "rope_theta": 1e7, "factor": 4.0, "original_max_position_embeddings": 262144}
     for overrides in ({"rope_parameters": yarn}, {"text_config": {"rope_parameters": yarn}}):
-        description = describe_model(engine_options("Qwen3.5-35B-A3B", hf_overrides=overrides), config_only=True)
+        description = describe_model(
+            ConfigFiles(engine_options("Qwen3.5-35B-A3B", hf_overrides=overrides), config_only=True)
+        )
         assert (description.max_context, description.config.num_experts) == (4 * 262144, 256)
         assert description.eos_token_ids == [248044]
 
@@ -104,7 +107,7 @@ def test_block_fp8_matches_transformers_on_the_rounded_weights(tmp_path, caplog,
     assert_loads_quietly_and_matches(model, tmp_path, caplog)
 
     options = engine_options(str(tmp_path))
-    outline = Outline(describe_model(options), options, "cpu")
+    outline = Outline(describe_model(ConfigFiles(options)), options, "cpu")
     for layer in (layer for layer in outline.model.modules() if isinstance(layer, CachingLayer)):
         assert (getattr(layer, "in_proj", None) or layer.qkv_proj).format is not None
         assert getattr(layer, "gates_proj", None) is None or layer.gates_proj.format is None
@@ -115,7 +118,7 @@ def test_block_fp8_matches_transformers_on_the_rounded_weights(tmp_path, caplog,
 )
 def test_a_preset_has_its_published_size(preset, billions):
     options = engine_options(preset, hf_overrides={"quantization_config": None})
-    model = Outline(describe_model(options, config_only=True), options, "cuda").model
+    model = Outline(describe_model(ConfigFiles(options, config_only=True)), options, "cuda").model
     assert round(sum(parameter.numel() for parameter in model.parameters()) / 1e9) == billions
 
 

@@ -24,6 +24,7 @@ from tokenloom.core.options import engine_options
 from tokenloom.kernels.matrix import Matrix, dequantize
 from tokenloom.layers.linear import Linear
 from tokenloom.models.config import describe_model
+from tokenloom.models.config_files import ConfigFiles
 from tokenloom.models.outline import Outline
 
 
@@ -33,7 +34,7 @@ def loaded_model(llm):
 
 def outline(folder, **settings):
     options = engine_options(folder, **settings)
-    return Outline(describe_model(options, config_only=True), options, "cpu")
+    return Outline(describe_model(ConfigFiles(options, config_only=True)), options, "cpu")
 
 
 def errors_of(model, results):

@@ -19,6 +19,7 @@ from tokenloom.core.options import engine_options
 from tokenloom.engine.devices import choose_device
 from tokenloom.llm import LLM
 from tokenloom.models.config import describe_model
+from tokenloom.models.config_files import ConfigFiles
 from tokenloom.models.outline import Outline
 from tokenloom.parallel.launch import Seat
 
@@ -35,7 +36,7 @@ class Benchmark:
         self._settings = settings
         self._repeats = repeats
         self._options = engine_options(model, **settings)
-        self._description = describe_model(self._options, config_only=True)
+        self._description = describe_model(ConfigFiles(self._options, config_only=True))
         self.device = choose_device(self._options.device, Seat())
         ranks = ("tensor_parallel_size", "data_parallel_size", "dense_tp_size", "expert_parallel_size")
         one_rank = engine_options(model, **{name: value for name, value in settings.items() if name not in ranks})

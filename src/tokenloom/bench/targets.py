@@ -22,6 +22,7 @@ from tokenloom.core.protocol import RequestEvent
 from tokenloom.core.sampling_params import SamplingParams
 from tokenloom.llm import LLM
 from tokenloom.models.config import ModelDescription
+from tokenloom.models.config_fields import transformers_config
 
 
 def sampling_for(workload: Workload) -> SamplingParams:
@@ -147,13 +148,14 @@ class Transformers:
         from transformers import AutoModelForCausalLM
 
         dtype = description.dtype(options.dtype, device.type)
+        config = transformers_config(description.raw, description.name)
         if options.load_format == "dummy":
             with device:
-                model = AutoModelForCausalLM.from_config(description.config, dtype=dtype)
+                model = AutoModelForCausalLM.from_config(config, dtype=dtype)
         else:
             model = AutoModelForCausalLM.from_pretrained(
                 os.path.expanduser(options.model),  # noqa: PTH111
-                config=description.config,
+                config=config,
                 revision=options.revision,
                 dtype=dtype,
                 use_safetensors=True,

@@ -31,6 +31,7 @@ class _Bench:
         from tokenloom.kernels.ops.sampling import PENALIZE, SAMPLE, PenaltyCase, SampleCase
         from tokenloom.kernels.registry import Registry, detect_platform
         from tokenloom.models.config import choose_dtype, describe_model
+        from tokenloom.models.config_files import ConfigFiles
         from tokenloom.models.outline import Outline
         from tokenloom.parallel.launch import Seat
 
@@ -45,7 +46,7 @@ class _Bench:
             op: [replace(c, dtype=self.dtype) for c in op.benchmarks] for op in ops
         }
         if model:
-            description = describe_model(options, config_only=True)
+            description = describe_model(ConfigFiles(options, config_only=True))
             site, vocabulary = Outline(description, options, self.device.type).site, description.config.vocab_size
             site.kernels.bind(PENALIZE, PenaltyCase(vocabulary=vocabulary, dtype=site.dtype))
             site.kernels.bind(SAMPLE, SampleCase(vocabulary=vocabulary, dtype=site.dtype))

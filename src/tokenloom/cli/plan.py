@@ -44,13 +44,14 @@ def plan(
     from tokenloom.bench import report
     from tokenloom.bench.planner import CARDS, LayoutStudy, rank_layouts
     from tokenloom.models.config import describe_model
+    from tokenloom.models.config_files import ConfigFiles
 
     if gpu.lower() not in CARDS:
         raise ConfigError(f"There are no figures for {gpu!r}, only for {', '.join(CARDS)}. Give your own with --gpu-*.")
     if gpus and settings.keys() & set(_LAYOUT_FLAGS):
         raise ConfigError("--gpus tries every layout, so it cannot go with flags that name one.")
     options = engine_options(model, **settings)
-    description = describe_model(options, config_only=True)
+    description = describe_model(ConfigFiles(options, config_only=True))
     content: dict[str, Any]
     if gpus:
         own = {"memory_gib": gpu_memory, "bandwidth_gbs": gpu_bandwidth, "tflops": gpu_tflops, "link_gbs": gpu_link}

@@ -27,6 +27,7 @@ from tokenloom.kernels.registry import Registry, detect_platform
 from tokenloom.layers.base import Site, Work
 from tokenloom.layers.caching import CachingLayer
 from tokenloom.models.config import ModelDescription, describe_model
+from tokenloom.models.config_files import ConfigFiles
 from tokenloom.models.loader import load_model
 from tokenloom.models.outline import Outline, site_for
 from tokenloom.parallel.compiler import compile_plan
@@ -39,9 +40,9 @@ logger = logging.getLogger(__name__)
 phases = logging.getLogger(f"{__name__}.phases")  # each as it ends, for `tokenloom bench start`
 
 
-def build_engine(options: EngineOptions, seat: Seat) -> tuple[Engine, World]:
+def build_engine(options: EngineOptions, files: ConfigFiles, seat: Seat) -> tuple[Engine, World]:
     phases.debug("imports")
-    description = describe_model(options)
+    description = describe_model(files)
     phases.debug("config")
     if (options.max_model_len or 0) > description.max_context:
         raise ConfigError(

@@ -10,19 +10,20 @@ from tokenloom.core.options import EngineOptions
 from tokenloom.core.protocol import EngineRequest, EngineStats, RequestEvent, Vocabulary
 from tokenloom.engine.build import build_engine
 from tokenloom.engine.engine import Engine
+from tokenloom.models.config_files import ConfigFiles
 from tokenloom.parallel.launch import Seat
 
 
 class LocalEngine:
     """Each poll runs one step."""
 
-    def __init__(self, options: EngineOptions) -> None:
-        self._engine: Engine | None = build_engine(options, Seat())[0]
+    def __init__(self, options: EngineOptions, files: ConfigFiles) -> None:
+        self._engine: Engine | None = build_engine(options, files, Seat())[0]
         self.info = self.engine.info
         self.stats: EngineStats = self.engine.scheduler.stats()
         if self.engine.device.type == "cuda":
             gc.collect()
-            gc.freeze()  # a full collection walks all of torch and transformers, and would stall dozens of steps
+            gc.freeze()  # a full collection walks all of torch, and would stall dozens of steps
 
     @property
     def engine(self) -> Engine:

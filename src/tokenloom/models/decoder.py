@@ -11,7 +11,7 @@ from tokenloom.layers.base import Site
 from tokenloom.layers.embedding import Embedding, Head
 from tokenloom.layers.norm import RMSNorm
 
-Config = Any  # a transformers config
+Config = Any  # a transformers config; built-in families get only its attributes
 Family = Callable[[Site, Config], nn.Module]
 
 

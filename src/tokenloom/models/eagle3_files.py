@@ -12,6 +12,7 @@ from torch import Tensor
 from tokenloom.core.errors import ModelError, one_line
 from tokenloom.layers.base import Slice, Weights
 from tokenloom.models import hub
+from tokenloom.models.config_fields import ConfigFields
 from tokenloom.models.decoder import Config
 from tokenloom.models.weights import shape_and_index
 
@@ -28,12 +29,12 @@ class Eagle3Config:
 
 
 def read_config(model: str, revision: str | None, target: Config) -> Eagle3Config:
-    from transformers import LlamaConfig
-
     raw = hub.read_json(hub.locate(model, revision) / "config.json")
     given = raw.get("transformer_layer_config") or raw
+    if not isinstance(given, dict):
+        raise ModelError(f"The config of {model} is not valid: transformer_layer_config must be an object.")
+    layer = ConfigFields(given | {"model_type": "llama"}, model).result()
     try:
-        layer = LlamaConfig.from_dict(given | {"model_type": "llama"})
         layers = _target_layers(raw, target.num_hidden_layers)
         draft_vocab_size = int(raw.get("draft_vocab_size") or layer.vocab_size)
     except Exception as error:

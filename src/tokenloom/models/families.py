@@ -29,11 +29,15 @@ _BUILT_IN = {
 }
 
 
-def find_family(architecture: str) -> Family:
+def plugin_family(architecture: str) -> Family | None:
+    """Another package's, which comes before a built-in one."""
     plugins = importlib.metadata.entry_points(group=PLUGIN_GROUP)
-    if architecture in plugins.names:
-        return plugins[architecture].load()
+    return plugins[architecture].load() if architecture in plugins.names else None
+
+
+def built_in_family(architecture: str) -> Family:
     if architecture in _BUILT_IN:
         return pkgutil.resolve_name(f"tokenloom.models.{_BUILT_IN[architecture]}")
+    plugins = importlib.metadata.entry_points(group=PLUGIN_GROUP)
     known = ", ".join(sorted(name.removesuffix("ForCausalLM") for name in {*_BUILT_IN, *plugins.names}))
     raise ModelError(f"The architecture {architecture} is not supported. These are: {known}.")

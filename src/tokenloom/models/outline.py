@@ -19,6 +19,7 @@ def site_for(
     description: ModelDescription, options: EngineOptions, kernels: Registry, device: torch.device, rank: int = 0
 ) -> Site:
     dtype = description.dtype(options.dtype, kernels.platform.device_type)
+    saved_format = description.raw.get("quantization_config")
     return Site(
         layout=Layout.of(options),
         rank=rank,
@@ -28,7 +29,7 @@ def site_for(
         kernels=kernels,
         max_positions=(options.max_model_len or description.max_context) + options.draft_reach,
         page_size=options.block_size,
-        quantization=choose_quantization(options.model, description.quantization_config, options.quantization),
+        quantization=choose_quantization(options.model, saved_format, options.quantization),
     )
 
 

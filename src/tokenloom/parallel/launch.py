@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -51,6 +52,15 @@ def take_seat() -> Seat:
     return seat
 
 
+def start_module(
+    module: str, arguments: Sequence[str], variables: Mapping[str, str], **streams: Any
+) -> subprocess.Popen[bytes]:
+    """`python -m module`, on this process's import path. Its own session keeps the terminal's Ctrl-C away from it."""
+    environ = {**os.environ, **variables, "PYTHONPATH": os.pathsep.join(entry for entry in sys.path if entry)}
+    command = [sys.executable, "-P", "-m", module, *arguments]
+    return subprocess.Popen(command, env=environ, start_new_session=True, **streams)
+
+
 class RankProcesses:
     """Runs `python -m module` for each rank. Being new programs, not forks, they need no `__main__` guard here."""
 
@@ -66,21 +76,11 @@ class RankProcesses:
     def start(self, module: str, arguments: Sequence[str], seats: Sequence[Seat]) -> None:
         for seat in seats:
             seat = msgspec.structs.replace(seat, parent_pid=os.getpid(), folder=str(self.folder))
-            environ = {
-                **os.environ,
-                _SEAT_VARIABLE: msgspec.json.encode(seat).decode(),
-                "PYTHONPATH": os.pathsep.join(entry for entry in sys.path if entry),
-            }
+            variables = {_SEAT_VARIABLE: msgspec.json.encode(seat).decode()}
             if seat.store_path is not None:
                 loopback = "lo0" if sys.platform == "darwin" else "lo"
-                environ |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-            # Its own session keeps the terminal's Ctrl-C away: the parent decides when ranks end.
-            self._processes[seat.rank] = subprocess.Popen(
-                [sys.executable, "-P", "-m", module, *arguments],
-                env=environ,
-                stdin=subprocess.DEVNULL,
-                start_new_session=True,
-            )
+                variables |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+            self._processes[seat.rank] = start_module(module, arguments, variables, stdin=subprocess.DEVNULL)
 
     def exit_codes(self) -> dict[int, int]:
         """By rank, for those that have ended."""
