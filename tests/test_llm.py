@@ -2,6 +2,7 @@
 import os
 import re
 import signal
+from collections import deque
 from pathlib import Path
 
 import numpy as np
@@ -36,6 +37,13 @@ def test_results_keep_the_order_of_prompts_in_every_form(llm, engine):
     assert engine.requests[2].cache_salt == "s"
     assert llm.get_tokenizer().encode("a") == results[0].prompt_token_ids
     assert llm.generate([]) == []
+
+
+@pytest.mark.parametrize("container", [tuple, deque, iter])
+def test_each_prompts_params_may_come_in_any_iterable(llm, engine, container):
+    engine.will_say("one", "two")
+    llm.generate(["a", "b"], container([SamplingParams(max_tokens=3), SamplingParams(max_tokens=5)]))
+    assert [request.max_tokens for request in engine.requests] == [3, 5]
 
 
 def test_generate_gives_sixteen_tokens_and_chat_runs_until_the_model_stops(llm, engine):

@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 PromptInput = str | Sequence[int] | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
-Params = SamplingParams | Sequence[SamplingParams] | None
+Params = SamplingParams | Iterable[SamplingParams] | None
 
 
 class LLM:
@@ -120,7 +120,7 @@ class LLM:
     def _run(self, prompts: list[tuple[Prompt, str]], params: Any, use_tqdm: bool) -> list[RequestOutput]:
         if not self._finalizer.alive:
             raise EngineDeadError("This LLM is closed.")
-        each = list(params) if isinstance(params, list | tuple) else [params] * len(prompts)
+        each = list(params) if isinstance(params, Iterable) else [params] * len(prompts)
         if not all(isinstance(own, SamplingParams) for own in each):
             raise InvalidRequestError("sampling_params must be a SamplingParams, or a list with one for each prompt.")
         if len(each) != len(prompts):
