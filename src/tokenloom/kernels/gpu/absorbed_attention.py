@@ -10,7 +10,7 @@ from torch import Tensor
 from tokenloom.core.batch import DecodeRows
 from tokenloom.kernels.gpu.launch import Card, blocks, card_of, chained, power_of_two, wait_for_inputs
 from tokenloom.kernels.gpu.rotary import locate
-from tokenloom.kernels.gpu.softmax import LOG2_E, NOTHING_SEEN
+from tokenloom.kernels.gpu.softmax import LOG2_E, NOTHING_SEEN, absorb_parts
 from tokenloom.kernels.ops.latent import ABSORBED_ROWS
 
 
@@ -137,10 +137,7 @@ def _merge_shares(
         part = (2 * share + (share == first)) * OUTPUTS + row
         scores = tl.load(part_weights + part, share <= last, -float("inf"))
         values = tl.load(part_values + part[:, None] * RANK + c[None, :], (share <= last)[:, None] & (c < RANK), 0.0)
-        new_top = tl.maximum(top, tl.max(scores))
-        weights, fade = tl.exp2(scores - new_top), tl.exp2(top - new_top)
-        mixed = mixed * fade + tl.sum(values * weights[:, None], 0)
-        top, total = new_top, total * fade + tl.sum(weights)
+        top, total, mixed = absorb_parts(scores, values, top, total, mixed)
     tl.store(out + (request * OUTPUTS + row) * RANK + c, mixed / total, c < RANK)
 
 

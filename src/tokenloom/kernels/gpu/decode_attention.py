@@ -10,7 +10,7 @@ from torch import Tensor
 from tokenloom.core.batch import DecodeRows
 from tokenloom.kernels.gpu.launch import Card, blocks, card_of, chained, power_of_two, wait_for_inputs
 from tokenloom.kernels.gpu.rotary import as_cached, locate, rotate, rotation_factors
-from tokenloom.kernels.gpu.softmax import LOG2_E, NOTHING_SEEN, absorb, load_keys_and_values, sees
+from tokenloom.kernels.gpu.softmax import LOG2_E, NOTHING_SEEN, absorb, absorb_parts, load_keys_and_values, sees
 from tokenloom.kernels.ops.attention import Rotation
 
 
@@ -156,11 +156,7 @@ def merge_parts(
         at = (first_part + part) * OUTPUTS + output_row
         scores = tl.load(part_weights + at, part < parts, -float("inf"))
         values = tl.load(part_values + at[:, None] * SIZE + d[None, :], (part < parts)[:, None] & (d < SIZE), 0.0)
-        new_top = tl.maximum(top, tl.max(scores))
-        weights, fade = tl.exp2(scores - new_top), tl.exp2(top - new_top)
-        mixed = mixed * fade + tl.sum(values * weights[:, None], 0)
-        total = total * fade + tl.sum(weights)
-        top = new_top
+        top, total, mixed = absorb_parts(scores, values, top, total, mixed)
     if request < requests:
         tl.store(out + (request * OUTPUTS + output_row) * SIZE + d, mixed / total, d < SIZE)
 

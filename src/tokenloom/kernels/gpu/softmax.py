@@ -47,3 +47,14 @@ def absorb(
     fade = tl.exp2(top - new_top)
     mixed = tl.dot(weights.to(q.dtype), values.to(q.dtype), mixed * fade[:, None], input_precision="ieee")
     return new_top, total * fade + tl.sum(weights, 1), mixed
+
+
+@triton.jit
+def absorb_parts(
+    scores: tl.tensor, values: tl.tensor, top: tl.tensor, total: tl.tensor, mixed: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """`absorb` for one row's results from parts of its context: the logarithms of their weights, and their values."""
+    new_top = tl.maximum(top, tl.max(scores))
+    weights, fade = tl.exp2(scores - new_top), tl.exp2(top - new_top)
+    mixed = mixed * fade + tl.sum(values * weights[:, None], 0)
+    return new_top, total * fade + tl.sum(weights), mixed
