@@ -83,6 +83,8 @@ def _build(
     outline.plan()  # a layout that cannot work fails before the weights load
     model = load_model(description, site, options)
     draft_model = load_draft_model(description, site, options, model)
+    if device.type == "cuda":
+        torch.cuda.empty_cache()  # what the weights passed through would count against the cache
     phases.debug("weights")
     modules = [*model.modules(), *(draft_model.modules() if draft_model else ())]
     layers = [layer for layer in modules if isinstance(layer, CachingLayer)]

@@ -23,7 +23,7 @@ _NEVER_NEEDED = re.compile(r"rotary_emb\.|\.input_(scale|zero_point)$")  # activ
 def open_weights(options: EngineOptions, site: Site) -> Weights:
     if options.load_format == "dummy":
         return RandomWeights(site.device, site.dtype)
-    return Checkpoint(options.model, hub.weight_files(options.model, options.revision))
+    return Checkpoint(options.model, hub.weight_files(options.model, options.revision), site.device)
 
 
 def load_model(description: ModelDescription, site: Site, options: EngineOptions) -> nn.Module:

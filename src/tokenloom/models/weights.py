@@ -13,6 +13,7 @@ from tokenloom.core.errors import ModelError
 from tokenloom.layers.base import Header, Slice, Weights
 from tokenloom.layers.quantization import TEXT_MODEL
 
+_PIECE_BYTES = 2**25
 _PLAIN_DTYPES = ("F64", "F32", "F16", "BF16")
 _QUANTIZED_DTYPES = {torch.float8_e4m3fn: "F8_E4M3", torch.int8: "I8", torch.uint8: "U8"}
 
@@ -25,8 +26,9 @@ def shape_and_index(dimensions: Sequence[Slice | int]) -> tuple[list[int], tuple
 class Checkpoint(Weights):
     """The files are mapped, not read: only the slices that a rank copies ever leave the disk."""
 
-    def __init__(self, model: str, files: Sequence[Path]) -> None:
+    def __init__(self, model: str, files: Sequence[Path], device: torch.device) -> None:
         self._model = model
+        self._device = device
         self._files: dict[str, tuple[Any, str]] = {}
         for path in files:
             try:
@@ -62,7 +64,20 @@ class Checkpoint(Weights):
             wanted = "no quantisation for it" if dtypes is _PLAIN_DTYPES else dtypes[0]
             raise ModelError(f"{name} is stored as {stored.get_dtype()}, but the config names {wanted}.")
         self.unread.discard(name)
-        return file.get_tensor(key)[index]
+        return _move(file.get_tensor(key)[index], self._device)
+
+
+def _move(mapped: Tensor, device: torch.device) -> Tensor:
+    """All cores fill pinned memory with one piece while the one before travels. A plain copy uses one core."""
+    if device.type != "cuda" or not mapped.ndim or not mapped.numel():
+        return mapped.to(device)
+    moved = torch.empty(mapped.shape, dtype=mapped.dtype, device=device)
+    rows = max(1, _PIECE_BYTES // mapped[0].nbytes)
+    for target, piece in zip(moved.split(rows), mapped.split(rows), strict=True):
+        pinned = torch.empty(piece.shape, dtype=piece.dtype, pin_memory=True).copy_(piece)
+        torch.cuda.current_stream(device).synchronize()  # or behind a slow link, pinned pieces would pile up
+        target.copy_(pinned, non_blocking=True)
+    return moved
 
 
 class RandomWeights(Weights):
