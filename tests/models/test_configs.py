@@ -70,11 +70,17 @@ def test_transformers_warnings_about_a_config_are_passed_on_and_nothing_else(des
         ({"hidden_size": "wide"}, "config of Qwen3-8B is not valid: .*hidden_size"),
         ({"model_type": "custom"}, "model_type 'custom'"),
         ({"per_layer_config": {"1": {"intermediate_size": 64}}}, "per_layer_config"),
+        ({"per_layer_config": {"1": {"skip": ["mlp"]}}}, "per_layer_config"),
     ],
 )
 def test_a_fault_in_a_config_is_named(describe, overrides, said):
     with pytest.raises(ModelError, match=said):
         describe("Qwen3-8B", **overrides)
+
+
+@pytest.mark.parametrize("layers", [{}, {"1": {"intermediate_size": 12288}}])
+def test_per_layer_settings_that_change_nothing_are_accepted(describe, never_here, layers):
+    assert describe("Qwen3-8B", per_layer_config=layers).config.intermediate_size == 12288
 
 
 def test_a_config_is_read_without_a_second_process_too(describe, monkeypatch, tmp_path):

@@ -47,7 +47,7 @@ class ConfigFields:
         """Whatever the other process could not do is done here, where it also raises its error."""
         if self._process is not None:
             fields, warnings = self._process.communicate()
-            if self._process.returncode == 0:
+            if self._process.returncode == 0 and fields:  # with SIGCHLD ignored, every code reads as 0
                 for warning in warnings.decode(errors="replace").splitlines():
                     logger.warning("%s", warning)
                 return SimpleNamespace(**json.loads(fields.splitlines()[-1]))
@@ -72,7 +72,7 @@ def _fields(raw: dict[str, Any], model: str) -> dict[str, Any]:
     from transformers import PreTrainedConfig
 
     config = transformers_config(raw, model)
-    if config.is_heterogeneous:
+    if config.is_heterogeneous and any(config.to_dict()["per_layer_config"].values()):
         raise ModelError(f"{model} sets per_layer_config; this family's layers take no settings of their own.")
     of_its_class = set(dir(config)) - set(dir(PreTrainedConfig))
     names = {"model_type", *vars(config), *config.attribute_map, *of_its_class}
