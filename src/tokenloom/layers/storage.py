@@ -57,15 +57,15 @@ def read_matrix(site: Site, weights: Weights, name: str, format: Format | None, 
     # A row's scale comes from all of the row, so that every layout runs the same model.
     read = Slice.whole(columns.total) if format and not format.block_columns else columns
     plain = weights.read(name, *stack, rows, read, std=columns.total**-0.5)
-    return narrow(site, plain, format, slice(None) if read is columns else slice(columns.own.start, columns.own.stop))
+    return narrow(plain, format, slice(None) if read is columns else slice(columns.own.start, columns.own.stop))
 
 
-def narrow(site: Site, plain: Tensor, format: Format | None, columns: slice) -> Matrix:
-    """Quantises on the device, a few matrices of a stack at a time, and keeps some columns."""
+def narrow(plain: Tensor, format: Format | None, columns: slice) -> Matrix:
+    """Quantises, a few matrices of a stack at a time, and keeps some columns."""
     if format is None:
         return Matrix(plain[..., columns])
     pieces = [plain] if plain.ndim == 2 else plain.split(8)
-    values, scales, _ = zip(*(quantize(piece.to(site.device), format) for piece in pieces), strict=True)
+    values, scales, _ = zip(*(quantize(piece, format) for piece in pieces), strict=True)
     return Matrix(torch.cat(values)[..., columns], torch.cat(scales), format)
 
 

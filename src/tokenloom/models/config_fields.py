@@ -83,7 +83,7 @@ def _fields(raw: dict[str, Any], model: str) -> dict[str, Any]:
 def main() -> None:
     raw = json.loads(sys.stdin.buffer.readline())
     sys.modules["torch"] = None  # type: ignore[assignment]
-    print("\n" + json.dumps(_fields(raw, "The model"), default=str))
+    print("\n" + json.dumps(_fields(raw, "The model"), default=str))  # on the last line, whatever imports printed
 
 
 if __name__ == "__main__":

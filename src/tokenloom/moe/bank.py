@@ -125,7 +125,7 @@ class Bank:
             raise ModelError(f"{name} has gate and up in alternating rows, which cannot share {format} scales.")
         read = columns if format == MXFP4 else Slice.whole(columns.total)
         plain = weights.read(name, self._routed, read, rows, std=columns.total**-0.5).mT
-        return narrow(self._site, plain, format, slice(None) if read is columns else slice(own.start, own.stop))
+        return narrow(plain, format, slice(None) if read is columns else slice(own.start, own.stop))
 
 
 def _shifted(channels: Slice, by: int, total: int) -> Slice:
