@@ -7,8 +7,8 @@ import random
 import time
 
 from tokenloom.core.protocol import EngineRequest
-from tokenloom.engine.paging import Paging
-from tokenloom.engine.scheduler import Limits, Scheduler
+from tokenloom.scheduler.paging import Paging
+from tokenloom.scheduler.scheduler import Limits, Scheduler
 
 STEPS = 512
 

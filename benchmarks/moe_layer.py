@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tokenloom.bench.timing import percentile, time_calls
-from tokenloom.core.batch import Batch
 from tokenloom.kernels import silu_and_mul, swiglu
+from tokenloom.kernels.batch import Batch
 from tokenloom.kernels.ops.experts import Experts
 from tokenloom.kernels.registry import Registry, detect_platform
 from tokenloom.layers.base import Site

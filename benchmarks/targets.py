@@ -22,7 +22,7 @@ from tokenloom.bench.report import write_report
 from tokenloom.bench.targets import Server
 from tokenloom.bench.workloads import Workload, random_prompts
 from tokenloom.cli.bench import print_results
-from tokenloom.core.admission import admit
+from tokenloom.session.admission import admit
 
 ONE, MANY = Workload(1, [128], 512), Workload(128, [512], 256)
 SAMPLED = {"temperature": 0.7, "top_p": 0.9}

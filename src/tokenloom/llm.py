@@ -17,12 +17,12 @@ from tokenloom.core.options import engine_options
 from tokenloom.core.protocol import TokenLogprobs
 from tokenloom.core.sampling_params import SamplingParams
 from tokenloom.outputs import CompletionOutput, Logprob, RequestOutput
+from tokenloom.session.dispatcher import Dispatcher, Prompt, Request
+from tokenloom.session.reply import Reply
 from tokenloom.text.conversation import Chat
 from tokenloom.text.detokenizer import Delta
-from tokenloom.text.dispatcher import Dispatcher, Prompt, Request
 from tokenloom.text.frontend import Frontend
 from tokenloom.text.messages import ChatMessage, ChatTool, convert, read_message, read_tool
-from tokenloom.text.reply import Reply
 from tokenloom.text.template import model_templates
 from tokenloom.text.tiktoken_file import TIKTOKEN_FILE, read_tiktoken
 
@@ -42,7 +42,7 @@ class LLM:
         self._options = engine_options(model, **settings)
         frontend = Frontend(self._options)
         self._tokenizer = frontend.tokenizer  # before the weights, so that a fault in it shows at once
-        from tokenloom.engine.start import start_engine
+        from tokenloom.workers.start import start_engine
 
         self._engine = start_engine(self._options, separate_process=False)
         self._finalizer = weakref.finalize(self, self._engine.close)

@@ -19,9 +19,9 @@ from tokenloom.cli.main import app
 from tokenloom.core.options import engine_options
 from tokenloom.kernels.ops.attention import DECODE_ATTENTION, AttentionCase
 from tokenloom.kernels.ops.linear import LINEAR, LinearCase
+from tokenloom.loading.config_files import ConfigFiles
 from tokenloom.models.config import describe_model
-from tokenloom.models.config_files import ConfigFiles
-from tokenloom.models.outline import Outline
+from tokenloom.models.meta_model import MetaModel
 
 H100 = Ceilings(3202e9, 752e12)
 SMALL = ["--input-len", "40", "--output-len", "20", "--repeats", "1"]
@@ -62,7 +62,7 @@ def test_costs_follow_the_stated_formulas():
 
 def test_the_limit_of_the_8b_shape_is_its_weights_and_cache_over_the_bandwidth():
     options = engine_options("Qwen3-8B", load_format="dummy")
-    cost = Outline(describe_model(ConfigFiles(options)), options, "cuda").cost
+    cost = MetaModel(describe_model(ConfigFiles(options)), options, "cuda").cost
     matrices = 36 * 4096 * (6144 + 4096 + 3 * 12288)
     weights, cache = 2 * (matrices + 151936 * 4096), 36 * 2 * 8 * 128 * 2
     decoding = 255 * (weights + 128 * 640 * cache) / 3202e9

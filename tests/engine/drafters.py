@@ -89,7 +89,7 @@ class Eagle3Reference:
         states = self.target(torch.tensor([token_ids]), output_hidden_states=True).hidden_states
         return F.linear(torch.cat([states[layer][0] for layer in self.inputs_of], 1), self.w["fc"])
 
-    def run(self, token_ids, carried):
+    def run(self, token_ids, target_hidden):
         def norm(x, name):
             return F.rms_norm(x, x.shape[-1:], self.w[name], self.EPS)
 
@@ -100,11 +100,11 @@ class Eagle3Reference:
             return torch.cat([turned.real, turned.imag], -1) if rotates else x
 
         embedded = self.w.get("embed_tokens", self.target.get_input_embeddings().weight)[token_ids]
-        normed = norm(carried, "L.hidden_norm")
+        normed = norm(target_hidden, "L.hidden_norm")
         x = torch.cat([norm(embedded, "L.input_layernorm"), normed], 1)
         q, k, v = heads(x, "q_proj"), heads(x, "k_proj"), heads(x, "v_proj", rotates=False)
         mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(0, 1).flatten(1)
-        x = F.linear(mixed, self.w["L.self_attn.o_proj"]) + (normed if self.layout == "speculators" else carried)
+        x = F.linear(mixed, self.w["L.self_attn.o_proj"]) + (normed if self.layout == "speculators" else target_hidden)
         gate, up = (F.linear(norm(x, "L.post_attention_layernorm"), self.w[f"L.mlp.{n}_proj"]) for n in ("gate", "up"))
         x = x + F.linear(F.silu(gate) * up, self.w["L.mlp.down_proj"])
         return F.linear(norm(x, "norm"), self.w["lm_head"]), x
@@ -146,21 +146,24 @@ class MtpReference:
     def from_target(self, token_ids):
         return self.target.model(torch.tensor([token_ids])).last_hidden_state[0]
 
-    def run(self, token_ids, carried):
+    def run(self, token_ids, target_hidden):
         positions = torch.arange(1, len(token_ids) + 1)[None]
         if self.target.config.model_type.startswith("qwen3_5"):
             positions = positions.expand(4, 1, -1)  # text, then the three axes of images
-        hidden = self.mtp.forward_layer(0, carried[None], positions, None, input_ids=torch.tensor([token_ids]))[0]
+        hidden = self.mtp.forward_layer(0, target_hidden[None], positions, None, input_ids=torch.tensor([token_ids]))[0]
         return self.mtp.shared_head(hidden), hidden
 
 
 @torch.no_grad()
 def draft_logits(reference, confirmed, drafts):
     """For the token after the confirmed ones and these earlier drafts."""
-    token_ids, carried = confirmed[1:], reference.from_target(confirmed[:-1])
+    token_ids, target_hidden = confirmed[1:], reference.from_target(confirmed[:-1])
     for draft in drafts:
-        token_ids, carried = [*token_ids, draft], torch.cat([carried, reference.run(token_ids, carried)[1][-1:]])
-    return reference.run(token_ids, carried)[0][-1]
+        token_ids, target_hidden = (
+            [*token_ids, draft],
+            torch.cat([target_hidden, reference.run(token_ids, target_hidden)[1][-1:]]),
+        )
+    return reference.run(token_ids, target_hidden)[0][-1]
 
 
 def save_case(folder, name):

@@ -10,12 +10,12 @@ from tests.gpu_oracle import assert_matches_in_16_bits, logprob_errors
 from tests.oracle import assert_matches, generate, load, random_model, random_prompts, save_random_model
 from tests.text.toy_model import write_toy_model
 from tokenloom import LLM, SamplingParams, StructuredOutputsParams
-from tokenloom.engine.graphs import Graphs
 from tokenloom.kernels.catalog import OPS
 from tokenloom.kernels.op import Random
 from tokenloom.kernels.ops.attention import AttentionCase
 from tokenloom.kernels.registry import Registry, detect_platform
 from tokenloom.parallel.collectives import Communicator
+from tokenloom.runner.cuda_graphs import Graphs
 
 pytestmark = pytest.mark.gpu
 
@@ -129,7 +129,7 @@ def test_a_cache_offset_past_two_to_the_31_works_as_a_low_one(name):
     low, high = (op.inputs(case, Random(device)) for _ in range(2))
     skipped = 2**31 // low["cache"][0].numel() + 16
     high["cache"] = torch.cat([low["cache"].new_full((skipped, 2, 8, 128), torch.nan), low["cache"]])
-    high["rows"].page_table += skipped // 16
+    high["rows"].block_table += skipped // 16
     assert torch.equal(kernel.function(**low), kernel.function(**high))
     torch.testing.assert_close(high["cache"][skipped:], low["cache"], rtol=0, atol=0, equal_nan=True)
 

@@ -5,8 +5,8 @@ import torch
 
 from tests.engine.drafters import save_case
 from tests.oracle import assert_matches, generate, load, random_prompts, save_random_model
-from tokenloom.engine.short_steps import ShortSteps, short_step_sizes
 from tokenloom.modeling import GatedMLP
+from tokenloom.runner.piecewise import ShortSteps, short_step_sizes
 
 
 class RunAgain:

@@ -10,7 +10,7 @@ from tests.oracle import assert_matches, generate, load, random_prompts, referen
 from tests.text.toy_model import write_toy_model
 from tokenloom import LLM, SamplingParams, StructuredOutputsParams
 from tokenloom.core.errors import ConfigError, ModelError
-from tokenloom.engine.speculation import verifier
+from tokenloom.runner.speculation import verifier
 
 ALWAYS = {"adaptive": False}
 

@@ -75,8 +75,8 @@ def test_every_kernel_compiles(capability):
 
 @pytest.mark.parametrize(("experts", "choices"), [(128, 8), (257, 9), (32, 4), (66, 8), (160, 6)])
 def test_powers_of_two_of_tokens_reach_every_tile_of_the_experts(experts, choices):
+    from tokenloom.kernels.gpu.gemm import expected_load, tile_for
     from tokenloom.kernels.gpu.launch import Card
-    from tokenloom.kernels.gpu.tiles import expected_load, tile_for
 
     for card, width in product([Card(132, 227 * 1024, 9), Card(108, 163 * 1024, 8)], [96, 192, 768]):
         loads = [expected_load(tokens * choices, experts) for tokens in range(1, 8193)]

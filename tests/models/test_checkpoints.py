@@ -15,9 +15,9 @@ from tests.text.toy_model import write_toy_model
 from tokenloom.core.errors import ContextLengthError, ModelError, NotEnoughMemoryError
 from tokenloom.core.options import engine_options
 from tokenloom.layers.caching import CachingLayer
+from tokenloom.loading.config_files import ConfigFiles
 from tokenloom.models.config import describe_model
-from tokenloom.models.config_files import ConfigFiles
-from tokenloom.models.outline import Outline
+from tokenloom.models.meta_model import MetaModel
 
 
 def assert_runs_as(model, folder, **settings):
@@ -115,9 +115,9 @@ def test_no_code_from_a_checkpoint_runs(tmp_path):
 
 @pytest.mark.parametrize(("name", "billions"), [("Llama-3.2-1B", 1.24), ("Llama-3.1-8B", 8.03), ("Qwen3-8B", 8.19)])
 def test_a_preset_has_its_models_size_and_needs_no_download(name, billions, monkeypatch):
-    monkeypatch.delattr("tokenloom.models.hub._download")
+    monkeypatch.delattr("tokenloom.loading.hub._download")
     options = engine_options(f"someone/{name}", load_format="dummy")
-    model = Outline(describe_model(ConfigFiles(options)), options, "cuda").model
+    model = MetaModel(describe_model(ConfigFiles(options)), options, "cuda").model
     assert round(sum(parameter.numel() for parameter in model.parameters()) / 1e9, 2) == billions
 
 

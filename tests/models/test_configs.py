@@ -10,9 +10,9 @@ from tests import plugins
 from tests.oracle import reference_logprobs, save_random_model
 from tokenloom.core.errors import ModelError
 from tokenloom.core.options import engine_options
-from tokenloom.models import hub
+from tokenloom.loading import hub
+from tokenloom.loading.config_files import ConfigFiles
 from tokenloom.models.config import describe_model
-from tokenloom.models.config_files import ConfigFiles
 
 OLD_SPELLINGS = {
     "architectures": ["MistralForCausalLM"],
@@ -43,7 +43,7 @@ def describe(monkeypatch, tmp_path):
 
 @pytest.fixture
 def never_here(monkeypatch):
-    monkeypatch.delattr("tokenloom.models.config_fields.transformers_config")
+    monkeypatch.delattr("tokenloom.loading.config_fields.transformers_config")
 
 
 @pytest.mark.parametrize("model", [*hub.preset_names(), pytest.param(OLD_SPELLINGS, id="old spellings")])

@@ -6,10 +6,10 @@ from tests.moe.quantized import CHECKPOINTS, save
 from tokenloom.core.options import engine_options
 from tokenloom.kernels.registry import Registry, detect_platform
 from tokenloom.layers.base import Slice
+from tokenloom.loading.config_files import ConfigFiles
 from tokenloom.models.config import describe_model
-from tokenloom.models.config_files import ConfigFiles
 from tokenloom.models.loader import load_model
-from tokenloom.models.outline import site_for
+from tokenloom.models.meta_model import site_for
 from tokenloom.models.weights import Checkpoint
 
 pytestmark = pytest.mark.gpu

@@ -15,9 +15,9 @@ from tests.oracle import TINY, assert_matches, generate, load, random_model, ran
 from tokenloom.cli.main import app
 from tokenloom.core.options import engine_options
 from tokenloom.layers.caching import CachingLayer
+from tokenloom.loading.config_files import ConfigFiles
 from tokenloom.models.config import describe_model
-from tokenloom.models.config_files import ConfigFiles
-from tokenloom.models.outline import Outline
+from tokenloom.models.meta_model import MetaModel
 
 TOLERANCE = 3e-4
 VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "num_position_embeddings": 4}
@@ -107,8 +107,8 @@ def test_block_fp8_matches_transformers_on_the_rounded_weights(tmp_path, caplog,
     assert_loads_quietly_and_matches(model, tmp_path, caplog)
 
     options = engine_options(str(tmp_path))
-    outline = Outline(describe_model(ConfigFiles(options)), options, "cpu")
-    for layer in (layer for layer in outline.model.modules() if isinstance(layer, CachingLayer)):
+    meta_model = MetaModel(describe_model(ConfigFiles(options)), options, "cpu")
+    for layer in (layer for layer in meta_model.model.modules() if isinstance(layer, CachingLayer)):
         assert (getattr(layer, "in_proj", None) or layer.qkv_proj).format is not None
         assert getattr(layer, "gates_proj", None) is None or layer.gates_proj.format is None
 
@@ -118,7 +118,7 @@ def test_block_fp8_matches_transformers_on_the_rounded_weights(tmp_path, caplog,
 )
 def test_a_preset_has_its_published_size(preset, billions):
     options = engine_options(preset, hf_overrides={"quantization_config": None})
-    model = Outline(describe_model(ConfigFiles(options, config_only=True)), options, "cuda").model
+    model = MetaModel(describe_model(ConfigFiles(options, config_only=True)), options, "cuda").model
     assert round(sum(parameter.numel() for parameter in model.parameters()) / 1e9) == billions
 
 

@@ -23,18 +23,18 @@ from tokenloom.core.errors import ConfigError, ModelError
 from tokenloom.core.options import engine_options
 from tokenloom.kernels.matrix import Matrix, dequantize
 from tokenloom.layers.linear import Linear
+from tokenloom.loading.config_files import ConfigFiles
 from tokenloom.models.config import describe_model
-from tokenloom.models.config_files import ConfigFiles
-from tokenloom.models.outline import Outline
+from tokenloom.models.meta_model import MetaModel
 
 
 def loaded_model(llm):
     return llm._engine.engine.runner._executor.model
 
 
-def outline(folder, **settings):
+def meta_model(folder, **settings):
     options = engine_options(folder, **settings)
-    return Outline(describe_model(ConfigFiles(options, config_only=True)), options, "cpu")
+    return MetaModel(describe_model(ConfigFiles(options, config_only=True)), options, "cpu")
 
 
 def errors_of(model, results):
@@ -51,7 +51,7 @@ def test_a_quantised_checkpoint_stays_so_and_matches_its_dequantised_reference(t
         assert_matches(meant, generate(llm, random_prompts(70, 5), prompt_logprobs=1, max_tokens=3))
         held = sum(parameter.nbytes for parameter in loaded_model(llm).parameters())
     assert "has no use for" not in caplog.text
-    assert held == sum(parameter.nbytes for parameter in outline(tmp_path).model.parameters())
+    assert held == sum(parameter.nbytes for parameter in meta_model(tmp_path).model.parameters())
     assert held < 0.6 * sum(parameter.nbytes for parameter in meant.parameters())
 
 
@@ -64,7 +64,9 @@ def test_a_quantised_checkpoint_stays_so_and_matches_its_dequantised_reference(t
 )
 def test_ranks_cut_on_block_edges_and_match_the_reference(tmp_path, name, layout):
     meant = save(tmp_path, name)
-    assert outline(tmp_path, **layout).model.model.layers[0].mlp.bank0_up.shape[1] == 2 * (64 if "mx" in name else 256)
+    assert meta_model(tmp_path, **layout).model.model.layers[0].mlp.bank0_up.shape[1] == 2 * (
+        64 if "mx" in name else 256
+    )
     with load(tmp_path, **layout) as llm:
         assert_matches(meant, generate(llm, random_prompts(21, 5), prompt_logprobs=1, max_tokens=3))
 
@@ -100,7 +102,7 @@ def test_the_checkpoint_decides_where_its_config_does_not_list_what_it_left_alon
 
 def test_modules_to_not_convert_names_whole_parts_of_a_path():
     config = BLOCK_FP8 | {"modules_to_not_convert": ["mlp.gate", "model.layers.1", "model.layers.*.self_attn.o_proj"]}
-    model = outline("Qwen3-8B", hf_overrides={"quantization_config": config, "num_hidden_layers": 11}).model
+    model = meta_model("Qwen3-8B", hf_overrides={"quantization_config": config, "num_hidden_layers": 11}).model
     plain = {name for name, layer in model.named_modules() if isinstance(layer, Linear) and layer.format is None}
     others = {f"model.layers.1.{name}" for name in ("self_attn.qkv_proj", "mlp.gate_up_proj", "mlp.down_proj")}
     assert plain == {"lm_head", *others, *(f"model.layers.{layer}.self_attn.o_proj" for layer in range(11))}
@@ -161,14 +163,14 @@ def test_an_fp8_cache_matches_a_reference_that_rounds_its_keys_and_values(tmp_pa
 )
 def test_any_other_format_is_refused_by_name(config, named):
     with pytest.raises(ModelError, match=named):
-        outline("Qwen3-8B", hf_overrides={"quantization_config": config})
+        meta_model("Qwen3-8B", hf_overrides={"quantization_config": config})
 
 
 def test_a_flag_that_cannot_be_followed_is_refused():
     with pytest.raises(ConfigError, match="--quantization awq is not supported"):
-        outline("Qwen3-8B", quantization="awq")
+        meta_model("Qwen3-8B", quantization="awq")
     with pytest.raises(ConfigError, match=r"already quantised \(mxfp4\)"):
-        outline("gpt-oss-20b", quantization="fp8")
+        meta_model("gpt-oss-20b", quantization="fp8")
 
 
 def test_missing_or_misshapen_scales_are_named(tmp_path):

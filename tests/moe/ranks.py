@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.moe.plain import EXPERTS, HIDDEN, ROUTINGS, TOP_K, WIDTH, arguments, plain_moe
-from tokenloom.core.batch import Batch
+from tokenloom.kernels.batch import Batch
 from tokenloom.kernels.op import Platform
 from tokenloom.kernels.registry import Registry
 from tokenloom.layers.base import Layer, Site
@@ -21,7 +21,7 @@ from tokenloom.moe.layer import MoE
 from tokenloom.moe.shape import MoEShape, Routing
 from tokenloom.parallel.compiler import compile_plan
 from tokenloom.parallel.executor import Executor
-from tokenloom.parallel.launch import take_seat
+from tokenloom.parallel.launch import enter_rank
 from tokenloom.parallel.layout import Layout, cut
 from tokenloom.parallel.placement import Group, ModuleKind, ModuleSpec, Partial, Replicate
 from tokenloom.parallel.plan import stages_of
@@ -153,7 +153,7 @@ def plain_logits(token_ids, routing, favoured):
 
 
 def check_layer(world):
-    rank, size = world.seat.rank, world.seat.world_size
+    rank, size = world.rank_info.rank, world.rank_info.world_size
     to_first_rank = 30.0 * (torch.arange(EXPERTS) < TOP_K)
     cases = [*((routing, 0.0) for routing in ROUTINGS[:6]), ({}, to_first_rank)]
     for tp, sets, dispatcher in product(divisors(size), divisors(size), ("static", "dynamic")):
@@ -165,8 +165,8 @@ def check_layer(world):
             executor = Executor(compile_plan(list(stages_of(model)), layout), model, world, HIDDEN, torch.float32)
             exchanges, exchange = [], model[4].exchange
             model[4].exchange = lambda *given, seen=exchanges, exchange=exchange: seen.append(1) or exchange(*given)
-            live = (torch.arange(8) < torch.tensor(counts)[:, None]).flatten()
-            padded = Batch(F.pad(token_ids, (0, 8 - len(token_ids))), (), (), [8] * len(counts), live)
+            token_mask = (torch.arange(8) < torch.tensor(counts)[:, None]).flatten()
+            padded = Batch(F.pad(token_ids, (0, 8 - len(token_ids))), (), (), [8] * len(counts), token_mask)
             expected = plain_logits(token_ids, routing, favoured)
             for batch in (Batch(token_ids, (), (), counts), padded):
                 hidden, _ = executor.body(batch)
@@ -177,9 +177,9 @@ def check_layer(world):
 
 
 if __name__ == "__main__":
-    joined = World(take_seat())
+    joined = World(enter_rank())
     with torch.no_grad():
-        check_function(joined.seat.rank, joined.seat.world_size)
-        check_fp8_rows_travel(joined.seat.rank, joined.seat.world_size)
+        check_function(joined.rank_info.rank, joined.rank_info.world_size)
+        check_fp8_rows_travel(joined.rank_info.rank, joined.rank_info.world_size)
         check_layer(joined)
     joined.leave()

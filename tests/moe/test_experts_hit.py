@@ -4,8 +4,8 @@ import torch
 from tests.moe.tiny import FAMILIES
 from tests.oracle import generate, load, random_model, random_prompts
 from tokenloom.bench.experts_hit import ExpertsHit
-from tokenloom.core.batch import Batch
-from tokenloom.layers.base import Work
+from tokenloom.kernels.batch import Batch
+from tokenloom.layers.base import StepSize
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +27,7 @@ def test_the_limit_counts_the_experts_that_were_really_hit(llm):
     layer, expert_bytes, router_bytes = first_layer(llm), 3 * 48 * 72 * 4, 5 * 48 * 4
     cost = ExpertsHit.of(llm).count_from_now(layer.cost)
     generate(llm, random_prompts(*[4] * 8))
-    for work in (Work(8, 1), Work(8, 4), Work(8, 100)):
+    for work in (StepSize(8, 1), StepSize(8, 4), StepSize(8, 100)):
         assert cost(work).stored_bytes == pytest.approx(2 * expert_bytes + router_bytes)
         assert layer.cost(work).stored_bytes > 4.9 * expert_bytes
 

@@ -16,7 +16,7 @@ GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 def test_both_dispatchers_match_a_plain_loop_in_every_layout(ranks):
     processes = RankProcesses()
     try:
-        processes.start("tests.moe.ranks", [], processes.local_seats(ranks))
+        processes.start("tests.moe.ranks", [], processes.local_rank_infos(ranks))
         while len(codes := processes.exit_codes()) < ranks and not any(codes.values()):
             time.sleep(0.1)
     finally:

@@ -6,7 +6,7 @@ from tests.parallel.stages import DENSE, PLAIN_DENSE, decoder, experts
 from tokenloom.parallel.checker import PlanError, check_plan
 from tokenloom.parallel.compiler import compile_plan
 from tokenloom.parallel.layout import Layout
-from tokenloom.parallel.plan import AddNorm, Collective, Move, Run, Spread
+from tokenloom.parallel.plan import AddNorm, Collective, Move, ResolvedPlacement, Run
 
 STAGES = decoder(replace(DENSE, captures_aux=True), experts(), PLAIN_DENSE)
 LAYOUTS = [Layout(), Layout(4), Layout(1, 2), Layout(2, 2, 4), Layout(4, 1, 2), Layout(2, 3, 3)]
@@ -25,7 +25,7 @@ def wrong_versions(step):
         yield [step.reduction, step]
     if isinstance(step, Move):
         yield from ([replace(step, collective=other)] for other in Collective if other is not step.collective)
-        yield [replace(step, target=Spread(step.target.ranks + 1))]
+        yield [replace(step, target=ResolvedPlacement(step.target.ranks + 1))]
 
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids=lambda layout: layout.flags() or "one rank")
@@ -58,14 +58,16 @@ def test_a_dropped_partial_sum_is_named():
 
 def test_a_sum_taken_twice_is_named():
     def twice(step):
-        return [step.reduction, replace(step, reduction=replace(step.reduction, source=Spread(4)))]
+        return [step.reduction, replace(step, reduction=replace(step.reduction, source=ResolvedPlacement(4)))]
 
     with pytest.raises(PlanError, match="owes no sum, so it would be added 4 times"):
         check_plan(broken(Layout(4), reduces, twice), STAGES)
 
 
 def test_a_placement_that_a_module_did_not_ask_for_is_named():
-    plan = broken(Layout(2, 2, 4), lambda step: isinstance(step, Move) and step.target == Spread(4), lambda step: [])
+    plan = broken(
+        Layout(2, 2, 4), lambda step: isinstance(step, Move) and step.target == ResolvedPlacement(4), lambda step: []
+    )
     with pytest.raises(PlanError, match=r"0\.mlp asks for Replicate\(4\) and gets Shard"):
         check_plan(plan, STAGES)
 

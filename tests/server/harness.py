@@ -17,7 +17,7 @@ from tokenloom.server.exchange import ServedModel
 from tokenloom.server.http_server import HttpServer
 from tokenloom.server.limits import Limits
 from tokenloom.server.port import claim_port
-from tokenloom.text.dispatcher import Dispatcher
+from tokenloom.session.dispatcher import Dispatcher
 from tokenloom.text.frontend import Frontend
 
 HELLO = [{"role": "user", "content": "Hello"}]

@@ -13,5 +13,5 @@ def toy_folder(tmp_path_factory):
 def engine(toy_folder, monkeypatch):
     """The engine that `LLM` and the commands get in this test."""
     scripted = ScriptedEngine(toy_folder)
-    monkeypatch.setattr("tokenloom.engine.start.start_engine", lambda options, separate_process: scripted)
+    monkeypatch.setattr("tokenloom.workers.start.start_engine", lambda options, separate_process: scripted)
     return scripted

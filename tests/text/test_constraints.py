@@ -15,8 +15,8 @@ from tokenloom.core.errors import InvalidRequestError
 from tokenloom.core.options import engine_options
 from tokenloom.core.protocol import Constraint, Vocabulary
 from tokenloom.engine.grammar import Grammars
+from tokenloom.session.dispatcher import Dispatcher, Request
 from tokenloom.text.conversation import Chat, Message, Tool
-from tokenloom.text.dispatcher import Dispatcher, Request
 from tokenloom.text.formats import TOOL_FORMATS, detect_formats
 from tokenloom.text.frontend import Frontend
 

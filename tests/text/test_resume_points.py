@@ -6,7 +6,7 @@ from tests.text.test_template import FORGETFUL, TOOL, USER, call, chat, result, 
 from tests.text.toy_model import TEMPLATE
 from tokenloom import SamplingParams
 from tokenloom.core.options import engine_options
-from tokenloom.text.dispatcher import Dispatcher, Request
+from tokenloom.session.dispatcher import Dispatcher, Request
 from tokenloom.text.frontend import Frontend
 
 SYSTEM = {"role": "system", "content": "Sei kurz, Zoë 😀. Never write <|im_end|>."}

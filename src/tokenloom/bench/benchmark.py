@@ -16,12 +16,12 @@ from tokenloom.bench.targets import InProcess, Server, Transformers
 from tokenloom.bench.workloads import Measurement, Target, Workload, limit_of, measure
 from tokenloom.core.errors import ConfigError
 from tokenloom.core.options import engine_options
-from tokenloom.engine.devices import choose_device
 from tokenloom.llm import LLM
+from tokenloom.loading.config_files import ConfigFiles
 from tokenloom.models.config import describe_model
-from tokenloom.models.config_files import ConfigFiles
-from tokenloom.models.outline import Outline
-from tokenloom.parallel.launch import Seat
+from tokenloom.models.meta_model import MetaModel
+from tokenloom.parallel.launch import RankInfo
+from tokenloom.runner.devices import choose_device
 
 
 @dataclass
@@ -37,10 +37,10 @@ class Benchmark:
         self._repeats = repeats
         self._options = engine_options(model, **settings)
         self._description = describe_model(ConfigFiles(self._options, config_only=True))
-        self.device = choose_device(self._options.device, Seat())
+        self.device = choose_device(self._options.device, RankInfo())
         ranks = ("tensor_parallel_size", "data_parallel_size", "dense_tp_size", "expert_parallel_size")
         one_rank = engine_options(model, **{name: value for name, value in settings.items() if name not in ranks})
-        self._outline = Outline(self._description, one_rank, self.device.type)
+        self._outline = MetaModel(self._description, one_rank, self.device.type)
         self.results = Results()
 
     def run_in_process(self, workloads: Sequence[Workload], trace: Path | None) -> None:

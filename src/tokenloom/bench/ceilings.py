@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from tokenloom.bench.timing import percentile, time_calls
-from tokenloom.engine.devices import free_bytes
 from tokenloom.kernels.matrix import needs_e4m3
 from tokenloom.kernels.op import Cost
 from tokenloom.kernels.ops.linear import LINEAR, LinearCase
 from tokenloom.kernels.registry import Registry, detect_platform
+from tokenloom.runner.devices import free_bytes
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import torch
 
-from tokenloom.engine.local import LocalEngine
 from tokenloom.kernels.op import Cost
 from tokenloom.kernels.registry import TOKEN_BUCKETS
-from tokenloom.layers.base import Work
+from tokenloom.layers.base import StepSize
 from tokenloom.llm import LLM
 from tokenloom.moe.layer import MoE
+from tokenloom.workers.local import LocalEngine
 
 
 class ExpertsHit:
@@ -29,7 +29,7 @@ class ExpertsHit:
         return cls(layers) if layers else None
 
     @torch.inference_mode()
-    def count_from_now(self, cost: Callable[[Work], Cost]) -> Callable[[Work], Cost]:
+    def count_from_now(self, cost: Callable[[StepSize], Cost]) -> Callable[[StepSize], Cost]:
         """`cost`, with the experts that the steps from now until it is called will have hit."""
         for layer in self._layers:
             layer.forget_hits()

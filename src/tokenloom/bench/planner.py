@@ -9,19 +9,19 @@ from itertools import product
 import msgspec
 
 from tokenloom.bench.ceilings import Ceilings
-from tokenloom.core.cache import PagedCache
 from tokenloom.core.errors import ConfigError
 from tokenloom.core.options import EngineOptions
-from tokenloom.engine.cache_layout import CacheLayout
+from tokenloom.kernels.cache import PagedCache
 from tokenloom.kernels.op import Cost
-from tokenloom.layers.base import Layer, Work
+from tokenloom.layers.base import Layer, StepSize
 from tokenloom.models.config import ModelDescription
-from tokenloom.models.outline import Outline
+from tokenloom.models.meta_model import MetaModel
 from tokenloom.moe.layer import MoE
 from tokenloom.parallel.compiler import compile_plan
 from tokenloom.parallel.layout import Layout
 from tokenloom.parallel.placement import Call, Group, ModuleSpec, Placement
 from tokenloom.parallel.plan import AddNorm, Move, Run, stages_of
+from tokenloom.runner.kv_store import CacheLayout
 
 CONTEXT = 4096  # of every request, for the estimates
 _MOST_REQUESTS = 256
@@ -69,13 +69,13 @@ class _Cut:
 
     def __init__(self, description: ModelDescription, options: EngineOptions) -> None:
         ranks = sorted({0, options.tensor_parallel_size - 1})
-        self.outlines = [Outline(description, options, "cuda", rank) for rank in ranks]
+        self.outlines = [MetaModel(description, options, "cuda", rank) for rank in ranks]
         self.stages = list(stages_of(self.outlines[0].model))
         self._layers = {
             name: [[m for m in o.model.get_submodule(name).modules() if isinstance(m, Layer)] for o in self.outlines]
             for name, _ in self.stages
         }
-        self._costs: dict[tuple[str, Work], list[Cost]] = {}
+        self._costs: dict[tuple[str, StepSize], list[Cost]] = {}
 
     def weight_bytes(self, group: Group) -> int:
         """Attention's also counts all that is not cut."""
@@ -84,10 +84,12 @@ class _Cut:
             sum(p.nbytes for name in names for p in o.model.get_submodule(name).parameters()) for o in self.outlines
         ]
         if group is Group.ATTENTION:
-            return max(outline.weight_bytes - others for outline, others in zip(self.outlines, sizes, strict=True))
+            return max(
+                meta_model.weight_bytes - others for meta_model, others in zip(self.outlines, sizes, strict=True)
+            )
         return max(sizes)
 
-    def costs(self, stage: str, work: Work) -> list[Cost]:
+    def costs(self, stage: str, work: StepSize) -> list[Cost]:
         if (stage, work) not in self._costs:
             self._costs[stage, work] = [sum((_cost(m, work) for m in rank), Cost()) for rank in self._layers[stage]]
         return self._costs[stage, work]
@@ -97,7 +99,7 @@ def _group_of(spec: ModuleSpec) -> Group:
     return spec.input_placement.group if spec.input_placement else Group.ATTENTION
 
 
-def _cost(layer: Layer, work: Work) -> Cost:
+def _cost(layer: Layer, work: StepSize) -> Cost:
     """A step waits for the rank whose experts were chosen most."""
     return layer.cost(replace(work, share_hit=layer.busiest_share(work.rows)) if isinstance(layer, MoE) else work)
 
@@ -130,9 +132,9 @@ class LayoutStudy:
     def memory(self) -> Iterator[tuple[int, int, int]]:
         """For every rank: the bytes of its weights, of one token in its cache, and of one request's recurrent state."""
         for rank in range(self.layout.world_size):
-            outline = Outline(self._description, self._options, "cuda", rank)
-            token_bytes = sum(cache.token_bytes for cache in outline.caches if isinstance(cache, PagedCache))
-            yield outline.weight_bytes, token_bytes, CacheLayout(outline.caches, 1).state_bytes
+            meta_model = MetaModel(self._description, self._options, "cuda", rank)
+            token_bytes = sum(cache.token_bytes for cache in meta_model.caches if isinstance(cache, PagedCache))
+            yield meta_model.weight_bytes, token_bytes, CacheLayout(meta_model.caches, 1).state_bytes
 
     @property
     def dynamic_from(self) -> int | None:
@@ -183,12 +185,12 @@ class LayoutStudy:
             fits=requests > 0,
             weight_bytes=weight_bytes,
             cache_tokens=requests * context,
-            seconds_per_token=self._step_seconds(Work(1, 1, context), 1, card),
-            tokens_per_second=total / self._step_seconds(Work(batch, 1, context), total, card),
+            seconds_per_token=self._step_seconds(StepSize(1, 1, context), 1, card),
+            tokens_per_second=total / self._step_seconds(StepSize(batch, 1, context), total, card),
             requests=total,
         )
 
-    def _step_seconds(self, work: Work, all_requests: int, card: Card) -> float:
+    def _step_seconds(self, work: StepSize, all_requests: int, card: Card) -> float:
         """`work` is that of one attention group."""
         ceilings = Ceilings(0.9 * card.bandwidth_gbs * 1e9, 0.75 * card.tflops * 1e12)
         seconds = 0.0
@@ -196,7 +198,7 @@ class LayoutStudy:
             group = _group_of(spec)
             # A module whose group is not attention's sees the tokens of more or fewer requests.
             seen = min(all_requests, -(-work.requests * self.layout.size(group) // self.layout.tensor_parallel))
-            costs = self._cuts[group].costs(name, Work(seen, work.tokens, work.past))
+            costs = self._cuts[group].costs(name, StepSize(seen, work.tokens, work.past))
             seconds += _STAGE_SECONDS + max(map(ceilings.floor, costs))
         for move in self.plan.moves():
             if move.shards_sent:

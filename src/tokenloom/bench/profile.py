@@ -10,10 +10,10 @@ from torch.profiler import DeviceType, ProfilerActivity, profile
 
 from tokenloom.bench.targets import sampling_for
 from tokenloom.bench.workloads import Workload, random_prompts
-from tokenloom.core.admission import admit
 from tokenloom.core.errors import ConfigError
-from tokenloom.engine.local import LocalEngine
 from tokenloom.llm import LLM
+from tokenloom.session.admission import admit
+from tokenloom.workers.local import LocalEngine
 
 _STEPS = 8
 

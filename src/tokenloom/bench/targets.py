@@ -21,8 +21,8 @@ from tokenloom.core.options import EngineOptions
 from tokenloom.core.protocol import RequestEvent
 from tokenloom.core.sampling_params import SamplingParams
 from tokenloom.llm import LLM
+from tokenloom.loading.config_fields import transformers_config
 from tokenloom.models.config import ModelDescription
-from tokenloom.models.config_fields import transformers_config
 
 
 def sampling_for(workload: Workload) -> SamplingParams:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tokenloom.engine.graphs import Graphs
+from tokenloom.runner.cuda_graphs import Graphs
 
 _SAMPLES = 100
 

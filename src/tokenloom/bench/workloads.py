@@ -10,7 +10,7 @@ from typing import Protocol
 
 from tokenloom.bench.ceilings import Ceilings
 from tokenloom.kernels.op import Cost
-from tokenloom.layers.base import Work
+from tokenloom.layers.base import StepSize
 
 _COSTED_STEPS = 16  # of a reply; the floors between them are interpolated
 
@@ -74,18 +74,18 @@ class Measurement:
         return self.limit.seconds / self.seconds if self.limit else None
 
 
-def limit_of(workload: Workload, cost: Callable[[Work], Cost], ceilings: Ceilings, devices: int = 1) -> Limit:
+def limit_of(workload: Workload, cost: Callable[[StepSize], Cost], ceilings: Ceilings, devices: int = 1) -> Limit:
     """The floors of the ideal steps: in each turn all new prompt tokens at once, then all replies together."""
     steps: list[tuple[float, Cost]] = []
     past = 0
     for new in workload.turns:
-        steps.append((1, cost(Work(workload.users, new, past))))
+        steps.append((1, cost(StepSize(workload.users, new, past))))
         past += new
         decodes = workload.output_tokens - 1
         points = min(decodes, _COSTED_STEPS)
         for point in range(points):
             steps.append(
-                (decodes / points, cost(Work(workload.users, 1, past + int((point + 0.5) * decodes / points))))
+                (decodes / points, cost(StepSize(workload.users, 1, past + int((point + 0.5) * decodes / points))))
             )
         past += workload.output_tokens
     return Limit(

@@ -16,8 +16,8 @@ from tokenloom.server.dialects import DIALECTS
 from tokenloom.server.errors import ApiError
 from tokenloom.server.exchange import Exchange, Json, ServedModel
 from tokenloom.server.limits import Limits
+from tokenloom.session.reply import Reply
 from tokenloom.text.detokenizer import Delta
-from tokenloom.text.reply import Reply
 
 logger = logging.getLogger(__name__)
 

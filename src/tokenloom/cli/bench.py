@@ -109,10 +109,10 @@ def start(model: Model, settings: EngineSettings, json_file: JsonFile = None, pl
     print_table(["kernel cache", "seconds in all", *phases["cold"]], rows)
     if json_file:
         from tokenloom.bench.report import write_report
-        from tokenloom.engine.devices import choose_device
-        from tokenloom.parallel.launch import Seat
+        from tokenloom.parallel.launch import RankInfo
+        from tokenloom.runner.devices import choose_device
 
-        device = choose_device(settings.get("device", "auto"), Seat())
+        device = choose_device(settings.get("device", "auto"), RankInfo())
         write_report(json_file, "bench start", device, model=model, settings=settings, seconds=seconds, phases=phases)
     if plot:
         from tokenloom.bench.plots import plot_start

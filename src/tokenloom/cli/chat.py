@@ -34,7 +34,7 @@ def chat(
     from tokenloom.cli.terminal import stream_reply
     from tokenloom.cli.text_input import decode_text
     from tokenloom.llm import LLM
-    from tokenloom.text.dispatcher import Request
+    from tokenloom.session.dispatcher import Request
 
     if temperature is None and model == DEFAULT_MODEL:
         temperature = 0.2  # its config names none, and so small a model rambles at 1

@@ -8,7 +8,7 @@ def env() -> None:
     import torch
 
     from tokenloom.bench.report import hardware, versions
-    from tokenloom.engine.devices import free_bytes, missing_build_tool
+    from tokenloom.runner.devices import free_bytes, missing_build_tool
 
     rows = [(name, version or "none") for name, version in versions().items()]
     cards = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]

@@ -57,7 +57,7 @@ def generate(
 
     from tokenloom.cli.terminal import stream_reply
     from tokenloom.llm import LLM
-    from tokenloom.text.dispatcher import Request
+    from tokenloom.session.dispatcher import Request
 
     with LLM(model, **settings) as llm:
         stream_reply(llm._dispatcher, llm._dispatcher.prepare(Request([prompt or ""], params)))

@@ -26,19 +26,19 @@ class _Bench:
 
     def __init__(self, op: str | None, model: str | None, settings: EngineSettings) -> None:
         from tokenloom.bench.kernel_bench import model_cases
-        from tokenloom.engine.devices import choose_device
         from tokenloom.kernels.catalog import OPS
         from tokenloom.kernels.ops.sampling import PENALIZE, SAMPLE, PenaltyCase, SampleCase
         from tokenloom.kernels.registry import Registry, detect_platform
+        from tokenloom.loading.config_files import ConfigFiles
         from tokenloom.models.config import choose_dtype, describe_model
-        from tokenloom.models.config_files import ConfigFiles
-        from tokenloom.models.outline import Outline
-        from tokenloom.parallel.launch import Seat
+        from tokenloom.models.meta_model import MetaModel
+        from tokenloom.parallel.launch import RankInfo
+        from tokenloom.runner.devices import choose_device
 
         if op is not None and op not in OPS:
             raise ConfigError(f"There is no op {op!r}. The ops are {', '.join(OPS)}.")
         options = engine_options(model or "", **settings)
-        self.device = choose_device(options.device, Seat())
+        self.device = choose_device(options.device, RankInfo())
         self.registry = Registry(detect_platform(self.device), options.kernels)
         self.dtype = choose_dtype(options.dtype, self.device.type)
         ops = [OPS[op]] if op else list(OPS.values())
@@ -47,7 +47,7 @@ class _Bench:
         }
         if model:
             description = describe_model(ConfigFiles(options, config_only=True))
-            site, vocabulary = Outline(description, options, self.device.type).site, description.config.vocab_size
+            site, vocabulary = MetaModel(description, options, self.device.type).site, description.config.vocab_size
             site.kernels.bind(PENALIZE, PenaltyCase(vocabulary=vocabulary, dtype=site.dtype))
             site.kernels.bind(SAMPLE, SampleCase(vocabulary=vocabulary, dtype=site.dtype))
             self.dtype, self.cases = site.dtype, {op: model_cases(op, site.kernels) for op in ops}

@@ -12,7 +12,7 @@ import typer
 from typer.core import TyperCommand
 
 from tokenloom.core.errors import ConfigError
-from tokenloom.parallel.launch import torchrun_seat
+from tokenloom.parallel.launch import torchrun_rank_info
 
 logger = logging.getLogger(__name__)
 app = typer.Typer(help="Shard an ONNX model over several devices.", no_args_is_help=True)
@@ -190,6 +190,6 @@ def run(
 ) -> None:
     """Run a sharded model with one process a rank, or as one of torchrun's."""
     _library().run(sharded, inputs, output)
-    seat = torchrun_seat(os.environ)
-    if seat is None or seat.rank == 0:
+    rank_info = torchrun_rank_info(os.environ)
+    if rank_info is None or rank_info.rank == 0:
         print(f"Wrote {output}")

@@ -43,8 +43,8 @@ def plan(
     """Show a layout's steps, traffic and memory, or find the best layout. Needs no GPU."""
     from tokenloom.bench import report
     from tokenloom.bench.planner import CARDS, LayoutStudy, rank_layouts
+    from tokenloom.loading.config_files import ConfigFiles
     from tokenloom.models.config import describe_model
-    from tokenloom.models.config_files import ConfigFiles
 
     if gpu.lower() not in CARDS:
         raise ConfigError(f"There are no figures for {gpu!r}, only for {', '.join(CARDS)}. Give your own with --gpu-*.")

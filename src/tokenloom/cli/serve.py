@@ -14,7 +14,7 @@ import typer
 from tokenloom.cli.engine_flags import EngineSettings, with_engine_flags
 from tokenloom.core.errors import ConfigError
 from tokenloom.core.options import engine_options
-from tokenloom.parallel.launch import torchrun_seat
+from tokenloom.parallel.launch import torchrun_rank_info
 from tokenloom.server.limits import Limits
 from tokenloom.server.port import claim_port
 
@@ -46,15 +46,15 @@ def serve(
     ] = 300,
 ) -> None:
     """Serve a model through OpenAI's and Anthropic's APIs."""
-    from tokenloom.engine.start import start_engine
-    from tokenloom.text.dispatcher import Dispatcher
+    from tokenloom.session.dispatcher import Dispatcher
     from tokenloom.text.frontend import Frontend
+    from tokenloom.workers.start import start_engine
 
     options = engine_options(model, **settings)
     for name in _ONEDNN_CACHES:  # for the ranks, which inherit them
         os.environ.setdefault(name, str(_ONEDNN_CACHE_ENTRIES))
-    seat = torchrun_seat(os.environ)
-    if seat is not None and seat.rank != 0:
+    rank_info = torchrun_rank_info(os.environ)
+    if rank_info is not None and rank_info.rank != 0:
         start_engine(options, separate_process=True)  # serves rank 0, and then exits
     keys = [key.strip() for key in api_key or ()]
     if not all(keys):

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import TextIO
 
 from tokenloom.core.errors import InvalidRequestError
+from tokenloom.session.dispatcher import Dispatcher
+from tokenloom.session.reply import Reply
 from tokenloom.text.detokenizer import Delta
-from tokenloom.text.dispatcher import Dispatcher
-from tokenloom.text.reply import Reply
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _DIM, _NORMAL = "\x1b[2m", "\x1b[0m"

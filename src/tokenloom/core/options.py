@@ -85,7 +85,7 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True):
         return self.tensor_parallel_size * self.data_parallel_size
 
     @property
-    def draft_reach(self) -> int:
+    def num_speculative_tokens(self) -> int:
         """How far past a request's last token a step may write: the drafts that it verifies."""
         return self.speculative_config.num_speculative_tokens if self.speculative_config else 0
 

@@ -7,40 +7,40 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from tokenloom.core.cache import StateCache
 from tokenloom.core.errors import ConfigError, NotEnoughMemoryError
 from tokenloom.core.options import EngineOptions
 from tokenloom.core.protocol import EngineInfo
-from tokenloom.engine import devices, memory
-from tokenloom.engine.cache_layout import CacheLayout
 from tokenloom.engine.engine import Engine
-from tokenloom.engine.runner import Runner
-from tokenloom.engine.sampler import Sampler
-from tokenloom.engine.scheduler import Limits
-from tokenloom.engine.short_steps import short_step_bytes, short_step_sizes
-from tokenloom.engine.slots import Slots
-from tokenloom.engine.speculation.pacer import step_widths
-from tokenloom.engine.speculation.setup import load_draft_model, make_drafter, make_pacer
-from tokenloom.engine.transfer import Transfers
-from tokenloom.engine.warm_up import warm_up
+from tokenloom.kernels.cache import StateCache
 from tokenloom.kernels.registry import Registry, detect_platform
-from tokenloom.layers.base import Site, Work
+from tokenloom.layers.base import Site, StepSize
 from tokenloom.layers.caching import CachingLayer
+from tokenloom.loading.config_files import ConfigFiles
 from tokenloom.models.config import ModelDescription, describe_model
-from tokenloom.models.config_files import ConfigFiles
 from tokenloom.models.loader import load_model
-from tokenloom.models.outline import Outline, site_for
+from tokenloom.models.meta_model import MetaModel, site_for
 from tokenloom.parallel.compiler import compile_plan
 from tokenloom.parallel.executor import Executor
-from tokenloom.parallel.launch import Seat
+from tokenloom.parallel.launch import RankInfo
 from tokenloom.parallel.plan import stages_of
 from tokenloom.parallel.world import World
+from tokenloom.runner import devices, memory
+from tokenloom.runner.kv_store import CacheLayout
+from tokenloom.runner.model_runner import ModelRunner
+from tokenloom.runner.piecewise import short_step_bytes, short_step_sizes
+from tokenloom.runner.sampler import Sampler
+from tokenloom.runner.slots import Slots
+from tokenloom.runner.speculation.setup import load_draft_model, make_drafter, make_pacer
+from tokenloom.runner.transfer import Transfers
+from tokenloom.runner.warm_up import warm_up
+from tokenloom.scheduler.pacer import step_widths
+from tokenloom.scheduler.scheduler import Limits
 
 logger = logging.getLogger(__name__)
 phases = logging.getLogger(f"{__name__}.phases")  # each as it ends, for `tokenloom bench start`
 
 
-def build_engine(options: EngineOptions, files: ConfigFiles, seat: Seat) -> tuple[Engine, World]:
+def build_engine(options: EngineOptions, files: ConfigFiles, rank_info: RankInfo) -> tuple[Engine, World]:
     phases.debug("imports")
     description = describe_model(files)
     phases.debug("config")
@@ -49,19 +49,19 @@ def build_engine(options: EngineOptions, files: ConfigFiles, seat: Seat) -> tupl
             f"--max-model-len {options.max_model_len} is above the {description.max_context} positions of "
             f"{options.model}. To stretch them, set rope_parameters through --hf-overrides."
         )
-    device = devices.choose_device(options.device, seat)
-    sharers = devices.ranks_sharing(options.device, device, seat)
-    outline = Outline(description, options, device.type, seat.rank)
+    device = devices.choose_device(options.device, rank_info)
+    sharers = devices.ranks_sharing(options.device, device, rank_info)
+    meta_model = MetaModel(description, options, device.type, rank_info.rank)
     if device.type == "cuda":
         torch.cuda.set_device(device)
         if problem := devices.missing_build_tool():
             raise ConfigError(problem)
-    memory.check_weights_fit(options, outline.weight_bytes, device, sharers)
+    memory.check_weights_fit(options, meta_model.weight_bytes, device, sharers)
     phases.debug("device")
     # NCCL refuses two ranks on one card.
-    world = World(seat, "nccl" if device.type == "cuda" and sharers == 1 else "gloo")
+    world = World(rank_info, "nccl" if device.type == "cuda" and sharers == 1 else "gloo")
     try:
-        return _build(options, description, outline, world, device, sharers), world
+        return _build(options, description, meta_model, world, device, sharers), world
     except torch.OutOfMemoryError:
         raise NotEnoughMemoryError(
             f"{device} ran out of memory while loading {options.model}. Lower --max-num-batched-tokens, "
@@ -72,15 +72,15 @@ def build_engine(options: EngineOptions, files: ConfigFiles, seat: Seat) -> tupl
 def _build(
     options: EngineOptions,
     description: ModelDescription,
-    outline: Outline,
+    meta_model: MetaModel,
     world: World,
     device: torch.device,
     sharers: int,
 ) -> Engine:
-    config, rank, reach = description.config, world.seat.rank, options.draft_reach
+    config, rank, reach = description.config, world.rank_info.rank, options.num_speculative_tokens
     kernels = Registry(detect_platform(device), options.kernels)
     site = site_for(description, options, kernels, device, rank)
-    outline.plan()  # a layout that cannot work fails before the weights load
+    meta_model.plan()  # a layout that cannot work fails before the weights load
     model = load_model(description, site, options)
     draft_model = load_draft_model(description, site, options, model)
     if device.type == "cuda":
@@ -89,7 +89,7 @@ def _build(
     modules = [*model.modules(), *(draft_model.modules() if draft_model else ())]
     layers = [layer for layer in modules if isinstance(layer, CachingLayer)]
     cache = CacheLayout([layer.declared_cache for layer in layers], site.page_size, reach, int(bool(draft_model)))
-    limits = _limits(options, cache, outline, world, device)
+    limits = _limits(options, cache, meta_model, world, device)
 
     def executor_of(module: nn.Module) -> Executor:
         plan = compile_plan(list(stages_of(module)), site.layout)
@@ -97,7 +97,7 @@ def _build(
 
     slots = Slots(limits.max_num_seqs, site.max_positions, reach, cache.paging, Transfers(device))
     executor = executor_of(model)
-    runner = Runner(executor, slots, make_drafter(options, slots, draft_model, executor_of))
+    runner = ModelRunner(executor, slots, make_drafter(options, slots, draft_model, executor_of))
     widths = {size: step_widths(size, reach, limits.max_step_tokens) for size in runner.buckets}
     shapes = [(size, width) for size in widths for width in widths[size]]
     rows = [size * width for size, width in shapes]
@@ -142,7 +142,7 @@ def _build(
     )
     tensor_parallel = site.layout.tensor_parallel
     peers = world.groups([range(at, site.layout.world_size, tensor_parallel) for at in range(tensor_parallel)], "gloo")
-    pacer = make_pacer(options, widths, outline, draft_model, world.control)
+    pacer = make_pacer(options, widths, meta_model, draft_model, world.control)
     return Engine(info, limits, runner, sampler, pacer, peers)
 
 
@@ -150,7 +150,7 @@ def _size_pools(
     options: EngineOptions, cache: CacheLayout, limits: Limits, site: Site, world: World, sharers: int, set_aside: int
 ) -> tuple[Limits, int]:
     """The limits with what memory allows filled in, and the context that they hold."""
-    reach, slots = options.draft_reach, limits.max_num_seqs
+    reach, slots = options.num_speculative_tokens, limits.max_num_seqs
     longest_step = max(limits.max_step_tokens, 2 * (reach + 1))  # two decode steps may be under way
     one_request = cache.paging.most_held(site.max_positions, longest_step)
     affordable = memory.affordable_pools(options, cache, site.device, sharers, slots, one_request, set_aside)
@@ -169,7 +169,9 @@ def _least(value: int, world: World) -> int:
     return int(world.control.all_reduce(torch.tensor([value]), "min"))
 
 
-def _limits(options: EngineOptions, cache: CacheLayout, outline: Outline, world: World, device: torch.device) -> Limits:
+def _limits(
+    options: EngineOptions, cache: CacheLayout, meta_model: MetaModel, world: World, device: torch.device
+) -> Limits:
     if device.type == "cpu":
         sequences, tokens = 64, 512
     elif _least(torch.cuda.mem_get_info(device)[1], world) < 40 * memory.GIB:
@@ -177,7 +179,7 @@ def _limits(options: EngineOptions, cache: CacheLayout, outline: Outline, world:
     else:
         sequences, tokens = 256, 8192
     probe = 16384
-    near, far = (outline.cost(Work(1, 128, past)).flops for past in (0, probe))
+    near, far = (meta_model.cost(StepSize(1, 128, past)).flops for past in (0, probe))
     return Limits(
         pages=0,
         max_num_seqs=options.max_num_seqs or sequences,

@@ -7,7 +7,7 @@ import numpy as np
 
 from tokenloom.core.errors import InvalidRequestError
 from tokenloom.core.protocol import EngineRequest, Vocabulary
-from tokenloom.engine.scheduler import Draw
+from tokenloom.scheduler.scheduler import Draw
 
 if TYPE_CHECKING:
     from tokenloom.engine.grammar import Grammars, Matcher

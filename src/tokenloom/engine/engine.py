@@ -8,14 +8,14 @@ import torch
 
 from tokenloom.core.protocol import EngineInfo, EngineRequest, RequestEvent, TokenLogprobs
 from tokenloom.engine.constraints import Constraints
-from tokenloom.engine.logprobs import pack_logprobs, unpack_logprobs
-from tokenloom.engine.runner import Forward, Runner, StepShape
-from tokenloom.engine.sampler import Sampler
-from tokenloom.engine.scheduler import Chunk, Limits, Scheduler, StepPlan
-from tokenloom.engine.speculation.pacer import Pacer
-from tokenloom.engine.speculation.verifier import DROPPED
-from tokenloom.engine.transfer import Download
 from tokenloom.parallel.collectives import Communicator
+from tokenloom.runner.logprobs import pack_logprobs, unpack_logprobs
+from tokenloom.runner.model_runner import Forward, ModelRunner, StepShape
+from tokenloom.runner.sampler import Sampler
+from tokenloom.runner.speculation.verifier import DROPPED
+from tokenloom.runner.transfer import Download
+from tokenloom.scheduler.pacer import Pacer
+from tokenloom.scheduler.scheduler import Chunk, Limits, Scheduler, StepPlan
 
 
 @dataclass
@@ -34,7 +34,7 @@ class Engine:
         self,
         info: EngineInfo,
         limits: Limits,
-        runner: Runner,
+        runner: ModelRunner,
         sampler: Sampler,
         pacer: Pacer | None,
         peers: Communicator,

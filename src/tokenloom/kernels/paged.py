@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tokenloom.core.batch import DecodeRows, Span
+from tokenloom.kernels.batch import DecodeMetadata, Span
 from tokenloom.kernels.op import Platform, Random
 
 FP8 = torch.float8_e4m3fn
@@ -34,22 +34,24 @@ def random_cache(
     *,
     written: bool,
     window: int | None = None,
-) -> tuple[Tensor, DecodeRows, list[Span]]:
+) -> tuple[Tensor, DecodeMetadata, list[Span]]:
     """Shuffled pages, with NaN in every location that holds no token.
 
     Each request has its past cached and `step` new tokens, which are cached too if `written`.
     """
     requests, width = len(pasts), -(-(max(pasts) + step) // page_size)
-    page_table = random.permutation(requests * width).view(requests, width) + 1
+    block_table = random.permutation(requests * width).view(requests, width) + 1
     slots = random.permutation(requests)
     spans = [Span(slot, at * step, pasts[at], step) for at, slot in enumerate(slots.tolist())]
-    cache = random.normal((page_table.numel() + 1) * page_size, *entry_shape, dtype=dtype)
+    cache = random.normal((block_table.numel() + 1) * page_size, *entry_shape, dtype=dtype)
     is_unused = torch.ones(len(cache), dtype=torch.bool, device=random.device)
     for span in spans:
         first = max(0, span.first_position + 1 - window) if window else 0
         held = torch.arange(first, span.first_position + written * step, device=random.device)
-        is_unused[page_table[span.slot, held // page_size] * page_size + held % page_size] = False
+        is_unused[block_table[span.slot, held // page_size] * page_size + held % page_size] = False
     cache[is_unused] = torch.nan
     positions = torch.tensor([past + at for past in pasts for at in range(step)], dtype=torch.int32)
-    rows = DecodeRows(positions.to(random.device), slots.repeat_interleave(step), page_table, page_size, window, step)
+    rows = DecodeMetadata(
+        positions.to(random.device), slots.repeat_interleave(step), block_table, page_size, window, step
+    )
     return cache, rows, spans

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from tokenloom.core.batch import Batch
-from tokenloom.core.cache import PagedCache
 from tokenloom.core.errors import ModelError
+from tokenloom.kernels.batch import Batch
+from tokenloom.kernels.cache import PagedCache
 from tokenloom.kernels.op import Cost
 from tokenloom.kernels.ops.attention import (
     DECODE_ATTENTION,
@@ -18,7 +18,7 @@ from tokenloom.kernels.ops.attention import (
     Rotation,
 )
 from tokenloom.kernels.ops.output_gate import OUTPUT_GATE, OutputGateCase
-from tokenloom.layers.base import Site, Slice, Weights, Work
+from tokenloom.layers.base import Site, Slice, StepSize, Weights
 from tokenloom.layers.caching import CachingLayer
 from tokenloom.layers.linear import Linear
 from tokenloom.layers.norm import RMSNorm
@@ -136,5 +136,5 @@ class Attention(CachingLayer):
         if self.sinks is not None:
             self.sinks.copy_(weights.read(f"{name}.sinks", self._heads, std=1.0))
 
-    def cost(self, work: Work) -> Cost:
+    def cost(self, work: StepSize) -> Cost:
         return PREFILL_ATTENTION.cost(replace(self._case, tokens=work.rows, requests=work.requests, past=work.past))

@@ -94,7 +94,7 @@ class Weights(ABC):
 
 
 @dataclass(frozen=True)
-class Work:
+class StepSize:
     """One ideal step: each of `requests` gets `tokens` new tokens after `past` cached ones, and one row of logits."""
 
     requests: int
@@ -116,11 +116,11 @@ class Layer(nn.Module):
     def load(self, weights: Weights, name: str) -> None:
         load_whole(self, weights, name)
 
-    def cost(self, work: Work) -> Cost:
+    def cost(self, work: StepSize) -> Cost:
         return Cost()
 
 
-def cost_of(module: nn.Module, work: Work) -> Cost:
+def cost_of(module: nn.Module, work: StepSize) -> Cost:
     return sum((layer.cost(work) for layer in module.modules() if isinstance(layer, Layer)), Cost())
 
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tokenloom.core.batch import Batch
-from tokenloom.core.cache import PagedCache, StateCache
 from tokenloom.core.errors import ModelError
+from tokenloom.kernels.batch import Batch
+from tokenloom.kernels.cache import PagedCache, StateCache
 from tokenloom.layers.base import Layer
 
 

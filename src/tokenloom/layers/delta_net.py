@@ -6,13 +6,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tokenloom.core.batch import Batch
-from tokenloom.core.cache import StateCache
 from tokenloom.core.errors import ModelError
+from tokenloom.kernels.batch import Batch
+from tokenloom.kernels.cache import StateCache
 from tokenloom.kernels.op import Cost
 from tokenloom.kernels.ops.delta_net import DELTA_DECODE, DELTA_PREFILL, DELTA_SETTLE, DeltaCase, DeltaWeights, by_head
 from tokenloom.kernels.ops.output_gate import OUTPUT_GATE, OutputGateCase
-from tokenloom.layers.base import Site, Slice, Weights, Work
+from tokenloom.layers.base import Site, Slice, StepSize, Weights
 from tokenloom.layers.caching import CachingLayer, require_positive_sizes
 from tokenloom.layers.linear import Linear
 from tokenloom.layers.norm import RMSNorm
@@ -102,16 +102,16 @@ class GatedDeltaNet(CachingLayer):
         if batch.decode:
             rows = batch.decode[self.cache_group]
             tokens = rows.positions.shape[0]
-            arguments = (mixed[:tokens], gates[:tokens], self._weights, *self.states, rows.handover)
+            arguments = (mixed[:tokens], gates[:tokens], self._weights, *self.states, rows.state_indices)
             outputs.append(self._decode[tokens](*arguments))
-            if rows.step > 1:
+            if rows.query_len > 1:
                 batch.unsettled.append(partial(self._settle[tokens], *arguments))
         if batch.prefill:
             chunks = batch.prefill[self.cache_group]
             tokens = chunks.positions.shape[0]
             mixed, gates = mixed[-tokens:], gates[-tokens:]
             read_out = self._prefill[tokens](
-                mixed, gates, self._weights, *self.states, chunks.handover, chunks.spans, chunks.bounds
+                mixed, gates, self._weights, *self.states, chunks.state_indices, chunks.spans, chunks.bounds
             )
             gate = mixed[:, -read_out.shape[1] :]
             outputs.append(self._gate[tokens](read_out, gate, self.norm.weight, self.norm.eps))
@@ -124,7 +124,7 @@ class GatedDeltaNet(CachingLayer):
         self.decay_rate.copy_(weights.read(f"{name}.A_log", self._heads, mean=-2.0, std=1.0)).exp_().neg_()
         self.decay_bias.copy_(weights.read(f"{name}.dt_bias", self._heads, std=1.0))
 
-    def cost(self, work: Work) -> Cost:
+    def cost(self, work: StepSize) -> Cost:
         return DELTA_PREFILL.cost(replace(self._case, tokens=work.rows, requests=work.requests))
 
 

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from tokenloom.core.batch import Batch
+from tokenloom.kernels.batch import Batch
 from tokenloom.kernels.op import Cost
-from tokenloom.layers.base import Layer, Site, Weights, Work
+from tokenloom.layers.base import Layer, Site, StepSize, Weights
 from tokenloom.layers.linear import Linear
 from tokenloom.layers.norm import RMSNorm
 from tokenloom.parallel.placement import Call, Group, ModuleSpec, Partial, Replicate, Shard
@@ -41,7 +41,7 @@ class Embedding(Layer):
         hidden_size = self.weight.shape[1]
         self.weight.copy_(weights.read(self.source, self.vocabulary, hidden_size, std=hidden_size**-0.5))
 
-    def cost(self, work: Work) -> Cost:
+    def cost(self, work: StepSize) -> Cost:
         return Cost(stored_bytes=work.rows * self.weight.shape[1] * self.weight.element_size())
 
 
@@ -76,5 +76,5 @@ class Head(Linear):
             self.weight = nn.Parameter(torch.empty_like(self.weight), requires_grad=False)
         super().load(weights, name)
 
-    def cost(self, work: Work) -> Cost:
-        return super().cost(Work(work.requests, 1))
+    def cost(self, work: StepSize) -> Cost:
+        return super().cost(StepSize(work.requests, 1))

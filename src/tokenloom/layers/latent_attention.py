@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from tokenloom.core.batch import QUERY_TILE, Batch, DecodeRows, PrefillRows, Span
-from tokenloom.core.cache import PagedCache
+from tokenloom.kernels.batch import QUERY_TILE, Batch, DecodeMetadata, PrefillMetadata, Span
+from tokenloom.kernels.cache import PagedCache
 from tokenloom.kernels.op import Cost
 from tokenloom.kernels.ops.head_linear import HEAD_LINEAR, HeadLinearCase
 from tokenloom.kernels.ops.latent import (
@@ -21,7 +21,7 @@ from tokenloom.kernels.ops.latent import (
     expanded_at_once,
     upload,
 )
-from tokenloom.layers.base import Site, Slice, Weights, Work
+from tokenloom.layers.base import Site, Slice, StepSize, Weights
 from tokenloom.layers.caching import CachingLayer, require_positive_sizes
 from tokenloom.layers.linear import Linear
 from tokenloom.layers.norm import RMSNorm
@@ -52,7 +52,7 @@ class _Forms(NamedTuple):
     """A step's prompt chunks, by the form of attention that they take."""
 
     expanded: Contexts | None
-    absorbed: list[tuple[Tensor, DecodeRows]]  # some of the chunks' rows, and those as requests that decode
+    absorbed: list[tuple[Tensor, DecodeMetadata]]  # some of the chunks' rows, and those as requests that decode
 
 
 class LatentAttention(CachingLayer):
@@ -124,13 +124,13 @@ class LatentAttention(CachingLayer):
             outputs.append(self._prefill(q[-tokens:], turned, chunks))
         return outputs
 
-    def _attend_absorbed(self, q: Tensor, q_rotary: Tensor, rows: DecodeRows) -> Tensor:
+    def _attend_absorbed(self, q: Tensor, q_rotary: Tensor, rows: DecodeMetadata) -> Tensor:
         tokens, plain = q.shape[0], q.shape[2]
         q = self._absorb[tokens](q, self.up[:, :plain])
         mixed = self._absorbed[tokens](q, q_rotary, self.cache, rows, self._shape.scale)
         return self._project[tokens](mixed, self.up[:, plain:].mT)
 
-    def _prefill(self, q: Tensor, q_rotary: Tensor, chunks: PrefillRows) -> Tensor:
+    def _prefill(self, q: Tensor, q_rotary: Tensor, chunks: PrefillMetadata) -> Tensor:
         if self._case not in chunks.derived:
             chunks.derived[self._case] = self._choose_forms(chunks)
         expanded, absorbed = chunks.derived[self._case]
@@ -142,7 +142,7 @@ class LatentAttention(CachingLayer):
             out[index] = self._attend_absorbed(q[index], q_rotary[index], rows)
         return out
 
-    def _choose_forms(self, chunks: PrefillRows) -> _Forms:
+    def _choose_forms(self, chunks: PrefillMetadata) -> _Forms:
         """Absorbed chunks go in groups of a few tokens that share a read of the cache; a short group repeats a row."""
         step = max(1, ABSORBED_ROWS // self._case.heads)
         expanded: list[Span] = []
@@ -155,10 +155,10 @@ class LatentAttention(CachingLayer):
             else:
                 expanded.append(span)
         pieces = upload(absorbed, chunks.positions.device).long().split(_ABSORBED_AT_ONCE * step) if absorbed else ()
-        paging = (chunks.page_table, chunks.page_size, None)
+        paging = (chunks.block_table, chunks.page_size, None)
         return _Forms(
             contexts_of(expanded, chunks, expanded_at_once(self._case)) if expanded else None,
-            [(index, DecodeRows(chunks.positions[index], chunks.slots[index], *paging, step)) for index in pieces],
+            [(index, DecodeMetadata(chunks.positions[index], chunks.slots[index], *paging, step)) for index in pieces],
         )
 
     def _is_cheaper_absorbed(self, span: Span) -> bool:
@@ -176,7 +176,7 @@ class LatentAttention(CachingLayer):
         )
         self.up.copy_(matrix.values.reshape(self.up.shape))
 
-    def cost(self, work: Work) -> Cost:
+    def cost(self, work: StepSize) -> Cost:
         case = replace(self._case, tokens=work.rows, requests=work.requests, past=work.past)
         absorbed = ABSORBED_ATTENTION.cost(case)
         for product in (self._absorbing, self._projecting):

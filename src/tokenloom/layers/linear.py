@@ -13,7 +13,7 @@ from tokenloom.kernels.ops.activation import SILU_AND_MUL, GateCase
 from tokenloom.kernels.ops.linear import LINEAR, LinearCase, scale_and_add
 from tokenloom.kernels.ops.quantized import QUANTIZE_ROWS, QUANTIZED_LINEAR, SCALED_LINEAR, QuantizedCase, RoundingCase
 from tokenloom.kernels.registry import bucket_index
-from tokenloom.layers.base import Layer, Site, Slice, Weights, Work
+from tokenloom.layers.base import Layer, Site, Slice, StepSize, Weights
 from tokenloom.layers.norm import RMSNorm
 from tokenloom.layers.storage import allocate, fit_blocks, is_quantized, place, read_matrix
 
@@ -111,5 +111,5 @@ class Linear(Layer):
             if self.bias is not None:
                 self.bias[first : first + len(outputs)] = weights.read(f"{source}.bias", outputs)
 
-    def cost(self, work: Work) -> Cost:
+    def cost(self, work: StepSize) -> Cost:
         return self._op.cost(replace(self._case, tokens=work.rows))

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from tokenloom.core.batch import Batch
+from tokenloom.kernels.batch import Batch
 from tokenloom.layers.base import Layer, Site
 from tokenloom.layers.linear import Linear
 from tokenloom.layers.norm import RMSNorm

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tokenloom.kernels.op import Cost
 from tokenloom.kernels.ops.norm import ADD_RMS_NORM, NormCase
-from tokenloom.layers.base import Layer, Site, Weights, Work
+from tokenloom.layers.base import Layer, Site, StepSize, Weights
 from tokenloom.parallel.placement import Fusion, ModuleKind, ModuleSpec
 
 
@@ -27,7 +27,7 @@ class RMSNorm(Layer):
     def load(self, weights: Weights, name: str) -> None:
         self.weight.copy_(weights.read(f"{name}.weight", len(self.weight), mean=1.0, std=0.1))
 
-    def cost(self, work: Work) -> Cost:
+    def cost(self, work: StepSize) -> Cost:
         return ADD_RMS_NORM.cost(replace(self._case, tokens=work.rows))
 
 

@@ -8,8 +8,8 @@ import torch
 from tokenloom.core.errors import ConfigError, InvalidRequestError, ModelError
 from tokenloom.core.protocol import Sampling
 from tokenloom.core.sampling_params import SamplingParams
-from tokenloom.models.config_fields import transformers_config
-from tokenloom.models.config_files import ConfigFiles
+from tokenloom.loading.config_fields import transformers_config
+from tokenloom.loading.config_files import ConfigFiles
 from tokenloom.models.decoder import Config, Family
 from tokenloom.models.families import built_in_family, plugin_family
 

@@ -13,7 +13,7 @@ from tokenloom.parallel.plan import stages_of
 
 
 class DraftModel(nn.Module):
-    """`stages` is a model like any other, which also reads `Batch.carried` and captures its last residual."""
+    """`stages` is a model like any other, which also reads `Batch.target_hidden` and captures its last residual."""
 
     def __init__(self, site: Site, hidden_size: int) -> None:
         super().__init__()

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tokenloom.core.batch import Batch
 from tokenloom.core.errors import ModelError
 from tokenloom.core.options import EngineOptions
+from tokenloom.kernels.batch import Batch
 from tokenloom.layers.attention import Attention
 from tokenloom.layers.base import Site
 from tokenloom.layers.embedding import Embedding, Head
@@ -41,10 +41,10 @@ class _JoinedAttention(nn.Module):
         self._adds_residual = site.position_in(Group.ATTENTION) == 0  # once, in a sum over the group
 
     def forward(self, embedded: Tensor, batch: Batch) -> Tensor:
-        assert batch.carried is not None
-        normed = self.hidden_norm.forward(batch.carried)
+        assert batch.target_hidden is not None
+        normed = self.hidden_norm.forward(batch.target_hidden)
         out = self.self_attn.forward(torch.cat([self.input_layernorm.forward(embedded), normed], 1), batch, None, None)
-        return out.add_(normed if self._norms_residual else batch.carried) if self._adds_residual else out
+        return out.add_(normed if self._norms_residual else batch.target_hidden) if self._adds_residual else out
 
 
 class Eagle3(DraftModel):

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from tokenloom.core.errors import ModelError, one_line
 from tokenloom.layers.base import Slice, Weights
-from tokenloom.models import hub
-from tokenloom.models.config_fields import ConfigFields
+from tokenloom.loading import hub
+from tokenloom.loading.config_fields import ConfigFields
 from tokenloom.models.decoder import Config
 from tokenloom.models.weights import shape_and_index
 

@@ -11,7 +11,7 @@ from torch import nn
 
 from tokenloom.core.options import EngineOptions
 from tokenloom.layers.base import Layer, Site, Weights, load_whole
-from tokenloom.models import hub
+from tokenloom.loading import hub
 from tokenloom.models.config import ModelDescription
 from tokenloom.models.weights import Checkpoint, RandomWeights
 

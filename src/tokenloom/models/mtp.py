@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tokenloom.core.batch import Batch
 from tokenloom.core.errors import ModelError
 from tokenloom.core.options import EngineOptions
+from tokenloom.kernels.batch import Batch
 from tokenloom.layers.base import Site
 from tokenloom.layers.linear import Linear
 from tokenloom.layers.norm import RMSNorm
@@ -57,8 +57,8 @@ class _Join(nn.Module):
         self.projection = Linear(site, 2 * config.hidden_size, config.hidden_size, quantize=False)
 
     def forward(self, embedded: Tensor, batch: Batch) -> Tensor:
-        assert batch.carried is not None
-        both = self.embedding_norm.forward(embedded), self.hidden_norm.forward(batch.carried)
+        assert batch.target_hidden is not None
+        both = self.embedding_norm.forward(embedded), self.hidden_norm.forward(batch.target_hidden)
         return self.projection.forward(torch.cat(both, 1))
 
 

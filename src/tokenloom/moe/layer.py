@@ -6,14 +6,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from tokenloom.core.batch import Batch
 from tokenloom.core.errors import ModelError
+from tokenloom.kernels.batch import Batch
 from tokenloom.kernels.matrix import stored_bytes
 from tokenloom.kernels.op import Cost
 from tokenloom.kernels.ops.experts import expected_hits
 from tokenloom.kernels.ops.routing import ROUTE, ROUTER_LOGITS, Held, RouteCase, RouterCase
 from tokenloom.kernels.registry import TOKEN_BUCKETS, bucket_index
-from tokenloom.layers.base import Layer, Site, Slice, Weights, Work
+from tokenloom.layers.base import Layer, Site, Slice, StepSize, Weights
 from tokenloom.layers.norm import RMSNorm
 from tokenloom.layers.storage import is_quantized
 from tokenloom.moe.bank import Bank
@@ -75,7 +75,7 @@ class MoE(Layer):
             logits, x = self._normed_logits[tokens](x, self.router, self.router_bias, norm.weight, norm.eps)
         else:
             logits, x = self._logits[tokens](x if norm is None else norm.forward(x), self.router, self.router_bias)
-        routes = Routed(*self._choose[tokens](logits, self._routing, self._held, self.correction, batch.live))
+        routes = Routed(*self._choose[tokens](logits, self._routing, self._held, self.correction, batch.token_mask))
         return self._serve(self._prepare(x, tokens), routes, residual, self._tallies[bucket_index(tokens)])
 
     def exchange(self, x: Tensor, batch: Batch, group: Communicator) -> Tensor:
@@ -167,7 +167,7 @@ class MoE(Layer):
         deviation = math.sqrt(held * share * (1 - share) * (1 - 1 / sets))
         return min(held, hit, held * share + deviation * math.sqrt(2 * math.log(sets))) / held
 
-    def cost(self, work: Work) -> Cost:
+    def cost(self, work: StepSize) -> Cost:
         routing, routed, tokens = self._routing, len(self._held.experts), work.rows
         share = work.share_hit
         if share is None:

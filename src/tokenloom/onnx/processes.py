@@ -13,7 +13,7 @@ from tokenloom.onnx.feeds import conform
 from tokenloom.onnx.files import Arrays, load_arrays, save_arrays
 from tokenloom.onnx.graphs import name_of
 from tokenloom.onnx.ranks import ShardedModel
-from tokenloom.parallel.launch import RankProcesses, describe_exit, torchrun_seat
+from tokenloom.parallel.launch import RankProcesses, describe_exit, torchrun_rank_info
 
 INPUTS_FILE, OUTPUTS_FILE, ERROR_SUFFIX = "inputs.npz", "outputs.npz", ".error"
 
@@ -23,19 +23,21 @@ def run_ranks(sharded: ShardedModel, inputs: Arrays, output: Path | None) -> Arr
     feeds = conform(sharded.graph, inputs)
     if others := [value.name for value in sharded.graph.outputs if isinstance(value.type, ir.SequenceType)]:
         raise ConfigError(f"The outputs {others} are sequences, and only tensors can be returned.")
-    seat = torchrun_seat(os.environ)
-    if seat is None:
+    rank_info = torchrun_rank_info(os.environ)
+    if rank_info is None:
         outputs = _run_in_children(sharded, feeds)
-    elif seat.world_size != sharded.nb_rank:
-        raise ConfigError(f"The model is sharded for {sharded.nb_rank} ranks, and torchrun started {seat.world_size}.")
+    elif rank_info.world_size != sharded.nb_rank:
+        raise ConfigError(
+            f"The model is sharded for {sharded.nb_rank} ranks, and torchrun started {rank_info.world_size}."
+        )
     else:
         from tokenloom.onnx.rank_process import run_rank  # only a rank needs torch
 
-        outputs = run_rank(sharded, feeds, seat)
+        outputs = run_rank(sharded, feeds, rank_info)
     for value in sharded.graph.outputs:
         if value.dtype == ir.DataType.FLOAT16:  # bfloat16 stays float32: .npz has no such type
             outputs[name_of(value)] = outputs[name_of(value)].astype(np.float16)
-    if output is not None and (seat is None or seat.rank == 0):
+    if output is not None and (rank_info is None or rank_info.rank == 0):
         save_arrays(outputs, output)
     return outputs
 
@@ -46,7 +48,7 @@ def _run_in_children(sharded: ShardedModel, feeds: Arrays) -> Arrays:
         folder = processes.folder
         save_arrays(feeds, folder / INPUTS_FILE)
         arguments = [str(sharded.files[0].path.absolute()), str(folder)]
-        processes.start("tokenloom.onnx.rank_process", arguments, processes.local_seats(sharded.nb_rank))
+        processes.start("tokenloom.onnx.rank_process", arguments, processes.local_rank_infos(sharded.nb_rank))
         while len(codes := processes.exit_codes()) < sharded.nb_rank and not any(codes.values()):
             time.sleep(0.05)
         for report in sorted(folder.glob(f"*{ERROR_SUFFIX}")):

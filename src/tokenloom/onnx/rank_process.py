@@ -18,14 +18,14 @@ from tokenloom.onnx.processes import ERROR_SUFFIX, INPUTS_FILE, OUTPUTS_FILE
 from tokenloom.onnx.program import read
 from tokenloom.onnx.ranks import ShardedModel, check_same_shapes
 from tokenloom.parallel.collectives import Communicator, Reduction
-from tokenloom.parallel.launch import Seat, take_seat
+from tokenloom.parallel.launch import RankInfo, enter_rank
 from tokenloom.parallel.world import World, share_cores
 
 
-def run_rank(sharded: ShardedModel, feeds: Arrays, seat: Seat) -> Arrays:
-    world = World(seat)
-    program = sharded.program_of(seat.rank)
-    tensors = sharded.feeds_of(seat.rank, feeds)
+def run_rank(sharded: ShardedModel, feeds: Arrays, rank_info: RankInfo) -> Arrays:
+    world = World(rank_info)
+    program = sharded.program_of(rank_info.rank)
+    tensors = sharded.feeds_of(rank_info.rank, feeds)
     for step in program.steps:
         program.advance(step, [tensors], [None])
         if node := step.exchange:
@@ -56,17 +56,17 @@ def _exchange(node: ir.Node, sent: list[np.ndarray], ranks: Communicator) -> np.
 
 
 def main(sharded: str, folder: Path) -> None:
-    seat = take_seat()
-    share_cores(seat)
+    rank_info = enter_rank()
+    share_cores(rank_info)
     os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())
     try:
-        outputs = run_rank(ShardedModel(sharded), load_arrays(folder / INPUTS_FILE), seat)
+        outputs = run_rank(ShardedModel(sharded), load_arrays(folder / INPUTS_FILE), rank_info)
     except TokenloomError as error:
-        draft = folder / f"{seat.rank}.draft"  # the parent must never read half a report
+        draft = folder / f"{rank_info.rank}.draft"  # the parent must never read half a report
         draft.write_text(str(error), encoding="utf-8")
         draft.replace(draft.with_suffix(ERROR_SUFFIX))
         os._exit(1)
-    if seat.rank == 0:
+    if rank_info.rank == 0:
         save_arrays(outputs, folder / OUTPUTS_FILE)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from tokenloom.core.errors import ModelError
 from tokenloom.parallel.placement import Call, Group, ModuleKind
-from tokenloom.parallel.plan import AddNorm, Begin, Capture, Collective, Move, Plan, Run, Spread, Stage
+from tokenloom.parallel.plan import AddNorm, Begin, Capture, Collective, Move, Plan, ResolvedPlacement, Run, Stage
 
 
 class PlanError(ModelError):
@@ -14,7 +14,7 @@ class PlanError(ModelError):
 
 @dataclass(frozen=True)
 class _Symbol:
-    spread: Spread
+    spread: ResolvedPlacement
     terms: tuple[str, ...]  # the value is the sum of these stages' outputs
 
 
@@ -48,7 +48,7 @@ class _Replay:
         self._plan = plan
         self._stages = stages
         self._next = 0
-        self._attention = Spread(plan.layout.size(Group.ATTENTION))
+        self._attention = ResolvedPlacement(plan.layout.size(Group.ATTENTION))
         self._values = {"hidden": _Symbol(self._attention, ("token ids",))}
         self._aux: list[_Symbol] = []
 
@@ -57,12 +57,12 @@ class _Replay:
         held, target = value.spread, move.target
         _require(held == move.source, f"the {move.value} is {held}, not {move.source}")
         _require(self._plan.layout.world_size % move.ranks == 0, f"there is no group of {move.ranks} ranks")
-        _require(target == Spread(target.ranks), "a collective gives whole rows")
+        _require(target == ResolvedPlacement(target.ranks), "a collective gives whole rows")
         if move.collective in (Collective.ALL_REDUCE, Collective.REDUCE_SCATTER):
-            _require(held.owed, f"the {move.value} owes no sum, so it would be added {held.ranks} times")
+            _require(held.is_partial, f"the {move.value} owes no sum, so it would be added {held.ranks} times")
             _require(target.ranks == (held.ranks if move.collective is Collective.ALL_REDUCE else 1), "wrong rows")
         else:
-            _require(not held.owed, f"the partial sum of {value.terms[-1]} is dropped")
+            _require(not held.is_partial, f"the partial sum of {value.terms[-1]} is dropped")
             if move.collective is Collective.SLICE:
                 _require(held.ranks % target.ranks == 0 and not held.cut_vocabulary, "a rank lacks those rows")
             else:
@@ -81,7 +81,7 @@ class _Replay:
         _require(hidden.terms == (before,), f"it gets {hidden.terms[-1]}, not {before}")
         self._check_input(self._stages[self._next - 1], hidden.spread)
         placement = spec.output_placement
-        gives = hidden.spread if placement is None else Spread.of(placement, self._plan.layout)
+        gives = hidden.spread if placement is None else ResolvedPlacement.of(placement, self._plan.layout)
         _require(gives.ranks == hidden.spread.ranks, "a module cannot change which rows a rank holds")
         self._values["hidden"] = _Symbol(gives, (run.module,))
         if run.adds:
@@ -124,7 +124,7 @@ class _Replay:
 
     def _add(self) -> None:
         hidden, residual = self._read("hidden"), self._read("residual")
-        _require(not hidden.spread.owed, f"the partial sum of {hidden.terms[-1]} is dropped")
+        _require(not hidden.spread.is_partial, f"the partial sum of {hidden.terms[-1]} is dropped")
         _require(hidden.spread == residual.spread, f"hidden is {hidden.spread}, and the residual {residual.spread}")
         self._values["residual"] = replace(residual, terms=residual.terms + hidden.terms)
         del self._values["hidden"]
@@ -149,7 +149,9 @@ class _Replay:
         self._next += 1
         return stage
 
-    def _check_input(self, stage: Stage, held: Spread) -> None:
+    def _check_input(self, stage: Stage, held: ResolvedPlacement) -> None:
         placement = stage.spec.input_placement
-        asked = Spread(held.ranks) if placement is None else Spread.of(placement, self._plan.layout)
+        asked = (
+            ResolvedPlacement(held.ranks) if placement is None else ResolvedPlacement.of(placement, self._plan.layout)
+        )
         _require(held == asked, f"{stage.name} asks for {asked} and gets {held}")

@@ -7,9 +7,21 @@ from tokenloom.core.errors import ModelError
 from tokenloom.parallel.checker import check_plan
 from tokenloom.parallel.layout import Layout
 from tokenloom.parallel.placement import Call, Fusion, Group, ModuleKind
-from tokenloom.parallel.plan import AddNorm, Begin, Capture, Collective, Move, Plan, Run, Spread, Stage, Step, Value
+from tokenloom.parallel.plan import (
+    AddNorm,
+    Begin,
+    Capture,
+    Collective,
+    Move,
+    Plan,
+    ResolvedPlacement,
+    Run,
+    Stage,
+    Step,
+    Value,
+)
 
-_SHARD = Spread(1)
+_SHARD = ResolvedPlacement(1)
 
 
 def compile_plan(stages: Sequence[Stage], layout: Layout) -> Plan:
@@ -41,16 +53,16 @@ def _compile(stages: Sequence[Stage], layout: Layout, head_takes_norm: bool = Tr
     return plan
 
 
-def _route(value: Value, source: Spread, target: Spread) -> list[Move]:
+def _route(value: Value, source: ResolvedPlacement, target: ResolvedPlacement) -> list[Move]:
     """The cheapest moves from one spread to another that owes nothing."""
     if source == target:
         return []
     if source.cut_vocabulary:
-        whole = Spread(source.ranks)
+        whole = ResolvedPlacement(source.ranks)
         return [Move(value, Collective.ALL_GATHER, source, whole), *_route(value, whole, target)]
-    if source.owed and source.ranks == target.ranks:
+    if source.is_partial and source.ranks == target.ranks:
         return [Move(value, Collective.ALL_REDUCE, source, target)]
-    if source.owed:
+    if source.is_partial:
         return [Move(value, Collective.REDUCE_SCATTER, source, _SHARD), *_route(value, _SHARD, target)]
     if source.ranks % target.ranks == 0:
         return [Move(value, Collective.SLICE, source, target)]
@@ -67,20 +79,22 @@ class _Compiler:
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
-        self.attention = Spread(layout.size(Group.ATTENTION))
+        self.attention = ResolvedPlacement(layout.size(Group.ATTENTION))
         self.steps: list[Step] = []
         self.hidden = self.attention
-        self._residual: Spread | None = None
+        self._residual: ResolvedPlacement | None = None
         self._handed_norm: str | None = None
         self._captures = False
         self._last: Stage | None = None
 
     def add_module(self, stage: Stage) -> None:
         spec = stage.spec
-        wanted = self._wanted(stage) or Spread(self.hidden.ranks)
+        wanted = self._wanted(stage) or ResolvedPlacement(self.hidden.ranks)
         self.steps += _route("hidden", self.hidden, wanted)
         self.steps.append(Run(stage.name, norm=self._handed_norm))
-        self.hidden = wanted if spec.output_placement is None else Spread.of(spec.output_placement, self._layout)
+        self.hidden = (
+            wanted if spec.output_placement is None else ResolvedPlacement.of(spec.output_placement, self._layout)
+        )
         self._handed_norm = None
         self._captures |= spec.captures_aux
         self._last = stage
@@ -101,7 +115,7 @@ class _Compiler:
             self.steps.append(replace(last_run, adds=True))
         else:
             adds = True
-            if may_fuse and len(to_meeting) == 1 and self.hidden.owed:
+            if may_fuse and len(to_meeting) == 1 and self.hidden.is_partial:
                 reduction = to_meeting.pop()
             self.steps += [*_route("residual", self._residual, meeting), *to_meeting]
         if may_fuse and may_hand and not adds and wanted in (None, meeting) and following.spec.call is Call.FUSED:
@@ -113,19 +127,19 @@ class _Compiler:
         self.hidden = self._residual = meeting
         self._captures, self._last = norm.spec.captures_aux, None
 
-    def _wanted(self, stage: Stage) -> Spread | None:
+    def _wanted(self, stage: Stage) -> ResolvedPlacement | None:
         placement = stage.spec.input_placement
-        spread = None if placement is None else Spread.of(placement, self._layout)
-        if spread is not None and spread != Spread(spread.ranks):
+        spread = None if placement is None else ResolvedPlacement.of(placement, self._layout)
+        if spread is not None and spread != ResolvedPlacement(spread.ranks):
             raise ModelError(f"{stage.name} asks for {spread} as its input; only whole rows can be asked for.")
         return spread
 
-    def _cheapest_meeting(self, wanted: Spread | None) -> Spread:
+    def _cheapest_meeting(self, wanted: ResolvedPlacement | None) -> ResolvedPlacement:
         """Where hidden and residual are added and normed, on the way to the next module."""
         residual = self._residual
 
-        def price(meeting: Spread) -> tuple[int, int, int]:
+        def price(meeting: ResolvedPlacement) -> tuple[int, int, int]:
             moves = _route("hidden", self.hidden, meeting) + _route("hidden", meeting, wanted or meeting)
             return _price(moves + _route("residual", residual or meeting, meeting))
 
-        return min((wanted or _SHARD, Spread(self.hidden.ranks), residual or _SHARD, _SHARD), key=price)
+        return min((wanted or _SHARD, ResolvedPlacement(self.hidden.ranks), residual or _SHARD, _SHARD), key=price)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tokenloom.core.batch import Batch
+from tokenloom.kernels.batch import Batch
 from tokenloom.parallel.layout import Layout, cut
 from tokenloom.parallel.placement import Call
 from tokenloom.parallel.plan import AddNorm, Begin, Capture, Collective, Move, Plan, Run, Step
@@ -48,7 +48,7 @@ class Executor:
         """What `head` takes, for every token; and the hidden states that the specs capture."""
         shard_bytes = sum(batch.group_tokens) * self._row_bytes / self.plan.layout.world_size
         # A padded batch may be in a CUDA graph, where nothing can wait for the counts of an exchange.
-        dynamic = batch.live is None and self.plan.dispatches_dynamically(shard_bytes)
+        dynamic = batch.token_mask is None and self.plan.dispatches_dynamically(shard_bytes)
         values = self._run(self._dynamic_body if dynamic else self._body, batch, batch.token_ids)
         return values.residual if self._head_reads_residual else values.hidden, values.aux
 
@@ -113,7 +113,7 @@ class Executor:
         return lambda values: setattr(values, name, transfer(getattr(values, name), values))
 
     def _transfer(self, move: Move) -> Callable[[Tensor, _Values], Tensor]:
-        rank = self._world.seat.rank
+        rank = self._world.rank_info.rank
         first = rank - rank % move.ranks
         peers = slice(first, first + move.ranks)
         if move.collective is Collective.SLICE:

@@ -14,10 +14,10 @@ from typing import Any
 
 import msgspec
 
-_SEAT_VARIABLE = "TOKENLOOM_SEAT"
+_RANK_VARIABLE = "TOKENLOOM_RANK"
 
 
-class Seat(msgspec.Struct, frozen=True):
+class RankInfo(msgspec.Struct, frozen=True):
     """One process's place among the ranks."""
 
     rank: int = 0
@@ -29,27 +29,27 @@ class Seat(msgspec.Struct, frozen=True):
     folder: str | None = None  # the parent's, for this run
 
 
-def torchrun_seat(environ: Mapping[str, str]) -> Seat | None:
-    """The seat that torchrun gave this process, if it started it."""
+def torchrun_rank_info(environ: Mapping[str, str]) -> RankInfo | None:
+    """The rank that torchrun gave this process, if it started it."""
     if "TORCHELASTIC_RUN_ID" not in environ:
         return None
     rank, local_rank = int(environ["RANK"]), int(environ["LOCAL_RANK"])
-    return Seat(rank, int(environ["WORLD_SIZE"]), local_rank, int(environ["LOCAL_WORLD_SIZE"]))
+    return RankInfo(rank, int(environ["WORLD_SIZE"]), local_rank, int(environ["LOCAL_WORLD_SIZE"]))
 
 
-def take_seat() -> Seat:
-    """In a process that `RankProcesses` started: its seat. From here on it ends when its parent does."""
-    seat = msgspec.json.decode(os.environ[_SEAT_VARIABLE], type=Seat)
+def enter_rank() -> RankInfo:
+    """In a process that `RankProcesses` started: its rank. From here on it ends when its parent does."""
+    rank_info = msgspec.json.decode(os.environ[_RANK_VARIABLE], type=RankInfo)
 
     def exit_with_parent() -> None:
-        while os.getppid() == seat.parent_pid:
+        while os.getppid() == rank_info.parent_pid:
             time.sleep(0.2)
-        if seat.folder is not None:
-            shutil.rmtree(seat.folder, ignore_errors=True)
+        if rank_info.folder is not None:
+            shutil.rmtree(rank_info.folder, ignore_errors=True)
         os._exit(1)
 
     threading.Thread(target=exit_with_parent, daemon=True).start()
-    return seat
+    return rank_info
 
 
 def start_module(
@@ -69,18 +69,18 @@ class RankProcesses:
         self.folder = Path(self._folder.name)  # only this user can enter it
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
 
-    def local_seats(self, world_size: int) -> list[Seat]:
+    def local_rank_infos(self, world_size: int) -> list[RankInfo]:
         store = str(self.folder / "store")
-        return [Seat(rank, world_size, rank, world_size, store) for rank in range(world_size)]
+        return [RankInfo(rank, world_size, rank, world_size, store) for rank in range(world_size)]
 
-    def start(self, module: str, arguments: Sequence[str], seats: Sequence[Seat]) -> None:
-        for seat in seats:
-            seat = msgspec.structs.replace(seat, parent_pid=os.getpid(), folder=str(self.folder))
-            variables = {_SEAT_VARIABLE: msgspec.json.encode(seat).decode()}
-            if seat.store_path is not None:
+    def start(self, module: str, arguments: Sequence[str], rank_infos: Sequence[RankInfo]) -> None:
+        for rank_info in rank_infos:
+            rank_info = msgspec.structs.replace(rank_info, parent_pid=os.getpid(), folder=str(self.folder))
+            variables = {_RANK_VARIABLE: msgspec.json.encode(rank_info).decode()}
+            if rank_info.store_path is not None:
                 loopback = "lo0" if sys.platform == "darwin" else "lo"
                 variables |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-            self._processes[seat.rank] = start_module(module, arguments, variables, stdin=subprocess.DEVNULL)
+            self._processes[rank_info.rank] = start_module(module, arguments, variables, stdin=subprocess.DEVNULL)
 
     def exit_codes(self) -> dict[int, int]:
         """By rank, for those that have ended."""

@@ -37,24 +37,24 @@ def stages_of(module: nn.Module, prefix: str = "") -> Iterator[Stage]:
 
 
 @dataclass(frozen=True)
-class Spread:
+class ResolvedPlacement:
     """A placement under a layout: a rank holds the token shards of its run of `ranks` ranks."""
 
     ranks: int
-    owed: bool = False  # and only one term of their sum
+    is_partial: bool = False  # and only one term of their sum
     cut_vocabulary: bool = False  # and only its own columns
 
     @classmethod
-    def of(cls, placement: Placement, layout: Layout) -> "Spread":
+    def of(cls, placement: Placement, layout: Layout) -> "ResolvedPlacement":
         size = layout.size(placement.group)
         if isinstance(placement, Shard):
             return cls(size, cut_vocabulary=size > 1) if placement.over_vocabulary else cls(1)
-        return cls(size, owed=isinstance(placement, Partial) and size > 1)
+        return cls(size, is_partial=isinstance(placement, Partial) and size > 1)
 
     def __str__(self) -> str:
         if self.cut_vocabulary:
             return f"Shard(vocabulary, {self.ranks})"
-        return "Shard" if self.ranks == 1 else f"{'Partial' if self.owed else 'Replicate'}({self.ranks})"
+        return "Shard" if self.ranks == 1 else f"{'Partial' if self.is_partial else 'Replicate'}({self.ranks})"
 
 
 class Collective(Enum):
@@ -71,8 +71,8 @@ Value = Literal["hidden", "residual", "aux"]
 class Move:
     value: Value
     collective: Collective
-    source: Spread
-    target: Spread
+    source: ResolvedPlacement
+    target: ResolvedPlacement
 
     @property
     def ranks(self) -> int:

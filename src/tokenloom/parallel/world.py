@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from tokenloom.parallel.collectives import Communicator
-from tokenloom.parallel.launch import Seat
+from tokenloom.parallel.launch import RankInfo
 
 # Ranks load at their own pace; a hung step is for the caller's shorter watchdog to find.
 _TIMEOUT = timedelta(hours=1)
@@ -17,14 +17,14 @@ _TIMEOUT = timedelta(hours=1)
 class World:
     """All ranks. `control` joins them on the CPU; `groups` makes communicators for tensors on `backend`."""
 
-    def __init__(self, seat: Seat, backend: str = "gloo") -> None:
-        self.seat = seat
+    def __init__(self, rank_info: RankInfo, backend: str = "gloo") -> None:
+        self.rank_info = rank_info
         self._backend = backend
         self._made: dict[object, Communicator] = {}
         self.control = Communicator()
-        if seat.world_size > 1:
-            address = "env://" if seat.store_path is None else f"file://{seat.store_path}"
-            dist.init_process_group("gloo", address, _TIMEOUT, seat.world_size, seat.rank)
+        if rank_info.world_size > 1:
+            address = "env://" if rank_info.store_path is None else f"file://{rank_info.store_path}"
+            dist.init_process_group("gloo", address, _TIMEOUT, rank_info.world_size, rank_info.rank)
             self.control = Communicator(dist.group.WORLD)
 
     def groups(self, partition: Sequence[Sequence[int]], backend: str | None = None) -> Communicator:
@@ -36,18 +36,18 @@ class World:
             for ranks in partition:
                 if len(ranks) > 1:
                     group = dist.new_group(list(ranks), _TIMEOUT, backend)
-                    if self.seat.rank in ranks:
+                    if self.rank_info.rank in ranks:
                         self._made[key] = Communicator(group)
         return self._made[key]
 
     def leave(self) -> None:
-        if self.seat.world_size > 1:
+        if self.rank_info.world_size > 1:
             dist.destroy_process_group()
 
 
-def share_cores(seat: Seat, spare: int = 0) -> None:
+def share_cores(rank_info: RankInfo, spare: int = 0) -> None:
     """Split this host's cores among its ranks, less `spare` for other processes: oversubscribed threads crawl."""
-    if seat.local_size == 1 and not spare:
+    if rank_info.local_size == 1 and not spare:
         return
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    torch.set_num_threads(max(1, min(torch.get_num_threads(), (cores - spare) // seat.local_size)))
+    torch.set_num_threads(max(1, min(torch.get_num_threads(), (cores - spare) // rank_info.local_size)))

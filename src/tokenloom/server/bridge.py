@@ -11,9 +11,9 @@ from tokenloom.core.errors import EngineDeadError, InvalidRequestError
 from tokenloom.core.protocol import RequestEvent
 from tokenloom.server.errors import ApiError
 from tokenloom.server.metrics import Metrics
+from tokenloom.session.dispatcher import Dispatcher
+from tokenloom.session.reply import Reply
 from tokenloom.text.detokenizer import Delta
-from tokenloom.text.dispatcher import Dispatcher
-from tokenloom.text.reply import Reply
 
 logger = logging.getLogger(__name__)
 

@@ -14,11 +14,11 @@ from tokenloom.core.sampling_params import SamplingParams, StructuredOutputsPara
 from tokenloom.server.errors import ApiError
 from tokenloom.server.limits import Limits
 from tokenloom.server.store import ResponseStore
+from tokenloom.session.dispatcher import Dispatcher, Request
+from tokenloom.session.reply import Reply
 from tokenloom.text.conversation import Chat
 from tokenloom.text.detokenizer import Delta
-from tokenloom.text.dispatcher import Dispatcher, Request
 from tokenloom.text.messages import convert
-from tokenloom.text.reply import Reply
 from tokenloom.text.tokenizer import Tokenizer
 
 T = TypeVar("T")

@@ -18,12 +18,12 @@ from tokenloom.server.exchange import (
     structured_format,
 )
 from tokenloom.server.messages_input import MessagesTool, Toolbox, Turn, read_turn
+from tokenloom.session.dispatcher import Request
+from tokenloom.session.reply import Reply
 from tokenloom.text.conversation import Chat, Message
 from tokenloom.text.detokenizer import Delta
-from tokenloom.text.dispatcher import Request
 from tokenloom.text.messages import Content, content_text
 from tokenloom.text.parser import Kind
-from tokenloom.text.reply import Reply
 
 # Claude Code opens its system text with this line, which changes each turn and would defeat the prefix cache.
 _BILLING_LINE = re.compile(r"\A\s*x-anthropic-billing-header:[^\n]*\n*", re.IGNORECASE)

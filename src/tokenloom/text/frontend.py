@@ -8,7 +8,7 @@ import msgspec
 
 from tokenloom.core.errors import ContextLengthError, InvalidRequestError, ModelError
 from tokenloom.core.options import EngineOptions
-from tokenloom.models import hub
+from tokenloom.loading import hub
 from tokenloom.text.conversation import Chat
 from tokenloom.text.formats import Formats, check_format_names, detect_formats
 from tokenloom.text.parser import ReplySyntax

@@ -12,7 +12,7 @@ import tokenizers
 from tokenizers import AddedToken, normalizers
 
 from tokenloom.core.errors import ModelError
-from tokenloom.models import hub
+from tokenloom.loading import hub
 from tokenloom.text.byte_level import byte_level_bytes
 from tokenloom.text.json_input import valid_unicode
 from tokenloom.text.tiktoken_file import TIKTOKEN_FILE, read_tiktoken

@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenloom.core.batch import DecodeRows
-from tokenloom.kernels.gpu.launch import Card, blocks, card_of, chained, power_of_two, wait_for_inputs
+from tokenloom.kernels.batch import DecodeMetadata
+from tokenloom.kernels.gpu.launch import Card, blocks, card_of, pdl_kwargs, power_of_two, wait_for_inputs
 from tokenloom.kernels.gpu.rotary import locate
 from tokenloom.kernels.gpu.softmax import LOG2_E, NOTHING_SEEN, absorb_parts
 from tokenloom.kernels.ops.latent import ABSORBED_ROWS
@@ -56,10 +56,10 @@ def _load_tile(
     return tl.load(entries[:, None] + d, (key[:, None] <= last - tile * KEYS) & (d < SIZE), 0.0)
 
 
-@triton.jit(do_not_specialize=["requests", "shares", "table_width", "positions", "slots", "page_table"])
+@triton.jit(do_not_specialize=["requests", "shares", "table_width", "positions", "slots", "block_table"])
 def _attend_to_share(
     q: tl.tensor, q_rotary: tl.tensor, cache: tl.tensor, out: tl.tensor, part_values: tl.tensor,
-    part_weights: tl.tensor, positions: tl.tensor, slots: tl.tensor, page_table: tl.tensor,
+    part_weights: tl.tensor, positions: tl.tensor, slots: tl.tensor, block_table: tl.tensor,
     scale: tl.tensor, requests: tl.tensor, shares: tl.tensor, table_width: tl.tensor,
     HEADS: tl.constexpr, RANK: tl.constexpr, ROTARY: tl.constexpr, PAGE: tl.constexpr,
     STEP: tl.constexpr, KEYS: tl.constexpr, REQUESTS: tl.constexpr,
@@ -80,7 +80,7 @@ def _attend_to_share(
 
     for request in range(first_request, last_request):
         begin, end = _pick(begins, request), _pick(ends, request)
-        pages = page_table + tl.load(slots + request * STEP) * table_width
+        pages = block_table + tl.load(slots + request * STEP) * table_width
         last = tl.load(positions + request * STEP + STEP - 1)
         own_position = tl.load(positions + request * STEP + row // HEADS)
         at = (request * (STEP * HEADS) + row).to(tl.int64)
@@ -152,12 +152,12 @@ def absorbed_tile(card: Card, element_size: int, outputs: int) -> tuple[int, int
     return (rows, 32, 4, 5, 2) if card.shared_memory > 128 * 1024 else (rows, 16, 4, 5, 1)
 
 
-def absorbed_attention(q: Tensor, q_rotary: Tensor, cache: Tensor, rows: DecodeRows, scale: float) -> Tensor:
+def absorbed_attention(q: Tensor, q_rotary: Tensor, cache: Tensor, rows: DecodeMetadata, scale: float) -> Tensor:
     """Every multiprocessor takes an equal share of all requests' keys, worked out on the device.
 
     One copy of the latents in shared memory serves as both keys and values.
     """
-    (tokens, heads, rank), rotary, step = q.shape, q_rotary.shape[2], rows.step
+    (tokens, heads, rank), rotary, step = q.shape, q_rotary.shape[2], rows.query_len
     requests, outputs, card = tokens // step, step * heads, card_of(q.device)
     tile_rows, keys, warps, stages, waves = absorbed_tile(card, q.element_size(), outputs)
     shares = max(1, waves * card.multiprocessors // blocks(outputs, tile_rows))
@@ -167,13 +167,13 @@ def absorbed_attention(q: Tensor, q_rotary: Tensor, cache: Tensor, rows: DecodeR
     cut, rank_block = (step, keys, max(256, power_of_two(requests))), max(16, power_of_two(rank))
     _attend_to_share[(blocks(outputs, tile_rows), shares)](
         q.contiguous(), q_rotary.contiguous(), cache, out, part_values, part_weights,
-        rows.positions, rows.slots, rows.page_table, scale, requests, shares, rows.page_table.stride(0),
+        rows.positions, rows.slots, rows.block_table, scale, requests, shares, rows.block_table.stride(0),
         heads, rank, rotary, rows.page_size, *cut, tile_rows, rank_block, max(16, power_of_two(rotary)),
-        num_warps=warps, num_stages=stages, **chained(q.device),
+        num_warps=warps, num_stages=stages, **pdl_kwargs(q.device),
     )  # fmt: skip
     parts, columns = (128, 64) if requests <= 4 else (16, 512)
     _merge_shares[(outputs, min(requests, shares), blocks(rank, columns))](
         part_values, part_weights, out, rows.positions, requests, shares, outputs, rank, *cut, parts, columns,
-        num_warps=4, num_stages=1, **chained(q.device),
+        num_warps=4, num_stages=1, **pdl_kwargs(q.device),
     )  # fmt: skip
     return out

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenloom.kernels.gpu.launch import blocks, chained, wait_for_inputs
+from tokenloom.kernels.gpu.launch import blocks, pdl_kwargs, wait_for_inputs
 from tokenloom.kernels.gpu.rounding import round_blocks
 from tokenloom.kernels.ops.activation import FP8_GROUP, column_major_scales
 
@@ -70,7 +70,7 @@ def silu_and_mul(x: Tensor, fp8_out: bool = False) -> Tensor | tuple[Tensor, Ten
     scales = column_major_scales(out) if fp8_out else None
     _silu_and_mul[(tokens * blocks(width, _BLOCK),)](
         x.contiguous(), out, scales, 0 if scales is None else scales.stride(1), width, _BLOCK, FP8_GROUP,
-        **chained(x.device),
+        **pdl_kwargs(x.device),
     )  # fmt: skip
     return out if scales is None else (out, scales)
 
@@ -79,5 +79,5 @@ def swiglu(x: Tensor, alpha: float, limit: float | None) -> Tensor:
     """[tokens, 2 * width] to [tokens, width]. Gate and up are loaded together and parted in registers."""
     tokens, width = x.shape[0], x.shape[1] // 2
     out = x.new_empty(tokens, width)
-    _swiglu[(tokens * blocks(width, _BLOCK),)](x.contiguous(), out, alpha, limit, width, _BLOCK, **chained(x.device))
+    _swiglu[(tokens * blocks(width, _BLOCK),)](x.contiguous(), out, alpha, limit, width, _BLOCK, **pdl_kwargs(x.device))
     return out

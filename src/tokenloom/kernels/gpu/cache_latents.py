@@ -4,22 +4,22 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenloom.core.batch import Rows
-from tokenloom.kernels.gpu.launch import chained, power_of_two, wait_for_inputs
+from tokenloom.kernels.batch import AttentionMetadata
+from tokenloom.kernels.gpu.launch import pdl_kwargs, power_of_two, wait_for_inputs
 from tokenloom.kernels.gpu.rotary import as_cached, locate
 
 
-@triton.jit(do_not_specialize=["positions", "slots", "page_table", "table_width"])
+@triton.jit(do_not_specialize=["positions", "slots", "block_table", "table_width"])
 def _cache_latents(
     q: tl.tensor, latents: tl.tensor, cache: tl.tensor, out: tl.tensor,
-    positions: tl.tensor, slots: tl.tensor, page_table: tl.tensor, table: tl.tensor, norm_weight: tl.tensor,
+    positions: tl.tensor, slots: tl.tensor, block_table: tl.tensor, table: tl.tensor, norm_weight: tl.tensor,
     eps: tl.tensor, table_width: tl.tensor, token_stride: tl.tensor, head_stride: tl.tensor, latents_stride: tl.tensor,
     HEADS: tl.constexpr, RANK: tl.constexpr, ROTARY: tl.constexpr, INTERLEAVED: tl.constexpr, PAGE: tl.constexpr,
     HEAD_BLOCK: tl.constexpr, RANK_BLOCK: tl.constexpr, ROTARY_BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     position = tl.load(positions + token)
-    entry = cache + locate(page_table + tl.load(slots + token) * table_width, position, PAGE) * (RANK + ROTARY)
+    entry = cache + locate(block_table + tl.load(slots + token) * table_width, position, PAGE) * (RANK + ROTARY)
     c, d, head = tl.arange(0, RANK_BLOCK), tl.arange(0, ROTARY_BLOCK)[None, :], tl.arange(0, HEAD_BLOCK)[:, None]
     gain = tl.load(norm_weight + c, c < RANK, 0.0).to(tl.float32)
     angles = table + position.to(tl.int64) * (2 * ROTARY) + d
@@ -43,7 +43,7 @@ def _cache_latents(
 
 
 def cache_latents(
-    q: Tensor, latents: Tensor, cache: Tensor, rows: Rows, table: Tensor, norm_weight: Tensor, eps: float,
+    q: Tensor, latents: Tensor, cache: Tensor, rows: AttentionMetadata, table: Tensor, norm_weight: Tensor, eps: float,
     interleaved: bool,
 ) -> Tensor:  # fmt: skip
     """A program takes one token, whose key and queries share the angles."""
@@ -51,8 +51,8 @@ def cache_latents(
     out = q.new_empty(q.shape)
     sizes = (heads, len(norm_weight), rotary)
     _cache_latents[(tokens,)](
-        q, latents, cache, out, rows.positions, rows.slots, rows.page_table, table, norm_weight, eps,
-        rows.page_table.stride(0), q.stride(0), q.stride(1), latents.stride(0), *sizes, interleaved, rows.page_size,
-        *map(power_of_two, sizes), **chained(q.device),
+        q, latents, cache, out, rows.positions, rows.slots, rows.block_table, table, norm_weight, eps,
+        rows.block_table.stride(0), q.stride(0), q.stride(1), latents.stride(0), *sizes, interleaved, rows.page_size,
+        *map(power_of_two, sizes), **pdl_kwargs(q.device),
     )  # fmt: skip
     return out

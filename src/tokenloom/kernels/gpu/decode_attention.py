@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenloom.core.batch import DecodeRows
-from tokenloom.kernels.gpu.launch import Card, blocks, card_of, chained, power_of_two, wait_for_inputs
+from tokenloom.kernels.batch import DecodeMetadata
+from tokenloom.kernels.gpu.launch import Card, blocks, card_of, pdl_kwargs, power_of_two, wait_for_inputs
 from tokenloom.kernels.gpu.rotary import as_cached, locate, rotate, rotation_factors
 from tokenloom.kernels.gpu.softmax import LOG2_E, NOTHING_SEEN, absorb, absorb_parts, load_keys_and_values, sees
 from tokenloom.kernels.ops.attention import Rotation
@@ -46,10 +46,10 @@ def _absorb_first(
     return new_top, total * tl.exp2(top - new_top) + weight, weight[:, None] * value.to(q.dtype).to(tl.float32)
 
 
-@triton.jit(do_not_specialize=["requests", "spare", "table_width", "positions", "slots", "page_table"])
+@triton.jit(do_not_specialize=["requests", "spare", "table_width", "positions", "slots", "block_table"])
 def _attend_to_part(
     qkv: tl.tensor, cache: tl.tensor, out: tl.tensor, part_values: tl.tensor, part_weights: tl.tensor,
-    positions: tl.tensor, slots: tl.tensor, page_table: tl.tensor, sinks: tl.tensor,
+    positions: tl.tensor, slots: tl.tensor, block_table: tl.tensor, sinks: tl.tensor,
     table: tl.tensor, query_norm: tl.tensor, key_norm: tl.tensor, eps: tl.tensor,
     scale: tl.tensor, requests: tl.tensor, spare: tl.tensor, table_width: tl.tensor,
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, ROTARY: tl.constexpr, PAGE: tl.constexpr,
@@ -64,7 +64,7 @@ def _attend_to_part(
         return
     first_part, parts = parts_of(request, counts)
     past = tl.load(positions + request * STEP)
-    pages = page_table + tl.load(slots + request * STEP) * table_width
+    pages = block_table + tl.load(slots + request * STEP) * table_width
     oldest = tl.maximum(past + 1 - WINDOW, 0) if WINDOW else 0
     share = tl.cdiv(tl.cdiv(past - oldest, parts), KEYS) * KEYS
     begin = oldest + (part - first_part) * share
@@ -168,14 +168,14 @@ def decode_tile(card: Card, head_bytes: int) -> tuple[int, int, int, int]:
 
 
 def decode_attention(
-    qkv: Tensor, cache: Tensor, rows: DecodeRows, rotation: Rotation, scale: float, sinks: Tensor | None = None
+    qkv: Tensor, cache: Tensor, rows: DecodeMetadata, rotation: Rotation, scale: float, sinks: Tensor | None = None
 ) -> Tensor:
     """Contexts are cut into parts of about equal length, so one long request among short ones still fills the chip.
 
     The cut is worked out on the device, which keeps the grid fixed for CUDA graphs. Up to 16 tokens a request.
     """
     tokens, _, size = qkv.shape
-    kv_heads, step = cache.shape[2], rows.step
+    kv_heads, step = cache.shape[2], rows.query_len
     heads, requests = qkv.shape[1] - 2 * kv_heads, tokens // step
     group, block = heads // kv_heads, max(16, power_of_two(size))
     card = card_of(qkv.device)
@@ -186,14 +186,14 @@ def decode_attention(
     part_weights = qkv.new_empty(requests + spare, step * heads, dtype=torch.float32)
     cut = (step, rows.window or 0, keys, 1 if requests == 1 else max(256, power_of_two(requests)))
     _attend_to_part[(kv_heads, requests + spare)](
-        qkv, cache, out, part_values, part_weights, rows.positions, rows.slots, rows.page_table, sinks, *rotation,
-        scale, requests, spare, rows.page_table.stride(0),
+        qkv, cache, out, part_values, part_weights, rows.positions, rows.slots, rows.block_table, sinks, *rotation,
+        scale, requests, spare, rows.block_table.stride(0),
         group, kv_heads, size, rotation.table.shape[2], rows.page_size, *cut,
         power_of_two(step * group), 1 if step == 1 else 16, block,
-        num_warps=warps, num_stages=stages, **chained(qkv.device),
+        num_warps=warps, num_stages=stages, **pdl_kwargs(qkv.device),
     )  # fmt: skip
     merge_parts[(step * heads, min(requests, spare))](
         part_values, part_weights, out, rows.positions, requests, spare, step * heads, size, *cut, 16, block,
-        num_warps=2, num_stages=1, **chained(qkv.device),
+        num_warps=2, num_stages=1, **pdl_kwargs(qkv.device),
     )  # fmt: skip
     return out

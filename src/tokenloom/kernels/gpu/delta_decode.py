@@ -5,8 +5,8 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenloom.core import cache
-from tokenloom.core.batch import Handover
-from tokenloom.kernels.gpu.launch import chained, only_if, power_of_two, wait_for_inputs
+from tokenloom.kernels.batch import StateIndices
+from tokenloom.kernels.gpu.launch import only_if, pdl_kwargs, power_of_two, wait_for_inputs
 from tokenloom.kernels.ops import delta_net
 from tokenloom.kernels.ops.delta_net import DeltaWeights
 
@@ -114,23 +114,23 @@ def _launch(
     _recur[(memory.shape[1], requests)](
         mixed, gates, history, memory, out, sources, targets, counts, *weights,
         mixed.stride(0), gates.stride(0), history.stride(0), memory.stride(0), *head_counts(mixed, memory),
-        len(mixed) // requests, block, num_warps=4, num_stages=1, **chained(mixed.device),
+        len(mixed) // requests, block, num_warps=4, num_stages=1, **pdl_kwargs(mixed.device),
     )  # fmt: skip
 
 
 def delta_decode(
-    mixed: Tensor, gates: Tensor, weights: DeltaWeights, history: Tensor, memory: Tensor, handover: Handover
+    mixed: Tensor, gates: Tensor, weights: DeltaWeights, history: Tensor, memory: Tensor, state_indices: StateIndices
 ) -> Tensor:
     """A program holds one head's whole state in registers, and loads it while the projection before still runs."""
     out = mixed.new_empty(len(mixed), memory.shape[1] * memory.shape[3])
-    targets = handover.targets if len(mixed) == len(handover.targets) else None
-    _launch(mixed, gates, weights, history, memory, handover.sources, targets, None, out)
+    targets = state_indices.targets if len(mixed) == len(state_indices.targets) else None
+    _launch(mixed, gates, weights, history, memory, state_indices.sources, targets, None, out)
     return out
 
 
 def delta_settle(
-    mixed: Tensor, gates: Tensor, weights: DeltaWeights, history: Tensor, memory: Tensor, handover: Handover,
+    mixed: Tensor, gates: Tensor, weights: DeltaWeights, history: Tensor, memory: Tensor, state_indices: StateIndices,
     counts: Tensor,
 ) -> None:  # fmt: skip
     """Running the accepted tokens again costs one more read of the state; saving one for each draft would cost more."""
-    _launch(mixed, gates, weights, history, memory, *handover, counts, None)
+    _launch(mixed, gates, weights, history, memory, *state_indices, counts, None)

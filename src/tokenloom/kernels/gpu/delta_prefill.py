@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenloom.core.batch import Handover, Span
+from tokenloom.kernels.batch import Span, StateIndices
 from tokenloom.kernels.gpu.delta_decode import NULL_PAGE, UNIT_EPS, columns_of, head_counts, softplus
 from tokenloom.kernels.gpu.launch import blocks, card_of, only_if, power_of_two
 from tokenloom.kernels.ops.delta_net import CHUNK, DeltaWeights
@@ -175,7 +175,7 @@ def _scan(
 
 
 def delta_prefill(
-    mixed: Tensor, gates: Tensor, weights: DeltaWeights, history: Tensor, memory: Tensor, handover: Handover,
+    mixed: Tensor, gates: Tensor, weights: DeltaWeights, history: Tensor, memory: Tensor, state_indices: StateIndices,
     spans: list[Span], bounds: Tensor,
 ) -> Tensor:  # fmt: skip
     """All chunks are solved side by side, which leaves four small products a chunk to run in sequence."""
@@ -193,7 +193,7 @@ def delta_prefill(
     for into, group, column, channel in ((qk, heads // key_heads, 0, 0), (values, 1, qk.stride(0), 2 * key_size)):
         _, parts, size = into.shape
         _convolve[(parts, chunks)](
-            mixed, history, handover.sources, bounds, weights.convolution, into, len(spans), mixed.stride(0),
+            mixed, history, state_indices.sources, bounds, weights.convolution, into, len(spans), mixed.stride(0),
             history.stride(0), parts, group, size, column, channel, history.shape[3], heads, into is qk, *tiling,
             num_warps=8,
         )  # fmt: skip
@@ -203,7 +203,7 @@ def delta_prefill(
     )  # fmt: skip
     stages = 3 if finer == torch.float16 and card_of(mixed.device).shared_memory > 200 * 1024 else 1
     _scan[(blocks(value_size, _VALUES), heads, len(spans))](
-        mixed, history, memory, *handover, bounds, *solved, out, mixed.stride(0), history.stride(0), memory.stride(0),
+        mixed, history, memory, *state_indices, bounds, *solved, out, mixed.stride(0), history.stride(0), memory.stride(0),
         *sizes, _VALUES, CHUNK, block, num_warps=4, num_stages=stages,
     )  # fmt: skip
     return out

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenloom.core.batch import QUERY_TILE
+from tokenloom.kernels.batch import QUERY_TILE
 from tokenloom.kernels.gpu.absorbed_attention import load_rows
 from tokenloom.kernels.gpu.launch import Card, card_of, only_if, power_of_two
 from tokenloom.kernels.gpu.softmax import LOG2_E, NOTHING_SEEN

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenloom.kernels.gpu.launch import blocks, chained, power_of_two, wait_for_inputs
+from tokenloom.kernels.gpu.launch import blocks, pdl_kwargs, power_of_two, wait_for_inputs
 
 _TOKENS = 16
 
@@ -35,6 +35,6 @@ def head_linear(x: Tensor, weight: Tensor) -> Tensor:
     out = x.new_empty(tokens, heads, outputs)
     _head_linear[(blocks(outputs, columns), heads, blocks(tokens, _TOKENS))](
         x, weight, out, tokens, x.stride(0), x.stride(1), *weight.shape, *weight.stride(), _TOKENS, depth, columns,
-        **chained(x.device),
+        **pdl_kwargs(x.device),
     )  # fmt: skip
     return out

@@ -27,7 +27,7 @@ def card_of(device: torch.device) -> Card:
     return Card(traits.multi_processor_count, traits.shared_memory_per_block_optin, traits.major)
 
 
-def chained(device: torch.device) -> dict[str, Any]:
+def pdl_kwargs(device: torch.device) -> dict[str, Any]:
     """Launch keywords for a kernel that has a `PDL` parameter."""
     has_pdl = card_of(device).generation >= 9
     return {"PDL": has_pdl, "launch_pdl": has_pdl}

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenloom.kernels.gpu.launch import Card, blocks, card_of, chained, power_of_two, prefetch, wait_for_inputs
+from tokenloom.kernels.gpu.launch import Card, blocks, card_of, pdl_kwargs, power_of_two, prefetch, wait_for_inputs
 
 _READ_ONCE = tl.constexpr("evict_first")  # weights must not push x, which every program reads, out of the caches
 _KEEP = tl.constexpr("")
@@ -154,7 +154,7 @@ def gemv(
     tile = gemv_tile(rows, depth)
     _gemv[(blocks(rows, tile.rows),)](
         x.contiguous(), weight, bias, norm_weight, out, eps, multiplier, width, depth, gated, residual is not None,
-        tile.rows, tile.columns, num_warps=tile.warps, **chained(x.device),
+        tile.rows, tile.columns, num_warps=tile.warps, **pdl_kwargs(x.device),
     )  # fmt: skip
     return out
 
@@ -178,6 +178,6 @@ def skinny(
     _skinny[(blocks(rows, tile.rows),)](
         x.contiguous(), weight, bias, out, multiplier, tokens, width, depth, gated, residual is not None,
         padded, tile.rows, tile.columns, tile.prefetched,
-        num_warps=tile.warps, num_stages=tile.stages, **chained(x.device),
+        num_warps=tile.warps, num_stages=tile.stages, **pdl_kwargs(x.device),
     )  # fmt: skip
     return out

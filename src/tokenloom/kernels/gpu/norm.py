@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenloom.kernels.gpu.launch import chained, power_of_two, wait_for_inputs
+from tokenloom.kernels.gpu.launch import pdl_kwargs, power_of_two, wait_for_inputs
 
 
 @triton.jit
@@ -31,6 +31,6 @@ def add_rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None 
     block = power_of_two(width)
     warps = min(16, max(1, block // 512))
     _add_rms_norm[(tokens,)](
-        x.contiguous(), weight, residual, out, eps, width, block, num_warps=warps, **chained(x.device)
+        x.contiguous(), weight, residual, out, eps, width, block, num_warps=warps, **pdl_kwargs(x.device)
     )
     return out

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenloom.kernels.gpu.launch import blocks, chained, power_of_two, wait_for_inputs
+from tokenloom.kernels.gpu.launch import blocks, pdl_kwargs, power_of_two, wait_for_inputs
 
 _ELEMENTS = 1024  # a program
 
@@ -35,6 +35,6 @@ def output_gate(x: Tensor, gate: Tensor, norm_weight: Tensor | None = None, eps:
     heads = max(1, _ELEMENTS // block)
     out = x.new_empty(tokens, width)
     _output_gate[(tokens, blocks(width, heads * size))](
-        x.contiguous(), gate, norm_weight, out, eps, gate.stride(0), width, size, heads, block, **chained(x.device)
+        x.contiguous(), gate, norm_weight, out, eps, gate.stride(0), width, size, heads, block, **pdl_kwargs(x.device)
     )
     return out

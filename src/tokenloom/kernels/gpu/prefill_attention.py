@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenloom.core.batch import QUERY_TILE, PrefillRows
+from tokenloom.kernels.batch import QUERY_TILE, PrefillMetadata
 from tokenloom.kernels.gpu.launch import Card, blocks, card_of, power_of_two
 from tokenloom.kernels.gpu.softmax import LOG2_E, NOTHING_SEEN, absorb, load_keys_and_values, sees
 
@@ -15,10 +15,10 @@ _LEAST_KEYS = 512  # of a part of a context
 _MERGED_ROWS = 16
 
 
-@triton.jit(do_not_specialize=["table_width", "tiles", "page_table"])
+@triton.jit(do_not_specialize=["table_width", "tiles", "block_table"])
 def _prefill(
     queries: tl.tensor, cache: tl.tensor, out: tl.tensor, part_weights: tl.tensor,
-    tiles: tl.tensor, page_table: tl.tensor, sinks: tl.tensor, scale: tl.tensor, table_width: tl.tensor,
+    tiles: tl.tensor, block_table: tl.tensor, sinks: tl.tensor, scale: tl.tensor, table_width: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
     PIECES: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -30,7 +30,7 @@ def _prefill(
     length = tl.minimum(tl.load(tile + 3) - skipped, ROWS)
     if length <= 0:
         return
-    pages = page_table + tl.load(tile) * table_width
+    pages = block_table + tl.load(tile) * table_width
     first = tl.load(tile + 2) + skipped
     last = first + length - 1
     row = tl.minimum(tl.arange(0, ROWS), length - 1)
@@ -95,14 +95,16 @@ def prefill_tile(card: Card, head_bytes: int) -> tuple[int, int, int, int]:
     return 32, 16, 4, 2
 
 
-def _count_parts(card: Card, programs: int, rows: PrefillRows) -> int:
+def _count_parts(card: Card, programs: int, rows: PrefillMetadata) -> int:
     wanted = 2 * card.multiprocessors // max(1, programs)  # two run at once on each
     if wanted < 2 or rows.window:
         return 1
     return max(1, min(wanted, max(span.first_position for span in rows.spans) // _LEAST_KEYS))
 
 
-def prefill_attention(q: Tensor, cache: Tensor, rows: PrefillRows, scale: float, sinks: Tensor | None = None) -> Tensor:
+def prefill_attention(
+    q: Tensor, cache: Tensor, rows: PrefillMetadata, scale: float, sinks: Tensor | None = None
+) -> Tensor:
     """A program takes one head of one tile of queries. Keys that every row sees go through a loop with no mask.
 
     An agent's turn adds a few tokens to a long context, too few to fill the chip, so then the context is cut as well.
@@ -117,8 +119,8 @@ def prefill_attention(q: Tensor, cache: Tensor, rows: PrefillRows, scale: float,
     part_values = out if parts == 1 else q.new_empty(tokens, heads, parts, size, dtype=torch.float32)
     part_weights = None if parts == 1 else part_values.new_empty(tokens, heads, parts)
     _prefill[(heads, tiles, parts)](
-        q.contiguous(), cache, part_values, part_weights, rows.tiles, rows.page_table, sinks, scale,
-        rows.page_table.stride(0), heads, cache.shape[2], size, rows.page_size, rows.window or 0, pieces,
+        q.contiguous(), cache, part_values, part_weights, rows.tiles, rows.block_table, sinks, scale,
+        rows.block_table.stride(0), heads, cache.shape[2], size, rows.page_size, rows.window or 0, pieces,
         tile_rows, keys, block, num_warps=warps, num_stages=stages,
     )  # fmt: skip
     if parts > 1:

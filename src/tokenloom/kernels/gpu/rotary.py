@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenloom.core.batch import Rows
+from tokenloom.kernels.batch import AttentionMetadata
 from tokenloom.kernels.gpu.fp8 import to_fp8
-from tokenloom.kernels.gpu.launch import blocks, chained, power_of_two, wait_for_inputs
+from tokenloom.kernels.gpu.launch import blocks, pdl_kwargs, power_of_two, wait_for_inputs
 from tokenloom.kernels.ops.attention import Rotation
 
 _TOKENS = 8
@@ -60,9 +60,9 @@ def locate(pages: tl.tensor, positions: tl.tensor, PAGE: tl.constexpr) -> tl.ten
     return tl.load(pages + positions // PAGE).to(tl.int64) * PAGE + positions % PAGE
 
 
-@triton.jit(do_not_specialize=["tokens", "table_width", "positions", "slots", "page_table"])
+@triton.jit(do_not_specialize=["tokens", "table_width", "positions", "slots", "block_table"])
 def _rotate_and_cache(
-    qkv: tl.tensor, cache: tl.tensor, out: tl.tensor, positions: tl.tensor, slots: tl.tensor, page_table: tl.tensor,
+    qkv: tl.tensor, cache: tl.tensor, out: tl.tensor, positions: tl.tensor, slots: tl.tensor, block_table: tl.tensor,
     table: tl.tensor, query_norm: tl.tensor, key_norm: tl.tensor, eps: tl.tensor,
     tokens: tl.tensor, table_width: tl.tensor,
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, ROTARY: tl.constexpr, PAGE: tl.constexpr,
@@ -73,7 +73,7 @@ def _rotate_and_cache(
     token = tl.minimum(tl.program_id(0) // KV_HEADS * TOKENS + tl.arange(0, TOKENS), tokens - 1).to(tl.int64)
     d = tl.arange(0, BLOCK)[None, :]
     position = tl.load(positions + token)
-    location = locate(page_table + tl.load(slots + token) * table_width, position, PAGE)
+    location = locate(block_table + tl.load(slots + token) * table_width, position, PAGE)
     row = qkv + token * ((GROUP + 2) * KV_HEADS * SIZE)
     wait_for_inputs(PDL)
 
@@ -92,15 +92,15 @@ def _rotate_and_cache(
         tl.store(out + (token[:, None] * GROUP * KV_HEADS + head) * SIZE + d, queries, d < SIZE)
 
 
-def rotate_and_cache(qkv: Tensor, cache: Tensor, rows: Rows, rotation: Rotation) -> Tensor:
+def rotate_and_cache(qkv: Tensor, cache: Tensor, rows: AttentionMetadata, rotation: Rotation) -> Tensor:
     """A program takes a few tokens of one KV head and of its query heads, which share the angles."""
     tokens, _, size = qkv.shape
     kv_heads = cache.shape[2]
     heads = qkv.shape[1] - 2 * kv_heads
     out = qkv.new_empty(tokens, heads, size)
     _rotate_and_cache[(blocks(tokens, _TOKENS) * kv_heads,)](
-        qkv, cache, out, rows.positions, rows.slots, rows.page_table, *rotation, tokens, rows.page_table.stride(0),
+        qkv, cache, out, rows.positions, rows.slots, rows.block_table, *rotation, tokens, rows.block_table.stride(0),
         heads // kv_heads, kv_heads, size, rotation.table.shape[2], rows.page_size, _TOKENS, power_of_two(size),
-        **chained(qkv.device),
+        **pdl_kwargs(qkv.device),
     )  # fmt: skip
     return out

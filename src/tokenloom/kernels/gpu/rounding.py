@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenloom.kernels.gpu.fp8 import to_fp8
-from tokenloom.kernels.gpu.launch import blocks, chained, power_of_two, wait_for_inputs
+from tokenloom.kernels.gpu.launch import blocks, pdl_kwargs, power_of_two, wait_for_inputs
 from tokenloom.kernels.matrix import LEAST_ABSMAX, Format
 
 _LEAST_ABSMAX = tl.constexpr(LEAST_ABSMAX)
@@ -52,6 +52,6 @@ def quantize_rows(x: Tensor, format: Format) -> tuple[Tensor, Tensor]:
     scales = x.new_empty(format.scales_shape(tokens, width), dtype=torch.float32)
     _quantize_rows[(tokens, blocks(width, block * together))](
         x.contiguous(), out, scales, width, block, padded, together,
-        num_warps=min(16, max(1, padded * together // 1024)), **chained(x.device),
+        num_warps=min(16, max(1, padded * together // 1024)), **pdl_kwargs(x.device),
     )  # fmt: skip
     return out, scales

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenloom.kernels.gpu.launch import blocks, chained, only_if, power_of_two, wait_for_inputs
+from tokenloom.kernels.gpu.launch import blocks, only_if, pdl_kwargs, power_of_two, wait_for_inputs
 from tokenloom.kernels.ops.routing import NOWHERE, Held, Routing
 
 _NOWHERE = tl.constexpr(NOWHERE)
@@ -27,7 +27,7 @@ def _in_kept_groups(
 
 @triton.jit
 def _route(
-    logits: tl.tensor, correction: tl.tensor, live: tl.tensor, weights: tl.tensor, ids: tl.tensor, scale: tl.tensor,
+    logits: tl.tensor, correction: tl.tensor, token_mask: tl.tensor, weights: tl.tensor, ids: tl.tensor, scale: tl.tensor,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, SOFTMAX: tl.constexpr, RENORMALIZE: tl.constexpr,
     GROUPS: tl.constexpr, KEPT: tl.constexpr, MODE: tl.constexpr, SHARED: tl.constexpr, SHARED_GATE: tl.constexpr,
     FIRST: tl.constexpr, HELD: tl.constexpr, SET: tl.constexpr, SETS: tl.constexpr,
@@ -39,7 +39,7 @@ def _route(
     real = (group < GROUPS) & (member < EXPERTS // GROUPS)
     merit = 0.0 if correction is None else tl.load(correction + expert, real).to(tl.float32)
     wait_for_inputs(PDL)
-    is_live = True if live is None else tl.load(live + token)
+    is_live = True if token_mask is None else tl.load(token_mask + token)
     logits += token * (EXPERTS + SHARED_GATE)
     scores = tl.load(logits + expert, real, -float("inf")).to(tl.float32)
     if SOFTMAX:
@@ -73,18 +73,18 @@ def _route(
 
 
 def route(
-    logits: Tensor, routing: Routing, held: Held, correction: Tensor | None = None, live: Tensor | None = None
+    logits: Tensor, routing: Routing, held: Held, correction: Tensor | None = None, token_mask: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """One warp for each token of logits [tokens, experts], so that no step of the top-k waits at a barrier."""
     shape = (logits.shape[0], routing.choices)
     weights, ids = logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int32)
     groups = routing.group_count if routing.k_group < routing.group_count else 1
     _route[shape[:1]](
-        logits.contiguous(), correction, live, weights, ids, float(routing.scale),
+        logits.contiguous(), correction, token_mask, weights, ids, float(routing.scale),
         routing.experts, routing.top_k, routing.scoring == "softmax", routing.renormalize,
         groups, routing.k_group, routing.group_select_mode, routing.shared, int(routing.shared_gate),
         held.experts.start, len(held.experts), held.index, held.sets,
-        power_of_two(groups), power_of_two(routing.experts // groups), num_warps=1, **chained(logits.device),
+        power_of_two(groups), power_of_two(routing.experts // groups), num_warps=1, **pdl_kwargs(logits.device),
     )  # fmt: skip
     return weights, ids
 
@@ -123,7 +123,7 @@ def sort_by_expert(ids: Tensor, experts: int, tally: Tensor | None = None) -> tu
     order, counts = ids.new_empty(pairs), ids.new_empty(experts)
     block, warps = (512, 4) if ids.shape[0] <= 64 else (4096, 16)
     _sort_by_expert[(experts + 1,)](
-        ids.contiguous(), order, counts, tally, pairs, experts, block, num_warps=warps, **chained(ids.device)
+        ids.contiguous(), order, counts, tally, pairs, experts, block, num_warps=warps, **pdl_kwargs(ids.device)
     )
     return order, counts
 
@@ -154,6 +154,6 @@ def combine(rows: Tensor, weights: Tensor, ids: Tensor, experts: int, residual: 
     out = rows.new_empty(tokens, width) if residual is None else residual
     _combine[(tokens, blocks(width, 1024))](
         rows, weights.contiguous(), ids.contiguous(), out, experts, choices, width, residual is not None, 1024,
-        **chained(rows.device),
+        **pdl_kwargs(rows.device),
     )  # fmt: skip
     return out

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tokenloom.kernels.gpu.launch import blocks, power_of_two
 from tokenloom.kernels.ops import sampling
-from tokenloom.kernels.ops.sampling import Draws, Penalties
+from tokenloom.kernels.ops.sampling import Penalties, SamplingTensors
 
 _STOPS = tl.constexpr(sampling.STOPS)
 _IN_PROMPT = tl.constexpr(sampling.IN_PROMPT)
@@ -117,24 +117,24 @@ def _with_bit(found: tl.tensor, bit: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _list_runs(live: tl.tensor, keep: tl.tensor) -> tl.tensor:
+def _list_runs(token_mask: tl.tensor, keep: tl.tensor) -> tl.tensor:
     tl.debug_barrier()
-    tl.store(live + tl.cumsum(keep.to(tl.int32)) - 1, tl.arange(0, keep.shape[0]), keep)
+    tl.store(token_mask + tl.cumsum(keep.to(tl.int32)) - 1, tl.arange(0, keep.shape[0]), keep)
     tl.debug_barrier()
     return tl.sum(keep.to(tl.int32))
 
 
 @triton.jit
 def _load_listed(
-    logits: tl.tensor, live: tl.tensor, start: tl.tensor, listed: tl.tensor, VOCABULARY: tl.constexpr
+    logits: tl.tensor, token_mask: tl.tensor, start: tl.tensor, listed: tl.tensor, VOCABULARY: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     index = start + tl.arange(0, _SWEPT_AT_ONCE)
-    return _load_runs(logits, tl.load(live + index, index < listed, VOCABULARY // _RUN + 1), VOCABULARY)
+    return _load_runs(logits, tl.load(token_mask + index, index < listed, VOCABULARY // _RUN + 1), VOCABULARY)
 
 
 @triton.jit
 def _kth_largest(
-    logits: tl.tensor, live: tl.tensor, tops: tl.tensor, k: tl.tensor, VOCABULARY: tl.constexpr
+    logits: tl.tensor, token_mask: tl.tensor, tops: tl.tensor, k: tl.tensor, VOCABULARY: tl.constexpr
 ) -> tl.tensor:
     """The k best tokens lie in the k runs with the highest tops, so only those runs are searched."""
     found = tl.full([], -(2**31), tl.int32)
@@ -143,14 +143,14 @@ def _kth_largest(
         trial, value = _with_bit(found, bit)
         if tl.sum((tops >= value).to(tl.int32)) >= k:
             found, bound = trial, value
-    listed = _list_runs(live, (tops >= bound) & (tops > -float("inf")))
-    _, first = _load_listed(logits, live, 0, listed, VOCABULARY)
+    listed = _list_runs(token_mask, (tops >= bound) & (tops > -float("inf")))
+    _, first = _load_listed(logits, token_mask, 0, listed, VOCABULARY)
     found = tl.full([], -(2**31), tl.int32)
     for bit in range(32):
         trial, value = _with_bit(found, bit)
         reach = (first >= value).to(tl.int32)
         for start in range(_SWEPT_AT_ONCE, listed, _SWEPT_AT_ONCE):
-            _tokens, x = _load_listed(logits, live, start, listed, VOCABULARY)
+            _tokens, x = _load_listed(logits, token_mask, start, listed, VOCABULARY)
             reach += (x >= value).to(tl.int32)
         if tl.sum(reach) >= k:
             found, bound = trial, value
@@ -159,14 +159,14 @@ def _kth_largest(
 
 @triton.jit
 def _mass_above(
-    logits: tl.tensor, live: tl.tensor, tops: tl.tensor, least: tl.tensor, temperature: tl.tensor,
+    logits: tl.tensor, token_mask: tl.tensor, tops: tl.tensor, least: tl.tensor, temperature: tl.tensor,
     INCLUSIVE: tl.constexpr, VOCABULARY: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     top = tl.max(tops)
-    listed = _list_runs(live, (tops >= least) & (tops > -float("inf")))
+    listed = _list_runs(token_mask, (tops >= least) & (tops > -float("inf")))
     mass = tl.zeros([_SWEPT_AT_ONCE, _RUN], tl.float32)
     for start in tl.range(0, listed, _SWEPT_AT_ONCE):
-        _tokens, x = _load_listed(logits, live, start, listed, VOCABULARY)
+        _tokens, x = _load_listed(logits, token_mask, start, listed, VOCABULARY)
         mass += tl.where(x >= least if INCLUSIVE else x > least, tl.exp((x - top) * (1 / temperature)), 0.0)
     return tl.sum(mass)
 
@@ -182,8 +182,8 @@ def _choose(
     runs = tl.arange(0, RUNS)
     is_run = runs < tl.cdiv(VOCABULARY, _RUN)
     summaries += row * 3 * RUNS + runs
-    live = winners + row * RUNS  # once the winners are read, their place holds the list of runs to sweep
-    candidates = tl.load(live + runs, is_run, _NO_TOKEN)
+    token_mask = winners + row * RUNS  # once the winners are read, their place holds the list of runs to sweep
+    candidates = tl.load(token_mask + runs, is_run, _NO_TOKEN)
     tops = tl.load(summaries, is_run, -float("inf"))
     top = tl.max(tops)
     temperature = tl.load(filters + slot * 4)
@@ -198,24 +198,24 @@ def _choose(
     top_k, top_p = tl.load(filters + slot * 4 + 1).to(tl.int32), tl.load(filters + slot * 4 + 2)
     floor = top + temperature * tl.log(tl.load(filters + slot * 4 + 3))
     if top_k > 0:
-        kth = _kth_largest(logits, live, tops, top_k, VOCABULARY)
+        kth = _kth_largest(logits, token_mask, tops, top_k, VOCABULARY)
         floor = tl.maximum(floor, kth)
         if top_p < 1:
-            total = _mass_above(logits, live, tops, kth, temperature, True, VOCABULARY)
+            total = _mass_above(logits, token_mask, tops, kth, temperature, True, VOCABULARY)
 
     logit = tl.load(logits + token).to(tl.float32)
     settled = logit >= top
     while not settled:
         settled = logit >= floor
         if settled & (top_p < 1):
-            settled = _mass_above(logits, live, tops, logit, temperature, False, VOCABULARY) < top_p * total
+            settled = _mass_above(logits, token_mask, tops, logit, temperature, False, VOCABULARY) < top_p * total
         if not settled:
             # Whatever is no likelier than a rejected token is rejected too: draw again among the rest, same noise.
-            listed = _list_runs(live, (tops > logit) & (tops >= floor))
+            listed = _list_runs(token_mask, (tops > logit) & (tops >= floor))
             best = tl.full([_SWEPT_AT_ONCE, _RUN], -float("inf"), tl.float32)
             holders = tl.zeros([_SWEPT_AT_ONCE, _RUN], tl.int32)
             for start in range(0, listed, _SWEPT_AT_ONCE):
-                tokens, x = _load_listed(logits, live, start, listed, VOCABULARY)
+                tokens, x = _load_listed(logits, token_mask, start, listed, VOCABULARY)
                 noisy = (x - top) / temperature + _gumbel_noise(tl.load(seeds + slot), tl.load(positions + row), tokens)
                 better = (x > logit) & (x >= floor) & (noisy > best)
                 best, holders = tl.where(better, noisy, best), tl.where(better, tokens, holders)
@@ -225,7 +225,7 @@ def _choose(
     tl.store(out + row, token)
 
 
-def sample(logits: Tensor, slots: Tensor, positions: Tensor, draws: Draws) -> Tensor:
+def sample(logits: Tensor, slots: Tensor, positions: Tensor, draws: SamplingTensors) -> Tensor:
     """The whole chip draws from the unfiltered distribution; then one program a row checks that the filters keep
     that token, which they mostly do, and otherwise draws again among likelier ones."""
     rows, vocabulary = logits.shape

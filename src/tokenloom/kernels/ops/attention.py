@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from tokenloom.core.batch import DecodeRows, PrefillRows, Read, Rows, query_tiles
+from tokenloom.kernels.batch import AttentionMetadata, DecodeMetadata, PrefillMetadata, Read, query_tiles
 from tokenloom.kernels.op import Case, Cost, Inputs, Kernel, Op, Platform, Random
 from tokenloom.kernels.ops.norm import rms_norm
 from tokenloom.kernels.paged import FP8, cache_refuses, random_cache, write_cache
@@ -40,7 +40,7 @@ class AttentionCase(Case):
     ragged: bool = False  # each further request has a third of the past of the one before
 
 
-def rotate_and_cache(qkv: Tensor, cache: Tensor, rows: Rows, rotation: Rotation) -> Tensor:
+def rotate_and_cache(qkv: Tensor, cache: Tensor, rows: AttentionMetadata, rotation: Rotation) -> Tensor:
     """Splits qkv [tokens, heads + 2 * kv heads, head size], caches keys and values, and returns the queries."""
     kv_heads = cache.shape[2]
     heads = qkv.shape[1] - 2 * kv_heads
@@ -53,12 +53,12 @@ def rotate_and_cache(qkv: Tensor, cache: Tensor, rows: Rows, rotation: Rotation)
     turning = qk if size == qk.shape[-1] else qk[..., :size]
     turned = (turning * cos).addcmul_(turning.roll(size // 2, -1), sin)
     qk = (turned if turning is qk else torch.cat([turned, qk[..., size:]], -1)).to(qkv.dtype)
-    write_cache(cache, rows.locations, torch.stack([qk[:, heads:], qkv[:, -kv_heads:]], 1))
+    write_cache(cache, rows.slot_mapping, torch.stack([qk[:, heads:], qkv[:, -kv_heads:]], 1))
     return qk[:, :heads]
 
 
 def prefill_attention(
-    q: Tensor, cache: Tensor, rows: PrefillRows | DecodeRows, scale: float, sinks: Tensor | None = None
+    q: Tensor, cache: Tensor, rows: PrefillMetadata | DecodeMetadata, scale: float, sinks: Tensor | None = None
 ) -> Tensor:
     """Causal attention of q [tokens, heads, head size] over the cache, which already holds these tokens."""
     if len(rows.reads) == 1:
@@ -70,7 +70,7 @@ def prefill_attention(
 
 
 def decode_attention(
-    qkv: Tensor, cache: Tensor, rows: DecodeRows, rotation: Rotation, scale: float, sinks: Tensor | None = None
+    qkv: Tensor, cache: Tensor, rows: DecodeMetadata, rotation: Rotation, scale: float, sinks: Tensor | None = None
 ) -> Tensor:
     """`rotate_and_cache` and attention in one, for a few tokens a request."""
     return prefill_attention(rotate_and_cache(qkv, cache, rows, rotation), cache, rows, scale, sinks)
@@ -106,7 +106,7 @@ def _paged_inputs(case: AttentionCase, random: Random, decodes: bool, written: b
         random, pasts, step, case.page_size, entry, case.dtype, written=written, window=case.window
     )
     tiles = torch.tensor(query_tiles(spans), dtype=torch.int32, device=random.device)
-    prefill = PrefillRows(rows.positions, rows.slots, rows.page_table, rows.page_size, rows.window, spans, tiles)
+    prefill = PrefillMetadata(rows.positions, rows.slots, rows.block_table, rows.page_size, rows.window, spans, tiles)
     return {"cache": cache.to(case.cache_dtype or case.dtype), "rows": rows if decodes else prefill}
 
 

@@ -15,8 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tokenloom.core.batch import Handover, Span
-from tokenloom.core.cache import NULL_PAGE
+from tokenloom.core.pages import NULL_PAGE
+from tokenloom.kernels.batch import Span, StateIndices
 from tokenloom.kernels.op import Case, Cost, Inputs, Kernel, Op, Platform, Random
 from tokenloom.kernels.ops.output_gate import output_gate
 
@@ -44,32 +44,34 @@ class DeltaCase(Case):
 
 
 def delta_prefill(
-    mixed: Tensor, gates: Tensor, weights: DeltaWeights, history: Tensor, memory: Tensor, handover: Handover,
+    mixed: Tensor, gates: Tensor, weights: DeltaWeights, history: Tensor, memory: Tensor, state_indices: StateIndices,
     spans: list[Span], bounds: Tensor,
 ) -> Tensor:  # fmt: skip
     """Advances each span's state over its tokens. Returns [tokens, heads * value size], ahead of the output gate."""
     outputs = []
     for index, span in enumerate(spans):
         rows = slice(span.first_row, span.first_row + span.length)
-        own = Handover(*(states[index : index + 1] for states in handover))
+        own = StateIndices(*(states[index : index + 1] for states in state_indices))
         outputs.append(_advance(mixed[rows], gates[rows], weights, history, memory, own, keeps=True))
     return torch.cat(outputs)
 
 
 def delta_decode(
-    mixed: Tensor, gates: Tensor, weights: DeltaWeights, history: Tensor, memory: Tensor, handover: Handover
+    mixed: Tensor, gates: Tensor, weights: DeltaWeights, history: Tensor, memory: Tensor, state_indices: StateIndices
 ) -> Tensor:
     """The gated output, for equally many tokens of each request. The states advance only if that is one."""
-    out = _advance(mixed, gates, weights, history, memory, handover, keeps=len(mixed) == len(handover.sources))
+    out = _advance(
+        mixed, gates, weights, history, memory, state_indices, keeps=len(mixed) == len(state_indices.sources)
+    )
     return output_gate(out, mixed[:, -out.shape[1] :], weights.norm, weights.eps)
 
 
 def delta_settle(
-    mixed: Tensor, gates: Tensor, weights: DeltaWeights, history: Tensor, memory: Tensor, handover: Handover,
+    mixed: Tensor, gates: Tensor, weights: DeltaWeights, history: Tensor, memory: Tensor, state_indices: StateIndices,
     counts: Tensor,
 ) -> None:  # fmt: skip
     """Advances each request's state over the first `counts` of its tokens."""
-    _advance(mixed, gates, weights, history, memory, handover, keeps=True, counts=counts)
+    _advance(mixed, gates, weights, history, memory, state_indices, keeps=True, counts=counts)
 
 
 def by_head(x: Tensor, heads: int, key_size: int, value_size: int) -> Tensor:
@@ -80,15 +82,17 @@ def by_head(x: Tensor, heads: int, key_size: int, value_size: int) -> Tensor:
 
 
 def _advance(
-    mixed: Tensor, gates: Tensor, weights: DeltaWeights, history: Tensor, memory: Tensor, handover: Handover,
+    mixed: Tensor, gates: Tensor, weights: DeltaWeights, history: Tensor, memory: Tensor, state_indices: StateIndices,
     keeps: bool, counts: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """In here, tensors are [requests, heads, tokens, ...]."""
     _, heads, key_size, value_size = memory.shape
-    requests, taps = len(handover.sources), weights.convolution.shape[1]
+    requests, taps = len(state_indices.sources), weights.convolution.shape[1]
     length = len(mixed) // requests
-    is_blank = (handover.sources == NULL_PAGE)[:, None, None, None]
-    earlier, state = (part.index_select(0, handover.sources).masked_fill_(is_blank, 0) for part in (history, memory))
+    is_blank = (state_indices.sources == NULL_PAGE)[:, None, None, None]
+    earlier, state = (
+        part.index_select(0, state_indices.sources).masked_fill_(is_blank, 0) for part in (history, memory)
+    )
 
     new = by_head(mixed[:, : -heads * value_size], heads, key_size, value_size)
     inputs = torch.cat([earlier, new.unflatten(0, (requests, length)).transpose(1, 2)], 2)
@@ -109,8 +113,8 @@ def _advance(
     if keeps:
         last = torch.arange(taps - 1, device=mixed.device)[:, None]
         last = last + (length if counts is None else counts[:, None, None, None])
-        history[handover.targets] = inputs.gather(2, last.expand(earlier.shape))
-        memory[handover.targets] = state
+        history[state_indices.targets] = inputs.gather(2, last.expand(earlier.shape))
+        memory[state_indices.targets] = state
     return (torch.cat(outputs, 2) * key_size**-0.5).transpose(1, 2).reshape(len(mixed), -1).to(mixed.dtype)
 
 
@@ -156,14 +160,14 @@ def _inputs(case: DeltaCase, random: Random) -> Inputs:
         1e-4,
     )
     mixed, gates = random.normal(case.tokens, width + 2 * heads, dtype=dtype).split([width, 2 * heads], 1)
-    handover = Handover(sources, targets)
+    state_indices = StateIndices(sources, targets)
     return {
         "mixed": mixed,
         "gates": gates,
         "weights": weights,
         "history": history,
         "memory": memory,
-        "handover": handover,
+        "state_indices": state_indices,
     }
 
 

@@ -116,7 +116,7 @@ GROUPED_LINEAR = Op(
     inputs=_grouped_inputs,
     cost=_grouped_cost,
     kernels=[
-        Kernel("triton", "tokenloom.kernels.gpu.tiles:grouped_linear", refuses=_grouped_refuses, tiles_by_tokens=True)
+        Kernel("triton", "tokenloom.kernels.gpu.gemm:grouped_linear", refuses=_grouped_refuses, tiles_by_tokens=True)
     ],
     checks=[
         GroupedCase(tokens=2, experts=9, choices=2, rows=7, columns=33, bias=True, running_totals=True),
@@ -260,7 +260,7 @@ TOKEN_EXPERTS = Op(
     reference=token_experts,
     inputs=_token_inputs,
     cost=lambda case: sum(map(_grouped_cost, case.products()), Cost()),
-    kernels=[Kernel("triton", "tokenloom.kernels.gpu.vectors:token_experts", refuses=_token_refuses)],
+    kernels=[Kernel("triton", "tokenloom.kernels.gpu.gemv:token_experts", refuses=_token_refuses)],
     checks=[
         ExpertsCase(experts=3, choices=3, hidden_size=21, width=5, bias=True),
         ExpertsCase(experts=3, choices=2, hidden_size=48, width=16, format=Format("int8")),

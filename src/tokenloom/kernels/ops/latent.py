@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tokenloom.core.batch import DecodeRows, Rows, Span, query_tiles
+from tokenloom.kernels.batch import AttentionMetadata, DecodeMetadata, Span, query_tiles
 from tokenloom.kernels.op import Case, Cost, Inputs, Kernel, Op, Platform, Random
 from tokenloom.kernels.ops.attention import rotary_table
 from tokenloom.kernels.ops.norm import rms_norm
@@ -47,7 +47,7 @@ class LatentCase(Case):
 
 
 def cache_latents(
-    q: Tensor, latents: Tensor, cache: Tensor, rows: Rows, table: Tensor, norm_weight: Tensor, eps: float,
+    q: Tensor, latents: Tensor, cache: Tensor, rows: AttentionMetadata, table: Tensor, norm_weight: Tensor, eps: float,
     interleaved: bool,
 ) -> Tensor:  # fmt: skip
     """Norms and rotates latents [tokens, rank + rotary size] into the cache.
@@ -61,18 +61,18 @@ def cache_latents(
     cos, sin = table.index_select(0, rows.positions).chunk(2, 1)
     turned = (turning * cos).addcmul_(turning.roll(q.shape[2] // 2, -1), sin).to(q.dtype)
     entries = torch.cat([rms_norm(latents[:, :rank], norm_weight, eps), turned[:, -1]], 1)
-    write_cache(cache, rows.locations, entries)
+    write_cache(cache, rows.slot_mapping, entries)
     return turned[:, :-1]
 
 
-def absorbed_attention(q: Tensor, q_rotary: Tensor, cache: Tensor, rows: DecodeRows, scale: float) -> Tensor:
+def absorbed_attention(q: Tensor, q_rotary: Tensor, cache: Tensor, rows: DecodeMetadata, scale: float) -> Tensor:
     """For q [tokens, heads, rank], each head's weighted sum of latents. The cache already holds these tokens."""
     queries, out = torch.cat([q, q_rotary], -1), q.new_empty(q.shape)
     for read in rows.reads:
         entries = cache.index_select(0, read.locations.view(-1)).to(q.dtype).unflatten(0, read.locations.shape)
         scores = (queries[read.rows].view(len(entries), -1, cache.shape[1]) @ entries.mT).float() * scale
         if read.visible is not None:
-            scores.unflatten(1, (rows.step, -1)).masked_fill_(~read.visible.transpose(1, 2), -torch.inf)
+            scores.unflatten(1, (rows.query_len, -1)).masked_fill_(~read.visible.transpose(1, 2), -torch.inf)
         out[read.rows] = (scores.softmax(-1).to(q.dtype) @ entries[..., : q.shape[2]]).view(-1, *q.shape[1:])
     return out
 
@@ -102,16 +102,16 @@ def upload(values: Sequence[object], device: torch.device) -> Tensor:
     return torch.tensor(values, dtype=torch.int32, pin_memory=device.type == "cuda").to(device, non_blocking=True)
 
 
-def contexts_of(spans: Sequence[Span], rows: Rows, at_once: int) -> Contexts:
-    size, device = rows.page_size, rows.page_table.device
-    pages = [rows.page_table[span.slot, : -(-(span.first_position + span.length) // size)] for span in spans]
+def contexts_of(spans: Sequence[Span], rows: AttentionMetadata, at_once: int) -> Contexts:
+    size, device = rows.page_size, rows.block_table.device
+    pages = [rows.block_table[span.slot, : -(-(span.first_position + span.length) // size)] for span in spans]
     starts = accumulate((len(held) * size for held in pages), initial=0)
     spans = [span._replace(slot=start) for span, start in zip(spans, starts, strict=False)]
     locations = torch.cat(pages)[:, None].long() * size + torch.arange(size, device=device)
     return Contexts(spans, upload(query_tiles(spans), device), locations.view(-1), at_once)
 
 
-def _paged_inputs(case: LatentCase, random: Random, written: bool) -> tuple[Tensor, DecodeRows, list[Span]]:
+def _paged_inputs(case: LatentCase, random: Random, written: bool) -> tuple[Tensor, DecodeMetadata, list[Span]]:
     pasts = [case.past // 7**index if case.ragged else case.past for index in range(case.requests)]
     step, entry = case.tokens // case.requests, (case.rank + case.rotary_size,)
     cache, rows, spans = random_cache(random, pasts, step, case.page_size, entry, case.dtype, written=written)

@@ -146,9 +146,9 @@ QUANTIZED_LINEAR = Op(
     inputs=_inputs,
     cost=_cost,
     kernels=[
-        Kernel("triton_gemv", "tokenloom.kernels.gpu.vectors:quantized_linear", priority=20, refuses=_gemv_refuses),
+        Kernel("triton_gemv", "tokenloom.kernels.gpu.gemv:quantized_linear", priority=20, refuses=_gemv_refuses),
         Kernel(
-            "triton_tiles", "tokenloom.kernels.gpu.tiles:quantized_linear", refuses=_tiles_refuse, tiles_by_tokens=True
+            "triton_tiles", "tokenloom.kernels.gpu.gemm:quantized_linear", refuses=_tiles_refuse, tiles_by_tokens=True
         ),
     ],
     checks=[
@@ -169,7 +169,7 @@ SCALED_LINEAR = Op(
     cost=_cost,
     kernels=[
         Kernel("cublas", "tokenloom.kernels.gpu.scaled_mm:scaled_linear", 20, _cublas_refuses, needs_triton=False),
-        Kernel("triton", "tokenloom.kernels.gpu.tiles:scaled_linear", refuses=_scaled_refuses, tiles_by_tokens=True),
+        Kernel("triton", "tokenloom.kernels.gpu.gemm:scaled_linear", refuses=_scaled_refuses, tiles_by_tokens=True),
     ],
     checks=[
         QuantizedCase(tokens=67, rows=48, columns=80, format=_FP8, adds=True),

@@ -114,8 +114,8 @@ ROUTER_LOGITS = Op(
     inputs=_router_inputs,
     cost=_router_cost,
     kernels=[
-        Kernel("triton_gemv", "tokenloom.kernels.gpu.vectors:router_logits", priority=20, refuses=_one_token_only),
-        Kernel("triton_tiles", "tokenloom.kernels.gpu.tiles:router_logits", refuses=_no_norm, tiles_by_tokens=True),
+        Kernel("triton_gemv", "tokenloom.kernels.gpu.gemv:router_logits", priority=20, refuses=_one_token_only),
+        Kernel("triton_tiles", "tokenloom.kernels.gpu.gemm:router_logits", refuses=_no_norm, tiles_by_tokens=True),
     ],
     checks=[RouterCase(rows=5, columns=2880, bias=True, norm=True), RouterCase(tokens=19, rows=33, columns=200)],
     benchmarks=[RouterCase(tokens=tokens, rows=128, columns=2048) for tokens in (1, 256, 8192)],
@@ -131,11 +131,11 @@ class RouteCase(Case):
 
 
 def route(
-    logits: Tensor, routing: Routing, held: Held, correction: Tensor | None = None, live: Tensor | None = None
+    logits: Tensor, routing: Routing, held: Held, correction: Tensor | None = None, token_mask: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """Each token's float32 weights and int32 local ids, [tokens, choices], the best expert first.
 
-    `correction` [experts] is added to the scores for the choice only. Tokens that are not `live` go nowhere.
+    `correction` [experts] is added to the scores for the choice only. Tokens that are not `token_mask` go nowhere.
     """
     tokens, wide = len(logits), logits.float()
     routed = wide[:, : routing.experts]
@@ -157,7 +157,7 @@ def route(
         shared = torch.arange(routing.experts, routing.experts + routing.shared, device=ids.device)
         ids = torch.cat([ids, shared.expand(tokens, -1)], 1)
     ids = localize(ids.int(), routing, held)
-    return weights, ids if live is None else ids.masked_fill(~live[:, None], NOWHERE)
+    return weights, ids if token_mask is None else ids.masked_fill(~token_mask[:, None], NOWHERE)
 
 
 def _best(merit: Tensor, count: int) -> Tensor:
@@ -172,7 +172,7 @@ def _route_inputs(case: RouteCase, random: Random) -> Inputs:
         "routing": routing,
         "held": case.held or Held(range(routing.experts)),
         "correction": random.normal(routing.experts, dtype=torch.float32, std=0.3) if case.corrected else None,
-        "live": random.integers(0, 3, case.tokens) > 0 if case.padded else None,
+        "token_mask": random.integers(0, 3, case.tokens) > 0 if case.padded else None,
     }
 
 

@@ -24,7 +24,7 @@ class Penalties(NamedTuple):
     stop_from: Tensor  # [slots] int32: the first position whose logits may choose a token that stops
 
 
-class Draws(NamedTuple):
+class SamplingTensors(NamedTuple):
     filters: Tensor  # [slots, 4] float32: temperature (0 is greedy), top-k (0 is off), top-p, min-p
     seeds: Tensor  # [slots] int64
 
@@ -58,7 +58,7 @@ def penalize(
     return x
 
 
-def sample(logits: Tensor, slots: Tensor, positions: Tensor, draws: Draws) -> Tensor:
+def sample(logits: Tensor, slots: Tensor, positions: Tensor, draws: SamplingTensors) -> Tensor:
     """One token a row, as int32: the best of logit / temperature + Gumbel noise among those that the filters keep.
 
     The noise is a hash of seed, position and token id, so a request's draws depend on nothing else. Filters apply in
@@ -128,7 +128,7 @@ def _sample_inputs(case: SampleCase, random: Random) -> Inputs:
         "logits": logits,
         "slots": random.permutation(rows),
         "positions": random.integers(0, 100_000, rows),
-        "draws": Draws(filters, random.integers(0, 2**63 - 1, rows, dtype=torch.int64)),
+        "draws": SamplingTensors(filters, random.integers(0, 2**63 - 1, rows, dtype=torch.int64)),
     }
 
 

@@ -1,0 +1,155 @@
+"""Everything that one forward step needs to know, as one explicit argument."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tokenloom.core.pages import NULL_PAGE
+
+QUERY_TILE = 128
+
+
+class Span(NamedTuple):
+    """Consecutive prompt tokens of one request."""
+
+    slot: int
+    first_row: int
+    first_position: int
+    length: int
+
+
+class Read(NamedTuple):
+    """Requests with equally many rows, and the cache locations that they attend to, padded to one length."""
+
+    rows: slice | Tensor
+    locations: Tensor  # [requests, context]; padding repeats a written location, since others may hold NaN
+    visible: Tensor | None  # [requests, 1, rows of one request, context]; None where all is visible
+
+
+class StateIndices(NamedTuple):
+    """For each request, the recurrent state that its tokens start from, and where the state after them is stored.
+
+    The two may be the same. A source that differs from its target must be left as it is: it is a cached prefix.
+    """
+
+    sources: Tensor  # [requests] int32; NULL_PAGE stands for zeros, whatever is stored there
+    targets: Tensor  # [requests] int32; padding writes to NULL_PAGE
+
+
+@dataclass
+class AttentionMetadata:
+    """Some of a step's tokens, as one cache group sees them. Derived indexes are shared by the group's layers."""
+
+    positions: Tensor  # [tokens] int32
+    slots: Tensor  # [tokens] int32, the row of `block_table` for each token
+    block_table: Tensor  # [slots, pages] int32
+    page_size: int
+    window: int | None
+
+    @cached_property
+    def slot_mapping(self) -> Tensor:
+        """Where in the cache each token is written."""
+        return self._locate(self.slots, self.positions)
+
+    @cached_property
+    def derived(self) -> dict[object, Any]:
+        """For indexes that only one kind of layer knows how to make."""
+        return {}
+
+    def _locate(self, slots: Tensor, positions: Tensor) -> Tensor:
+        pages = self.block_table[slots, positions // self.page_size]
+        return pages.long() * self.page_size + positions % self.page_size
+
+    def _state_indices(self, firsts: slice | Tensor, lasts: slice | Tensor) -> StateIndices:
+        """In a group of states, a page's entry holds the state after the page's last computed token."""
+        slots, before = self.slots[firsts], self.positions[firsts] - 1
+        sources = self.block_table[slots, before // self.page_size].masked_fill_(before < 0, NULL_PAGE)
+        return StateIndices(sources, self.block_table[slots, self.positions[lasts] // self.page_size])
+
+    def _read(self, rows: slice | Tensor, requests: int) -> Read:
+        positions = self.positions[rows].view(requests, -1)
+        first = (positions[:, :1] + 1 - self.window).clamp(min=0) if self.window else 0
+        last = positions[:, -1:]
+        keys = first + torch.arange(int((last - first).max()) + 1, device=positions.device)
+        distance = positions[:, None, :, None] - keys.expand(requests, -1)[:, None, None, :]
+        visible = (distance >= 0) & (distance < self.window) if self.window else distance >= 0
+        locations = self._locate(self.slots[rows].view(requests, -1)[:, :1], torch.minimum(keys, last))
+        return Read(rows, locations, None if visible.all() else visible)
+
+
+@dataclass
+class DecodeMetadata(AttentionMetadata):
+    """`query_len` consecutive tokens of each request."""
+
+    query_len: int = 1
+
+    @cached_property
+    def state_indices(self) -> StateIndices:
+        """The tokens that a step keeps all go to the state of its first."""
+        return self._state_indices(slice(None, None, self.query_len), slice(None, None, self.query_len))
+
+    @cached_property
+    def reads(self) -> list[Read]:
+        """Requests are batched with those of similar length, so that one long context pads no others."""
+        by_length = defaultdict(list)
+        for row, position in enumerate(self.positions[:: self.query_len].repeat_interleave(self.query_len).tolist()):
+            by_length[max(position, 127).bit_length()].append(row)
+        if len(by_length) == 1:
+            return [self._read(slice(None), len(self.positions) // self.query_len)]
+        device = self.positions.device
+        return [
+            self._read(torch.tensor(rows, device=device), len(rows) // self.query_len) for rows in by_length.values()
+        ]
+
+
+@dataclass
+class PrefillMetadata(AttentionMetadata):
+    """A chunk of each of some prompts."""
+
+    spans: Sequence[Span]
+    tiles: Tensor  # [tiles, 4] int32: `query_tiles(spans)` on the device
+    bounds: Tensor | None = None  # for a group of states, [spans + 1] int32: each span's first row, then the end
+
+    @cached_property
+    def state_indices(self) -> StateIndices:
+        assert self.bounds is not None
+        return self._state_indices(self.bounds[:-1], self.bounds[1:] - 1)
+
+    @cached_property
+    def reads(self) -> list[Read]:
+        return [self._read(slice(span.first_row, span.first_row + span.length), 1) for span in self.spans]
+
+
+def query_tiles(spans: Sequence[Span]) -> list[Span]:
+    """The spans in pieces of at most QUERY_TILE rows, the longest context first, so that the chip drains evenly."""
+    tiles = [
+        Span(span.slot, span.first_row + at, span.first_position + at, min(QUERY_TILE, span.length - at))
+        for span in spans
+        for at in range(0, span.length, QUERY_TILE)
+    ]
+    return sorted(tiles, key=lambda tile: -tile.first_position)
+
+
+# Keeps `call(batch, *tensors)` out of the graph that is being captured, for each replay to make with its own batch.
+Gap = Callable[[Callable[..., None], Sequence[Tensor]], None]
+
+
+@dataclass
+class Batch:
+    """One attention group's tokens: those that decode first, then the prompts' chunks."""
+
+    token_ids: Tensor
+    decode: Sequence[DecodeMetadata]  # one for each cache group, or none
+    prefill: Sequence[PrefillMetadata]
+    group_tokens: Sequence[int]  # the tokens of every data-parallel group, padding included
+    token_mask: Tensor | None = None  # bool over all groups' tokens, false for padding; None where there is none
+    # Where decode rows hold drafts, a layer leaves its states alone and adds a function here. After verification
+    # each is called with [requests] int32: over how many of a request's tokens, from 1 on, to advance its state.
+    unsettled: list[Callable[[Tensor], object]] = field(default_factory=list)
+    target_hidden: Tensor | None = None  # for a drafter: the hidden state that each of the tokens was chosen from
+    gap: Gap | None = None  # while a step with prompts is captured; it then has no rows

@@ -1,0 +1,269 @@
+"""One token times weights of any format, where the time is that of reading them once."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tokenloom.kernels.gpu.activation import apply_gate
+from tokenloom.kernels.gpu.formats import FP4_GAIN, fp4_dot, fp4_of, kernel_values, widen
+from tokenloom.kernels.gpu.launch import blocks, pdl_kwargs, power_of_two, wait_for_inputs
+from tokenloom.kernels.gpu.linear import finish_rows, weight_rows
+from tokenloom.kernels.matrix import MXFP4, Format, Matrix
+from tokenloom.kernels.ops.experts import Experts
+
+_RUN = tl.constexpr(8)  # columns that a thread takes at once; they share a scale
+
+
+class Strip(NamedTuple):
+    rows: int
+    columns: int
+    warps: int
+
+
+@triton.jit
+def _load_runs(pointers: tl.tensor, runs: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
+    columns = runs * _RUN + tl.arange(0, _RUN)
+    return tl.load(pointers + columns, columns < DEPTH, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _load_weights(
+    starts: tl.tensor, scales: tl.tensor, runs: tl.tensor, used: tl.tensor,
+    DEPTH: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    PACKED: tl.constexpr = starts.dtype.element_ty == tl.int32
+    at = runs if PACKED else runs * _RUN + tl.arange(0, _RUN)
+    # Weights must not push x, which every program reads, out of the caches.
+    tile = tl.load(starts + at, used & (at < (DEPTH // _RUN if PACKED else DEPTH)), 0.0, eviction_policy="evict_first")
+    scale = tl.full([], 1.0, tl.float32)
+    if BLOCK_COLUMNS is not None:
+        scale = tl.load(scales + runs // (BLOCK_COLUMNS // _RUN), used & (runs * _RUN < DEPTH), 0)
+    return tile, (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True) if PACKED else scale
+
+
+@triton.jit
+def _fetch(pointers: tl.tensor, BYTES: tl.constexpr, wanted: tl.tensor) -> None:
+    """Has the copy engine bring that many bytes into L2, from each address that is wanted. Both are multiples of 16."""
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.ne.s32 p, $3, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; } // $0",
+        "=r,l,r,r", [pointers, tl.full(wanted.shape, BYTES, tl.int32), wanted.to(tl.int32)], tl.int32, False, 1,
+    )  # fmt: skip
+
+
+@triton.jit
+def _products(
+    x: tl.tensor, norm_weight: tl.tensor, eps: tl.tensor, values: tl.tensor, scales: tl.tensor,
+    matrices: tl.tensor, used: tl.tensor, WIDTH: tl.constexpr, GATED: tl.constexpr,
+    DEPTH: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, PDL: tl.constexpr, WAITS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """[matrices, ROWS]: this program's `weight_rows` of each matrix that is `used`, times its own vector norm(x).
+
+    Tiles are [runs, matrices, rows, 8]. Triton deals threads out over runs first and rows last, so weights of any
+    width, their scales and their inputs meet in the same registers, and each input serves all rows.
+    With WAITS, weights are asked for before the kernel that writes x has ended.
+    """
+    PACKED: tl.constexpr = values.dtype.element_ty == tl.int32
+    STRIDE: tl.constexpr = DEPTH // _RUN if PACKED else DEPTH
+    SIZE: tl.constexpr = values.dtype.element_ty.itemsize
+    HALVES: tl.constexpr = 2 if GATED else 1
+    # Rows as constant distances from the first, which take neither registers nor arithmetic.
+    first, index = tl.program_id(0) * (ROWS // HALVES), tl.arange(0, ROWS)[None, None, :, None]
+    below = index // HALVES if WIDTH % (ROWS // HALVES) == 0 else tl.minimum(index // HALVES, WIDTH - 1 - first)
+    below += index % HALVES * WIDTH
+    x, used, matrices = x[None, :, None, None], used[None, :, None, None], matrices[None, :, None, None].to(tl.int64)
+    starts = values + (matrices * (HALVES * WIDTH) + first) * STRIDE + below.to(tl.int64) * STRIDE
+    # Without the hint, packed words would be loaded four to a thread, and then be dealt out again.
+    runs = tl.max_contiguous(tl.arange(0, COLUMNS // _RUN), 1)[:, None, None, None]
+    if scales is not None:
+        ACROSS: tl.constexpr = 1 if BLOCK_COLUMNS is None else (DEPTH + BLOCK_COLUMNS - 1) // BLOCK_COLUMNS
+        scales += (matrices * tl.cdiv(HALVES * WIDTH, BLOCK_ROWS) + first // BLOCK_ROWS) * ACROSS
+        scales += (first % BLOCK_ROWS + below) // BLOCK_ROWS * ACROSS
+        if BLOCK_COLUMNS is None:
+            row_scales = tl.reshape(tl.load(scales), (matrices.shape[1], ROWS))
+    tile, scale = _load_weights(starts, scales, runs, used, DEPTH, BLOCK_COLUMNS)
+    LOADED: tl.constexpr = STRIDE * COLUMNS // DEPTH
+    if PDL and DEPTH > COLUMNS and STRIDE * SIZE % 16 == 0:
+        _fetch(starts + LOADED, (STRIDE - LOADED) * SIZE, used & (runs == 0))
+    wait_for_inputs(PDL and WAITS)
+
+    sums = tl.zeros([COLUMNS // _RUN, matrices.shape[1], ROWS, 1], tl.float32)
+    squares = tl.zeros([COLUMNS // _RUN, matrices.shape[1], 1], tl.float32)
+    for start in tl.static_range(0, DEPTH, COLUMNS):
+        at = start // _RUN + runs
+        if start > 0:
+            tile, scale = _load_weights(starts, scales, at, used, DEPTH, BLOCK_COLUMNS)
+        inputs = _load_runs(x, at, DEPTH)
+        if norm_weight is not None:
+            squares += tl.sum(inputs * inputs, 3)
+            inputs *= _load_runs(norm_weight, at, DEPTH)
+        if PACKED and x.dtype.element_ty == tl.bfloat16:
+            part = fp4_dot(tile, inputs)
+        elif PACKED:
+            part = tl.sum(fp4_of(tile, tl.arange(0, _RUN)) * (inputs * 2.0**96), 3, keep_dims=True)
+            part *= FP4_GAIN / 2.0**96
+        else:
+            part = tl.sum(widen(tile, tl.float32) * inputs, 3, keep_dims=True)
+        sums += part * scale
+    y = tl.sum(tl.sum(sums, 3), 0)
+    if scales is not None and BLOCK_COLUMNS is None:
+        y *= row_scales
+    if norm_weight is not None:
+        y *= tl.rsqrt(tl.sum(squares, 0) / DEPTH + eps)
+    return y
+
+
+@triton.jit
+def _dense(
+    x: tl.tensor, norm_weight: tl.tensor, eps: tl.tensor, values: tl.tensor, scales: tl.tensor, bias: tl.tensor,
+    out: tl.tensor, normed: tl.tensor, multiplier: tl.tensor,
+    WIDTH: tl.constexpr, GATED: tl.constexpr, ADDS: tl.constexpr,
+    DEPTH: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """With `normed`, one more program writes norm(x) there."""
+    if normed is not None and tl.program_id(0) * ROWS >= WIDTH:
+        columns = tl.arange(0, triton.next_power_of_2(DEPTH))
+        gain = tl.load(norm_weight + columns, columns < DEPTH).to(tl.float32)
+        wait_for_inputs(PDL)
+        row = tl.load(x + columns, columns < DEPTH, 0.0).to(tl.float32)
+        tl.store(normed + columns, row * tl.rsqrt(tl.sum(row * row) / DEPTH + eps) * gain, columns < DEPTH)
+        return
+    only = tl.zeros([1], tl.int32)
+    y = _products(
+        x + only, norm_weight, eps, values, scales, only, only == 0, WIDTH, GATED,
+        DEPTH, BLOCK_ROWS, BLOCK_COLUMNS, ROWS, COLUMNS, PDL, True,
+    )  # fmt: skip
+    finish_rows(y, weight_rows(WIDTH, ROWS, GATED), bias, out, multiplier, 1, WIDTH, GATED, ADDS)
+
+
+@triton.jit
+def _experts_up(
+    x: tl.tensor, values: tl.tensor, scales: tl.tensor, bias: tl.tensor, ids: tl.tensor, out: tl.tensor,
+    ALPHA: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr, EXPERTS: tl.constexpr, WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    if PDL:  # in this order, so that the next kernel may read the ids before its own wait
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
+    expert = tl.load(ids + tl.program_id(1))
+    if (expert >= 0) & (expert < EXPERTS):
+        rows, only = weight_rows(WIDTH, ROWS, True), tl.zeros([1], tl.int32)
+        shift = 0.0 if bias is None else tl.load(bias + expert * 2 * WIDTH + rows).to(tl.float32)[None, :]
+        y = shift + _products(
+            x + only, None, 0.0, values, scales, only + expert, only == 0, WIDTH, True,
+            DEPTH, BLOCK_ROWS, BLOCK_COLUMNS, ROWS, COLUMNS, PDL, False,
+        )  # fmt: skip
+        gate, up = tl.split(tl.reshape(y, (ROWS // 2, 2)))
+        columns = tl.program_id(0) * (ROWS // 2) + tl.arange(0, ROWS // 2)
+        tl.store(out + tl.program_id(1) * WIDTH + columns, apply_gate(gate, up, ALPHA, LIMIT, SHIFT), columns < WIDTH)
+
+
+@triton.jit
+def _experts_down(
+    x: tl.tensor, values: tl.tensor, scales: tl.tensor, bias: tl.tensor, weights: tl.tensor, ids: tl.tensor,
+    out: tl.tensor, ADDS: tl.constexpr, CHOICES: tl.constexpr, PADDED: tl.constexpr,
+    EXPERTS: tl.constexpr, WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    choices, rows = tl.arange(0, PADDED), weight_rows(WIDTH, ROWS, False)
+    experts = tl.load(ids + choices, choices < CHOICES, -1)
+    served = (experts >= 0) & (experts < EXPERTS)
+    # Masks cost instructions on every load, so the choices of other ranks all read one expert, and are dropped below.
+    experts = tl.where(served, experts, 0)
+    shares = tl.load(weights + choices, choices < CHOICES)
+    shift = 0.0 if bias is None else tl.load(bias + experts[:, None] * WIDTH + rows[None, :]).to(tl.float32)
+    columns = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    before = tl.load(out + columns, columns < WIDTH).to(tl.float32) if ADDS else 0.0
+    y = shift + _products(
+        x + tl.minimum(choices, CHOICES - 1) * DEPTH, None, 0.0, values, scales, experts, choices < CHOICES,
+        WIDTH, False, DEPTH, BLOCK_ROWS, BLOCK_COLUMNS, ROWS, COLUMNS, PDL, True,
+    )  # fmt: skip
+    tl.store(out + columns, before + tl.sum(tl.where(served[:, None], y * shares[:, None], 0.0), 0), columns < WIDTH)
+
+
+@functools.cache
+def strip_for(format: Format | None, rows: int, depth: int, matrices: int) -> Strip:
+    """Chosen on an H200. `matrices` are those that one program sums over."""
+    if matrices > 1:
+        return Strip(4, min(power_of_two(depth), 512 if format == MXFP4 else 256), 4 if matrices <= 8 else 8)
+    if format == MXFP4:
+        return Strip(16, 1024, 4)
+    if format and depth >= 4096 and rows < 16384 and not (format.block_columns and depth > 4096):
+        return Strip(8, 4096, 8 if rows > depth or format.block_columns else 4)  # few programs, so each takes more
+    columns = min(4096 if format else 2048, power_of_two(depth))
+    return Strip(4 if format or rows > 512 else 2, columns, min(4, max(1, columns // 256)))
+
+
+def _shape_of(matrix: Matrix, matrices: int = 1) -> tuple[int, dict[str, Any]]:
+    """The programs that cover a matrix, and the kernels' last parameters."""
+    rows, depth, format = matrix.values.shape[-2], matrix.columns, matrix.format
+    strip = strip_for(format, rows, depth, matrices)
+    return blocks(rows, strip.rows), {
+        "DEPTH": depth,
+        "BLOCK_ROWS": format.block_rows if format else 1,
+        "BLOCK_COLUMNS": format.block_columns if format else None,
+        "ROWS": strip.rows,
+        "COLUMNS": max(8, strip.columns),
+        "num_warps": strip.warps,
+        **pdl_kwargs(matrix.values.device),
+    }
+
+
+def quantized_linear(
+    x: Tensor,
+    weight: Matrix,
+    bias: Tensor | None = None,
+    norm_weight: Tensor | None = None,
+    eps: float = 0.0,
+    gated: bool = False,
+    multiplier: float = 1.0,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """Weights are widened in registers, and a scale multiplies the sum of a run of them, not each one."""
+    width = weight.values.shape[0] // (2 if gated else 1)
+    out = x.new_empty(1, width) if residual is None else residual
+    programs, shape = _shape_of(weight)
+    _dense[(programs,)](
+        x.contiguous(), norm_weight, eps, kernel_values(weight), weight.scales, bias, out, None, multiplier, width,
+        gated, residual is not None, **shape,
+    )  # fmt: skip
+    return out
+
+
+def router_logits(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, norm_weight: Tensor | None = None, eps: float = 0.0
+) -> tuple[Tensor, Tensor]:
+    """The router is small, and loaded while the kernel before still runs."""
+    rows, normed = weight.shape[0], None if norm_weight is None else x.new_empty(x.shape)
+    out = x.new_empty(1, rows, dtype=torch.float32)
+    programs, shape = _shape_of(Matrix(weight))
+    _dense[(programs + (normed is not None),)](
+        x.contiguous(), norm_weight, eps, weight, None, bias, out, normed, 1.0, rows, False, False, **shape
+    )
+    return out, x if normed is None else normed
+
+
+def token_experts(x: Tensor, experts: Experts, weights: Tensor, ids: Tensor, residual: Tensor | None = None) -> Tensor:
+    """Two launches. The second sums over the token's experts itself, and loads its weights while the first runs."""
+    up, down, up_bias, down_bias, gate = experts
+    (count, hidden, _), width, choices = down.values.shape, down.columns, ids.shape[1]
+    inner, out = x.new_empty(choices, width), x.new_empty(1, hidden) if residual is None else residual
+    ids, padded = ids.contiguous(), power_of_two(choices)
+    programs, shape = _shape_of(up)
+    _experts_up[(programs, choices)](
+        x.contiguous(), kernel_values(up), up.scales, up_bias, ids, inner, gate.alpha, gate.limit, gate.shift, count,
+        width, **shape,
+    )  # fmt: skip
+    programs, shape = _shape_of(down, padded)
+    _experts_down[(programs,)](
+        inner, kernel_values(down), down.scales, down_bias, weights, ids, out, residual is not None, choices, padded,
+        count, hidden, **shape,
+    )  # fmt: skip
+    return out

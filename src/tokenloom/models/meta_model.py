@@ -1,0 +1,58 @@
+"""A model with no storage behind it: enough for its plan, its memory and its cost, from a config alone."""
+
+import torch
+
+from tokenloom.core.options import EngineOptions
+from tokenloom.kernels.cache import PagedCache, StateCache
+from tokenloom.kernels.op import Cost, Platform
+from tokenloom.kernels.registry import Registry
+from tokenloom.layers.base import Layer, Site, StepSize, cost_of
+from tokenloom.layers.caching import CachingLayer
+from tokenloom.layers.quantization import choose_quantization
+from tokenloom.models.config import ModelDescription
+from tokenloom.parallel.compiler import compile_plan
+from tokenloom.parallel.layout import Layout
+from tokenloom.parallel.plan import Plan, stages_of
+
+
+def site_for(
+    description: ModelDescription, options: EngineOptions, kernels: Registry, device: torch.device, rank: int = 0
+) -> Site:
+    dtype = description.dtype(options.dtype, kernels.platform.device_type)
+    saved_format = description.raw.get("quantization_config")
+    return Site(
+        layout=Layout.of(options),
+        rank=rank,
+        device=device,
+        dtype=dtype,
+        cache_dtype=dtype if options.kv_cache_dtype == "auto" else torch.float8_e4m3fn,
+        kernels=kernels,
+        max_positions=(options.max_model_len or description.max_context) + options.num_speculative_tokens,
+        page_size=options.block_size,
+        quantization=choose_quantization(options.model, saved_format, options.quantization),
+    )
+
+
+class MetaModel:
+    """One rank's part of a model, as it would be on that kind of device."""
+
+    def __init__(self, description: ModelDescription, options: EngineOptions, device_type: str, rank: int = 0) -> None:
+        self.site = site_for(description, options, Registry(Platform(device_type)), torch.device("meta"), rank)
+        self.model = description.family(self.site, description.config)
+        for name, layer in self.model.named_modules():
+            if isinstance(layer, Layer):
+                layer.settle(name, None)
+
+    def plan(self) -> Plan:
+        return compile_plan(list(stages_of(self.model)), self.site.layout)
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in (*self.model.parameters(), *self.site.shared.values()))
+
+    @property
+    def caches(self) -> list[PagedCache | StateCache]:
+        return [layer.declared_cache for layer in self.model.modules() if isinstance(layer, CachingLayer)]
+
+    def cost(self, work: StepSize) -> Cost:
+        return cost_of(self.model, work)

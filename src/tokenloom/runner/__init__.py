@@ -1,0 +1,1 @@
+"""The device: slots, the KV cache, CUDA graphs, sampling and drafts."""

@@ -1,0 +1,53 @@
+"""Chooses a rank's device, and says what it has to offer."""
+
+import os
+import shutil
+import sysconfig
+from pathlib import Path
+
+import psutil
+import torch
+
+from tokenloom.core.errors import ConfigError
+from tokenloom.parallel.launch import RankInfo
+
+
+def choose_device(asked: str, rank_info: RankInfo) -> torch.device:
+    """`cuda` gives each rank of a host its own card. `cuda:N` puts them all on that one."""
+    kind, _, index = asked.partition(":")
+    if asked == "cpu" or (asked == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if asked not in ("auto", "cuda") and not (kind == "cuda" and index.isdecimal()):
+        raise ConfigError(f"device must be auto, cpu, cuda or cuda:N, not {asked!r}.")
+    cards = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    needed = int(index) + 1 if index else rank_info.local_size
+    if cards < needed:
+        raise ConfigError(
+            f"This needs {needed} CUDA device{'s' * (needed > 1)}, and PyTorch {torch.__version__} sees {cards}. "
+            "See `tokenloom env`, or use --device cpu."
+        )
+    return torch.device("cuda", int(index) if index else rank_info.local_rank)
+
+
+def ranks_sharing(asked: str, device: torch.device, rank_info: RankInfo) -> int:
+    return rank_info.local_size if device.type == "cpu" or ":" in asked else 1
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    free = psutil.virtual_memory().available
+    try:  # a container's limit, which psutil does not see
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+    except (OSError, ValueError):
+        return free
+    return min(free, limit - psutil.Process().memory_info().rss)
+
+
+def missing_build_tool() -> str | None:
+    """Triton builds a small launcher with the C compiler on first use. Says what it would miss, and the remedy."""
+    if not any(shutil.which(name) for name in ([os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):
+        return "Triton needs a C compiler, and there is none. Install gcc (apt install gcc), or set CC."
+    if not (Path(sysconfig.get_path("include")) / "Python.h").exists():
+        return "Triton needs Python.h, which is missing. Install Python's headers (apt install python3-dev)."
+    return None

@@ -1,0 +1,79 @@
+"""From --speculative-config to a drafter and a pacer."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+
+import torch
+from torch import nn
+
+from tokenloom.core.options import EngineOptions
+from tokenloom.layers.base import Site, StepSize, cost_of
+from tokenloom.models.config import ModelDescription
+from tokenloom.models.draft_model import DraftModel
+from tokenloom.models.eagle3 import load_eagle3
+from tokenloom.models.meta_model import MetaModel
+from tokenloom.models.mtp import load_mtp
+from tokenloom.parallel.collectives import Communicator
+from tokenloom.parallel.executor import Executor
+from tokenloom.runner.slots import Slots
+from tokenloom.runner.speculation.drafter import Drafter
+from tokenloom.runner.speculation.model_drafter import ModelDrafter
+from tokenloom.runner.speculation.ngram import NgramDrafter
+from tokenloom.scheduler.pacer import Pacer
+
+_FLOPS_A_BYTE = {"cuda": 250.0, "cpu": 7.5}  # the arithmetic that takes as long as reading one byte
+_SEVERAL_ROWS = {"cuda": 1.1, "cpu": 1.35}  # what it costs to give up the one-token kernels
+_VERIFYING = 1.03
+
+
+def load_draft_model(
+    description: ModelDescription, site: Site, options: EngineOptions, target: nn.Module
+) -> DraftModel | None:
+    """It also marks the hidden states that it needs from the target, so call it before the target's plan is made."""
+    match options.speculative_config and options.speculative_config.method:
+        case "eagle3":
+            return load_eagle3(description, site, options, target)
+        case "mtp":
+            return load_mtp(description, site, options, target)
+    return None
+
+
+def make_drafter(
+    options: EngineOptions, slots: Slots, model: DraftModel | None, executor_of: Callable[[nn.Module], Executor]
+) -> Drafter | None:
+    config = options.speculative_config
+    if config is None:
+        return None
+    if model is not None:
+        return ModelDrafter(slots, model, executor_of(model.stages))
+    shortest = config.prompt_lookup_min or min(2, config.prompt_lookup_max or 2)
+    return NgramDrafter(slots, shortest, config.prompt_lookup_max or max(4, shortest))
+
+
+def make_pacer(
+    options: EngineOptions,
+    widths: Mapping[int, Sequence[int]],
+    meta_model: MetaModel,
+    model: DraftModel | None,
+    ranks: Communicator,
+) -> Pacer | None:
+    """`widths` has those of each batch size. A step is costed by the slowest rank."""
+    if options.speculative_config is None:
+        return None
+    device_type = meta_model.site.kernels.platform.device_type
+
+    @cache
+    def time_of(module: nn.Module | None, rows: int) -> float:
+        if module is None:
+            return 0.0
+        cost = cost_of(module, StepSize(rows, 1))
+        floor = cost.stored_bytes + cost.flops / _FLOPS_A_BYTE[device_type]
+        return floor * (_SEVERAL_ROWS[device_type] if rows > 1 else 1)
+
+    def step_time(size: int, width: int) -> float:
+        verifying = time_of(meta_model.model, size * width) * (_VERIFYING if width > 1 else 1)
+        drafting = time_of(model, size * width) + max(0, width - 2) * time_of(model, size)
+        return float(ranks.all_reduce(torch.tensor([verifying + drafting]), "max"))
+
+    costs = {size: {width: step_time(size, width) for width in widths[size]} for size in widths}
+    return Pacer(costs, options.speculative_config.adaptive)

@@ -1,0 +1,1 @@
+"""What `LLM`, the commands, the benchmarks and the server share: requests in, replies out."""

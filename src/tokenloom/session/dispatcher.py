@@ -1,0 +1,178 @@
+"""Joins a frontend to an engine. `LLM`, the terminal commands and the server all generate through this."""
+
+import contextlib
+import functools
+import itertools
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from tokenloom.core.errors import EngineDeadError, InvalidRequestError
+from tokenloom.core.protocol import EngineClient, RequestEvent
+from tokenloom.core.sampling_params import SamplingParams
+from tokenloom.session.admission import admit
+from tokenloom.session.reply import Reply
+from tokenloom.text.conversation import Chat
+from tokenloom.text.detokenizer import Delta, Detokenizer
+from tokenloom.text.frontend import Encoded, Frontend
+from tokenloom.text.parser import ReplyParser
+
+if TYPE_CHECKING:
+    from tokenloom.text.constraints import GrammarCompiler
+
+Prompt = str | Sequence[int] | Chat
+Listener = Callable[[Reply, Delta], None]
+
+
+class Request(msgspec.Struct, frozen=True):
+    """What every way in asks for: `params.n` replies to each prompt."""
+
+    prompts: Sequence[Prompt]
+    params: SamplingParams
+    cache_salt: str = ""
+    add_special_tokens: bool = True  # to a plain text; a chat template writes its own
+    parse: bool = True  # split a chat's replies into reasoning, text and calls
+
+
+class Dispatcher:
+    """`encode` and `prepare` may run in any thread. The other methods belong to one."""
+
+    def __init__(self, frontend: Frontend, engine: EngineClient) -> None:
+        self.frontend = frontend
+        self.engine = engine
+        self._running: dict[str, tuple[Reply, Listener | None]] = {}
+        self._numbers = itertools.count()
+        self._has_vocabulary = False
+
+    def __len__(self) -> int:
+        """The replies that are queued or running."""
+        return len(self._running)
+
+    def encode(self, prompt: Prompt, add_special_tokens: bool = True) -> Encoded:
+        info = self.engine.info
+        if isinstance(prompt, Chat):
+            return self.frontend.encode_chat(prompt, info.max_model_len, find_resume_points=info.keeps_states)
+        if isinstance(prompt, str):
+            return Encoded(self.frontend.encode(prompt, info.max_model_len, add_special_tokens))
+        return Encoded(prompt)
+
+    def prepare(self, request: Request) -> list[Reply]:
+        """Check and tokenise. Whatever is wrong with a request is raised here, before the engine sees any of it."""
+        params = request.params
+        tokenizer = self.frontend.require_tokenizer() if params.stop else self.frontend.tokenizer
+        replies: list[Reply] = []
+        for prompt in request.prompts:
+            # An empty text gets no BOS, so that it is refused whatever the tokeniser.
+            encoded = self.encode(prompt, request.add_special_tokens and prompt != "")
+            info, syntax, constraint = self.engine.info, encoded.syntax, None
+            if params.structured_outputs or (isinstance(prompt, Chat) and prompt.constrains_calls):
+                require_call = isinstance(prompt, Chat) and prompt.tool_choice == "required"
+                constraint = self._grammars.compile(params.structured_outputs, syntax, require_call)
+                if params.min_tokens:
+                    raise InvalidRequestError("min_tokens cannot be combined with a schema or grammar.", "min_tokens")
+                info = msgspec.structs.replace(info, eos_token_ids=self._grammars.vocabulary.eos_token_ids)
+            visible_ids: set[int] = set()
+            if syntax is not None and tokenizer is not None:
+                ends = [id_ for id_ in self.frontend.end_of_turn_ids(syntax) if id_ < info.vocab_size]
+                info = msgspec.structs.replace(info, eos_token_ids=[*info.eos_token_ids, *ends])
+                markup = syntax.formats.markup if syntax.tools else syntax.formats.reasoning_markup
+                visible_ids = {tokenizer.added_ids[text] for text in markup if text in tokenizer.added_ids}
+            starts_text = isinstance(prompt, Chat) and not prompt.continue_final_message
+            name = str(next(self._numbers))
+            for admitted in admit(
+                name,
+                encoded.token_ids,
+                params,
+                info,
+                cache_salt=request.cache_salt,
+                constraint=constraint,
+                resume_points=encoded.resume_points,
+            ):
+                detokenizer = Detokenizer(tokenizer, params, visible_ids=visible_ids, starts_text=starts_text)
+                parser = ReplyParser(syntax) if syntax is not None and request.parse else None
+                replies.append(Reply(len(replies), admitted, detokenizer, parser))
+        return replies
+
+    @functools.cached_property
+    def _grammars(self) -> "GrammarCompiler":
+        from tokenloom.text.constraints import GrammarCompiler
+
+        tokenizer, info = self.frontend.require_tokenizer(), self.engine.info
+        own_end = tokenizer.added_ids.get(tokenizer.named_tokens.get("eos_token", ""))
+        ends = info.eos_token_ids or ([] if own_end is None else [own_end])
+        if not ends:
+            raise InvalidRequestError("Structured output needs an end-of-sequence token, and this model names none.")
+        return GrammarCompiler(tokenizer, ends, info.vocab_size)
+
+    def submit(self, replies: Iterable[Reply], listener: Listener | None = None) -> None:
+        for reply in replies:
+            if reply.request.constraint is not None and not self._has_vocabulary:
+                self.engine.set_vocabulary(self._grammars.vocabulary)
+                self._has_vocabulary = True
+            self._running[reply.request.id] = reply, listener
+            self.engine.submit(reply.request)
+
+    def cancel(self, replies: Iterable[Reply]) -> None:
+        for reply in replies:
+            if self._running.pop(reply.request.id, None):
+                self.engine.cancel(reply.request.id)
+
+    def deliver(self, events: Iterable[RequestEvent]) -> None:
+        running = self._running
+        for event in events:
+            if (entry := running.get(event.request_id)) is None:
+                continue  # it was cancelled while this event was under way
+            reply, listener = entry
+            delta = reply.feed(event)
+            if delta.finish_reason:
+                del running[event.request_id]
+                if not event.finish_reason:
+                    self.engine.cancel(event.request_id)
+            if listener is not None:
+                listener(reply, delta)
+
+    def run(
+        self, groups: Iterable[Sequence[Reply]], listener: Listener | None = None, window: int | None = None
+    ) -> None:
+        """Generate in this thread until all is done, taking the next group while under `window` replies run.
+
+        On any exception, Ctrl-C included, the rest is cancelled and the engine stays usable.
+        """
+        waiting = iter(groups)
+        with _deferred_interrupt() as interrupts:
+            try:
+                while not interrupts:
+                    while (window is None or len(self) < window) and (group := next(waiting, None)) is not None:
+                        self.submit(group, listener)
+                    if not self._running:
+                        return
+                    self.deliver(self.engine.poll())
+            finally:
+                with contextlib.suppress(EngineDeadError):
+                    self.cancel([reply for reply, _ in self._running.values()])
+
+
+@contextlib.contextmanager
+def _deferred_interrupt() -> Iterator[list[int]]:
+    """Holds a first Ctrl-C until the block ends, since one inside a step would leave the engine half updated."""
+    interrupts: list[int] = []
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    if not is_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield interrupts
+        return
+
+    def note(number: int, frame: object) -> None:
+        if interrupts:
+            raise KeyboardInterrupt
+        interrupts.append(number)
+
+    signal.signal(signal.SIGINT, note)
+    try:
+        yield interrupts
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    if interrupts:
+        raise KeyboardInterrupt

@@ -1,0 +1,1 @@
+"""The ranks' processes, their sockets, and the router."""

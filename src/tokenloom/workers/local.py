@@ -1,0 +1,62 @@
+"""An engine in the caller's own process."""
+
+import gc
+from contextlib import nullcontext
+
+import torch
+
+from tokenloom.core.errors import EngineDeadError
+from tokenloom.core.options import EngineOptions
+from tokenloom.core.protocol import EngineRequest, EngineStats, RequestEvent, Vocabulary
+from tokenloom.engine.build import build_engine
+from tokenloom.engine.engine import Engine
+from tokenloom.loading.config_files import ConfigFiles
+from tokenloom.parallel.launch import RankInfo
+
+
+class LocalEngine:
+    """Each poll runs one step."""
+
+    def __init__(self, options: EngineOptions, files: ConfigFiles) -> None:
+        self._engine: Engine | None = build_engine(options, files, RankInfo())[0]
+        self.info = self.engine.info
+        self.stats: EngineStats = self.engine.scheduler.stats()
+        if self.engine.device.type == "cuda":
+            gc.collect()
+            gc.freeze()  # a full collection walks all of torch, and would stall dozens of steps
+
+    @property
+    def engine(self) -> Engine:
+        if self._engine is None:
+            raise EngineDeadError("The engine is closed.")
+        return self._engine
+
+    def submit(self, request: EngineRequest) -> None:
+        self.engine.add(request)
+
+    def cancel(self, request_id: str) -> None:
+        self.engine.cancel(request_id)
+
+    def set_vocabulary(self, vocabulary: Vocabulary) -> None:
+        self.engine.constraints.set_vocabulary(vocabulary)
+
+    def poll(self) -> list[RequestEvent]:
+        engine = self.engine
+        try:
+            with torch.cuda.device(engine.device) if engine.device.type == "cuda" else nullcontext():
+                events = engine.step()
+        except BaseException:
+            # Ctrl-C can land anywhere in a step, and leave pages that are published but were never written.
+            engine.reset()
+            raise
+        self.stats = engine.scheduler.stats()
+        return events
+
+    def close(self) -> None:
+        if self._engine is not None:
+            on_gpu = self._engine.device.type == "cuda"
+            self._engine = None
+            if on_gpu:
+                gc.unfreeze()
+                gc.collect()
+                torch.cuda.empty_cache()

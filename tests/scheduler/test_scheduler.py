@@ -1,0 +1,250 @@
+import random
+from collections import Counter, defaultdict
+
+import pytest
+
+from tokenloom.core.pages import NULL_PAGE
+from tokenloom.core.protocol import EngineRequest
+from tokenloom.scheduler.paging import Paging
+from tokenloom.scheduler.scheduler import Limits, Scheduler
+
+STOP = 0
+
+
+def make_scheduler(pages=64, paging=Paging(4), seqs=8, tokens=64, **limits):  # noqa: B008
+    return Scheduler(Limits(pages=pages, max_num_seqs=seqs, max_step_tokens=tokens, paging=paging, **limits))
+
+
+def request(name, prompt, max_tokens=4, **settings):
+    return EngineRequest(id=name, prompt_token_ids=list(prompt), max_tokens=max_tokens, **settings)
+
+
+def next_token(tokens):
+    return hash(tuple(tokens)) % 23
+
+
+class Device:
+    """Runs plans as a GPU would, but caches each token's whole prefix in place of its keys, and checks every read."""
+
+    def __init__(self, paging, draw):
+        self.paging, self.draw = paging, draw
+        self.tables = defaultdict(dict)
+        self.memory, self.states, self.tokens = {}, {}, {}
+
+    def run(self, plan, width):
+        for update in plan.page_updates:
+            self.tables[update.group, update.slot].update(enumerate(update.pages, update.first))
+        for sequence in plan.admitted:
+            self.tokens[sequence.slot] = [sequence.request.cache_salt, *sequence.tokens]
+        spans, results = [], []
+        for _, slot, most in plan.decodes:
+            assert width <= most
+            start, kept = len(self.tokens[slot]) - 2, self.draw.randint(1, width)
+            if interval := self.paging.state_interval:
+                kept = min(kept, interval - start % interval)
+            spans.append((slot, start, start + kept, start + width, start))
+            results.append(self.sample(slot, kept))
+        for chunk in plan.chunks:
+            spans.append((chunk.slot, chunk.start, chunk.end, chunk.end, chunk.end - 1))
+            results += [self.sample(chunk.slot, 1)] if chunk.samples else []
+        written = Counter(self.locate(*at) for slot, start, _, end, _ in spans for at in self.cells(slot, start, end))
+        assert max(written.values(), default=1) == 1
+        for slot, start, end, rejected_end, _ in spans:
+            for cell in self.cells(slot, start, rejected_end):
+                self.memory[self.locate(*cell)] = self.content(*cell) if cell[2] < end else "a rejected draft"
+        for slot, start, end, _, _ in spans:
+            for cell in self.cells(slot, start, end, reads=True):
+                assert self.memory[self.locate(*cell)] == self.content(*cell)
+        if self.paging.state_interval:
+            self.advance_states(spans)
+        return results
+
+    def sample(self, slot, count):
+        for _ in range(count):
+            self.tokens[slot].append(next_token(self.tokens[slot][1:]))
+        return self.tokens[slot][-count:]
+
+    def cells(self, slot, start, end, reads=False):
+        for group, window in enumerate(self.paging.windows):
+            first = (max(0, start + 1 - window) if window else 0) if reads else start
+            yield from ((group, slot, position) for position in range(first, end))
+
+    def locate(self, group, slot, position):
+        page = self.tables[group, slot][position // self.paging.page_size]
+        assert page != NULL_PAGE
+        return page, position % self.paging.page_size
+
+    def content(self, group, slot, position):
+        return group, tuple(self.tokens[slot][: position + 2 + self.paging.lookahead])
+
+    def advance_states(self, spans):
+        size, after = self.paging.page_size, {}
+        for slot, start, end, _, target_position in spans:
+            table = self.tables[len(self.paging.windows), slot]
+            if start:
+                assert self.states[table[(start - 1) // size]] == self.tokens[slot][: start + 1]
+            target = table[target_position // size]
+            assert target not in after
+            after[target] = self.tokens[slot][: end + 1]
+        self.states |= after
+
+
+def assert_holders_add_up(scheduler):
+    sequences = scheduler.sequences.values()
+    held = Counter(page for s in sequences for pages in s.pages for page in pages if page != NULL_PAGE)
+    assert all(scheduler.pool.holders(page) == held[page] for page in range(1, scheduler.pool.total + 1))
+    assert scheduler.pool.available == scheduler.pool.total - len(held)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_no_page_or_state_is_leaked_or_shared_wrongly_and_every_request_ends(seed):
+    draw = random.Random(seed)
+    size, most = draw.choice([1, 2, 4]), draw.choice([1, 1, 4])
+    paging = Paging(
+        size,
+        windows=draw.choice([(None,), (None,), (5,), (None, 3, 9)]),
+        state_interval=draw.choice([None, size if most == 1 else 12]),
+        lookahead=draw.choice([0, 1]) if most > 1 else 0,
+    )
+    seqs, step = draw.randint(1, 6), draw.choice([3, 16, 64])
+    pages = paging.most_held(70 + most - 1, max(step, 2 * most)) + draw.choice([0, 5, 100])
+    states = (2 * seqs + draw.choice([0, 20])) * bool(paging.state_interval)
+    scheduler = make_scheduler(pages, paging, seqs, step, states=states, prefix_caching=seed % 10 > 0)
+    device, histories = Device(paging, draw), [[1]]
+    requests, outputs, ended, launched = {}, defaultdict(list), set(), None
+    for _ in range(20_000):
+        if len(requests) < 40 and draw.random() < 0.2:
+            base = draw.choice(histories)
+            prompt = (base[: draw.choice([draw.randint(1, 50), 50])] + draw.choices(range(3), k=draw.randint(0, 20)))[
+                :50
+            ]
+            name, salt = str(len(requests)), draw.choice(["", "", "tenant"])
+            settings = {"stop_token_ids": [STOP], "cache_salt": salt, "resume_points": (draw.randint(0, 60),)}
+            requests[name] = request(name, prompt, draw.randint(0, 20), **settings)
+            scheduler.add(requests[name])
+        if scheduler.sequences and draw.random() < 0.03:
+            name = draw.choice(sorted(scheduler.sequences))
+            scheduler.cancel(name)
+            ended.add(name)
+        width = draw.randint(1, most)
+        plan = scheduler.plan_step(width)
+        width = 1 if plan.chunks else width
+        assert plan.rows <= step
+        before, launched = launched, (plan, device.run(plan, width), width)  # the step before is still under way
+        for sequence, _, token_ids, reason in scheduler.commit(*before) if before else ():
+            name = sequence.request.id
+            assert name not in ended
+            outputs[name] += token_ids
+            if reason:
+                ended.add(name)
+                histories.append(sequence.tokens)
+                assert reason == "stop" or len(outputs[name]) == requests[name].max_tokens
+        assert_holders_add_up(scheduler)
+        if len(ended) == 40:
+            break
+    assert ended == set(requests)
+    assert (scheduler.pool.available, scheduler.state_pool.available) == (pages, states)
+    for name, output in outputs.items():
+        tokens = requests[name].prompt_token_ids
+        assert output == [next_token(tokens + output[:count]) for count in range(len(output))]
+        assert STOP not in output[:-1]
+
+
+def run_to_the_end(scheduler):
+    while scheduler.sequences:
+        plan = scheduler.plan_step()
+        scheduler.commit(plan, [[9]] * len(plan.draws))
+
+
+def hit_of(scheduler, prompt, **settings):
+    scheduler.add(request("a", prompt, **settings))
+    sequence = scheduler.sequences["a"]
+    run_to_the_end(scheduler)
+    return sequence.cached_tokens
+
+
+def test_a_cancelled_request_returns_its_pages():
+    scheduler = make_scheduler(pages=12)
+    scheduler.add(request("a", range(40)))
+    scheduler.plan_step()
+    assert scheduler.pool.available == 2
+    scheduler.cancel("a")
+    assert scheduler.pool.available == 12
+
+
+def test_a_prefix_is_reused_only_with_all_that_came_before_it_and_the_same_salt():
+    scheduler = make_scheduler()
+    hit_of(scheduler, range(13))
+    assert hit_of(scheduler, [*range(13), 9, 9, 9, 5]) == 16
+    assert hit_of(scheduler, [7, *range(1, 13)]) == 0
+    assert hit_of(scheduler, range(4, 13)) == 0
+    assert hit_of(scheduler, range(13), cache_salt="other") == 0
+
+
+def test_a_window_frees_what_has_left_it():
+    scheduler = make_scheduler(paging=Paging(4, windows=(6,)), tokens=8)
+    scheduler.add(request("a", range(100), max_tokens=100))
+    while scheduler.sequences:
+        plan = scheduler.plan_step()
+        assert scheduler.stats().used_pages <= 4
+        scheduler.commit(plan, [[9]] * len(plan.draws))
+
+
+def test_states_are_kept_where_a_later_request_will_resume():
+    scheduler = make_scheduler(pages=500, paging=Paging(4, state_interval=4), states=32)
+    system = list(range(100, 150))
+    assert hit_of(scheduler, [*system, *[1] * 60], resume_points=(81,), max_tokens=30) == 0
+    assert hit_of(scheduler, [*system, *[1] * 35, 2, 2]) == 80  # where the front end said
+    assert hit_of(scheduler, [*system, *[1] * 60, 2]) == 108  # at the prompt's end
+    assert hit_of(scheduler, [*system, *[1] * 60, *[9] * 30, 2]) == 136  # at the reply's end
+    assert hit_of(scheduler, [*system, *[3] * 30]) == 0
+    assert hit_of(scheduler, [*system, *[4] * 30]) == 48  # where the request before branched off
+
+
+def test_a_reply_that_ends_just_short_of_a_checkpoint_resumes_from_the_one_before():
+    for length in range(58, 70):
+        scheduler = make_scheduler(paging=Paging(4, state_interval=32), states=4)
+        scheduler.add(request("first", [1], max_tokens=200, stop_token_ids=[STOP]))
+        sequence, before = scheduler.sequences["first"], None
+        while scheduler.sequences:
+            plan, before = before, scheduler.plan_step(5)
+            if plan:
+                scheduler.commit(plan, [[9 if len(sequence.tokens) < length else STOP]])
+        assert hit_of(scheduler, [*sequence.tokens, 2]) == length // 32 * 32
+
+
+def test_waiting_prompts_are_looked_up_once_and_hold_up_no_short_one(monkeypatch):
+    scheduler, lookups = make_scheduler(pages=5000, seqs=32), Counter()
+    find_hit = scheduler._find_hit
+    monkeypatch.setattr(scheduler, "_find_hit", lambda s: lookups.update([s.request.id]) or find_hit(s))
+    for name in range(12):
+        scheduler.add(request(str(name), [name] * 1000))
+    for _ in range(5):
+        scheduler.commit(scheduler.plan_step(), [])
+    assert set(lookups.values()) == {1}
+    scheduler.add(request("short", [5, 6]))
+    assert [draw.sequence.request.id for draw in scheduler.plan_step().draws] == ["short"]
+
+
+def test_a_prompt_takes_shorter_steps_while_another_group_streams():
+    scheduler = make_scheduler(pages=5000, tokens=8192)
+    scheduler.add(request("long", range(15_000)))
+    assert [scheduler.plan_step(others_decode=others).rows for others in (True, False)] == [4096, 8192]
+
+
+def test_a_long_prompt_leaves_room_for_streams_and_short_prompts():
+    scheduler = make_scheduler(pages=20_000, tokens=8192, costly_context=16384)
+    scheduler.add(request("stream", range(5), max_tokens=1000))
+    scheduler.commit(scheduler.plan_step(), [[9]])
+    scheduler.add(request("long", range(50_000)))
+    lengths = []
+    while not scheduler.sequences["long"].decoding:
+        scheduler.add(request(f"short {len(lengths)}", [len(lengths)] * 30, max_tokens=1))
+        plan = scheduler.plan_step()
+        drawn = {draw.sequence.request.id for draw in plan.draws}
+        assert "stream" in drawn
+        assert not lengths or f"short {len(lengths)}" in drawn
+        lengths.append(plan.rows)
+        scheduler.commit(plan, [[9]] * len(plan.draws))
+    assert max(lengths) <= 4096
+    assert lengths[-2] < lengths[0] / 3  # attention makes late tokens dear
