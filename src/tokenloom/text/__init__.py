@@ -1,1 +1,1 @@
-"""Tokeniser, chat templates, detokeniser and parsers."""
+"""The text front end: tokeniser, chat templates, detokeniser, tool-call and reasoning parsers, and grammars."""

@@ -158,13 +158,13 @@ class _GrammarWriter:
         return f"({by_id} | {self._rule(spelled, '[lazy]')})" if may_be_spelled else by_id
 
     def _literal(self, markup: str) -> str:
-        """Line breaks are optional, since versions of one family differ in them."""
+        """Markup as grammar symbols. Line breaks are optional, since versions of one family differ in them."""
         symbols = []
         for index, piece in enumerate(self._split(markup)):
             if index % 2:
                 symbols.append(f"<[{self._control_tokens[piece]}]>")
             else:
-                symbols += [json.dumps(text) + "?" * (text == "\n") for text in re.split("(\n)", piece) if text]
+                symbols += [_text_symbol(text) for text in re.split("(\n)", piece) if text]
         return " ".join(symbols)
 
     def _split(self, markup: str) -> list[str]:
@@ -176,6 +176,10 @@ class _GrammarWriter:
         name = f"{'T' if terminal else 'r'}{len(self._rules)}"
         self._rules.append(f"{name}{attributes}: {body}")
         return name
+
+
+def _text_symbol(text: str) -> str:
+    return json.dumps(text) + ("?" if text == "\n" else "")
 
 
 def _arguments_schema(tool: Tool) -> dict[str, Any]:

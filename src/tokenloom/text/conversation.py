@@ -31,13 +31,13 @@ class Tool(msgspec.Struct):
     strict: bool | None = None
 
     def definition(self) -> dict[str, Any]:
-        """As the model sees it. Templates fail on a missing field, so each has a value."""
+        """The tool as the model sees it. Templates fail on a missing field, so each has a value."""
         parameters = self.parameters or {"type": "object", "properties": {}}
         return {"name": self.name, "description": self.description or "", "parameters": parameters}
 
 
 def announce_tools(tools: Iterable[Tool]) -> str:
-    """For tools that the template does not list."""
+    """A text that lists tools, for those that the template does not show."""
     return "\n".join(["You can call these tools:", *(to_json(tool.definition()) for tool in tools)])
 
 

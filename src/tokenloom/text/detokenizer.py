@@ -24,7 +24,10 @@ class Delta(msgspec.Struct):
 
 
 class Detokenizer:
-    """If a delta is finished and its event is not, a stop string came, and the caller cancels the request."""
+    """The incremental detokeniser of one reply.
+
+    A delta that is finished while its event is not has met a stop string: the caller then cancels the request.
+    """
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""A model's text side: everything between what a user asks and the ids and grammar that the engine gets."""
+"""The text front end: turns prompts and conversations into the token ids that the engine gets."""
 
 import functools
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ class Encoded(msgspec.Struct, frozen=True):
 
 
 class Frontend:
-    """Making one only checks the options. Each part loads on first use, and may then be shared between threads."""
+    """A model's tokeniser and chat templates. Each loads on first use, and may then be shared between threads."""
 
     def __init__(self, options: EngineOptions) -> None:
         check_format_names(options.tool_call_parser, options.reasoning_parser)
@@ -35,7 +35,7 @@ class Frontend:
         self._own_template = options.chat_template and read_template_option(options.chat_template)
 
     def load(self) -> None:
-        """Load now what the first chat would wait for."""
+        """Load the tokeniser and the templates now, so that the first request does not wait for them."""
         if self.tokenizer is not None:
             _ = self._templates
 
@@ -92,7 +92,7 @@ class Frontend:
         return self.require_tokenizer().encode(text, add_special_tokens=add_special_tokens)
 
     def _refuse_huge(self, text: str, max_tokens: int) -> None:
-        """A text many times too long is refused from its first slices: all of it could take seconds and gigabytes."""
+        """Refuse a text that is far too long from its first slices, since tokenising all could take gigabytes."""
         tokenizer = self.require_tokenizer()
         if len(text) > max(4 * _SLICE_CHARACTERS, 8 * max_tokens):
             count = 0
@@ -103,14 +103,14 @@ class Frontend:
                     raise ContextLengthError(count * len(text) // end, max_tokens)
 
     def end_of_turn_ids(self, syntax: ReplySyntax) -> list[int]:
-        """A chat also ends at the tokeniser's own end token, which some generation configs forget."""
+        """The ids that end a chat turn besides the config's EOS ids, which often lack the tokeniser's own."""
         tokenizer = self.require_tokenizer()
         texts = [tokenizer.named_tokens.get("eos_token"), "<|call|>" if syntax.formats.is_harmony else None]
         return [tokenizer.added_ids[text] for text in texts if text and text in tokenizer.added_ids]
 
 
 def _reasoning_state(chat: Chat, prompt: str, formats: Formats) -> Literal["open", "possible", "over"]:
-    """Where the prompt leaves the reply."""
+    """Whether the prompt has opened the reasoning block, has closed it, or leaves that to the model."""
     tags = formats.reasoning
     if tags is None:
         return "possible"

@@ -11,7 +11,7 @@ _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 def valid_unicode(text: str) -> str:
-    """JavaScript leaves half of a surrogate pair where it cuts a string. Such a half becomes U+FFFD."""
+    """The text with U+FFFD for each lone surrogate, such as JavaScript leaves where it cuts a string."""
     try:
         text.encode()
     except UnicodeEncodeError:

@@ -88,7 +88,7 @@ def read_tool(tool: ChatTool) -> Tool:
 
 
 def content_text(content: Content, *, is_tool_result: bool = False) -> str:
-    """Media from a user is refused. From a tool it becomes a notice, since an error would end an agent's run."""
+    """A content's text. A user's media is refused; a tool's becomes a notice, lest an error end an agent's run."""
     if content is None or isinstance(content, str):
         return content or ""
     return "\n".join(_part_text(part, is_tool_result) for part in content)

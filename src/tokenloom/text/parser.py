@@ -40,7 +40,7 @@ class _Head(msgspec.Struct):
 
 
 class ReplyParser:
-    """Markup that turns out to be no call stays text. Whitespace next to markup is dropped; no other is."""
+    """The streaming parser of reasoning and tool calls. Markup that is no call stays text."""
 
     def __init__(self, syntax: ReplySyntax) -> None:
         self.done = False  # a second call began where only one is allowed: the caller ends the reply

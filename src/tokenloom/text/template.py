@@ -59,7 +59,7 @@ class Rendered(msgspec.Struct, frozen=True):
 
 
 class ChatTemplate:
-    """Templates differ in what they accept. Each ability is found by rendering a probe, once."""
+    """A chat template, with what it accepts. That is found at load, by rendering small probe conversations."""
 
     def __init__(self, source: str, tokenizer: Tokenizer, formats: Formats) -> None:
         import jinja2
@@ -177,7 +177,7 @@ class ChatTemplate:
         return Message(message.role, escape(message.content), self._escape(message.reasoning), calls, *rest)
 
     def _adapt(self, messages: list[Message], tools: list[Tool]) -> list[Message]:
-        """Nothing moves to an earlier place, so a longer conversation keeps the shorter one's prefix."""
+        """The messages in a form that the template accepts. Nothing moves forward, so the prefix cache still hits."""
         leading = next((index for index, message in enumerate(messages) if message.role != "system"), len(messages))
         instructions = [message.content for message in messages[:leading]]
         if tools and not self._takes_tools:
@@ -185,7 +185,8 @@ class ChatTemplate:
         rest = self._link_results(messages[leading:])
         if self._takes_calls and not self._takes_parallel_calls:
             rest = _one_call_a_turn(rest)
-        adapted = [Message("system" if self._takes_system else "user", "\n\n".join(instructions))] * bool(instructions)
+        role = "system" if self._takes_system else "user"
+        adapted = [Message(role, "\n\n".join(instructions))] if instructions else []
         for original in rest:
             message = self._adapt_message(original)
             if adapted and message.role == "user" and self._must_join(adapted[-1], original):
@@ -220,7 +221,8 @@ class ChatTemplate:
         count = turn = 0
         for message in messages:
             order = count
-            turn += message.role != "tool"
+            if message.role != "tool":
+                turn += 1
             for call in message.tool_calls:  # these are this render's own copies
                 calls[call.id] = count, call
                 call.id = form.format(name=call.name, index=count) if form else call.id
@@ -251,7 +253,7 @@ class ChatTemplate:
 
 
 def _shared_length(one: str, other: str) -> int:
-    """Of their common start. By bisection, since a loop over characters would hold the GIL for long."""
+    """The length of the common prefix. By bisection, since a loop over characters would hold the GIL for long."""
     return bisect.bisect_left(range(len(other)), True, key=lambda last: not one.startswith(other[: last + 1]))
 
 
@@ -271,7 +273,7 @@ def _one_call_a_turn(messages: list[Message]) -> list[Message]:
 
 
 def _message_dict(message: Message) -> dict[str, Any]:
-    """Templates test for a key's presence, so empty ones are left out."""
+    """A message as templates read it. They test for a key's presence, so empty fields are left out."""
     calls = [
         {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
         for call in message.tool_calls
@@ -286,7 +288,7 @@ def _message_dict(message: Message) -> dict[str, Any]:
 
 
 def _arguments_object(arguments: Any) -> dict[str, Any]:
-    """A call that was cut off is replayed too. Refusing it would end the conversation, so its text is kept."""
+    """An earlier call's arguments as a dict. Invalid JSON is kept as text: a refusal would end the conversation."""
     if isinstance(arguments, dict) or not arguments:
         return arguments or {}
     try:

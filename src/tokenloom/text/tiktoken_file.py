@@ -26,7 +26,7 @@ _PIECES = [r"\p{Han}+", *_WORDS, r"\p{N}{1,3}", r" ?[^\s\p{L}\p{N}]+[\r\n]*", r"
 
 
 def read_tiktoken(path: Path, config: Mapping[str, Any]) -> Tokenizer:
-    """`config` is tokenizer_config.json, which names some of the ids that follow the ranks."""
+    """The file as a tokeniser. `config` is tokenizer_config.json, which names some of the ids that follow the ranks."""
     if (kind := config.get("tokenizer_class")) != "TikTokenTokenizer":
         raise ValueError(f"only Kimi's form of {TIKTOKEN_FILE} is known, and this one is for the class {kind}")
     ranks = _read_ranks(path)
@@ -70,7 +70,7 @@ def _read_ranks(path: Path) -> dict[str, int]:
 
 
 def _merges(ranks: dict[str, int]) -> Iterator[tuple[str, str]]:
-    """tiktoken joins the neighbours whose union has the lowest rank, however that token is split between them."""
+    """The BPE merges: every split of every token, since tiktoken merges by the rank of the result alone."""
     for token in sorted(ranks, key=ranks.__getitem__):
         for cut in range(1, len(token)):
             if token[:cut] in ranks and token[cut:] in ranks:

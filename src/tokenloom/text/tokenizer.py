@@ -19,7 +19,6 @@ from tokenloom.text.tiktoken_file import TIKTOKEN_FILE, read_tiktoken
 
 _OTHER_FORMS = ("tokenizer.model", "vocab.json", "vocab.txt", "tekken.json", TIKTOKEN_FILE)
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-_CACHED_WORDS = 1000  # by each thread. The library's 10,000 make a server grow by 7 MiB a thread, over hours
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -27,7 +26,7 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 class Tokenizer:
-    """Text to ids, and ids to bytes. Safe to share between threads."""
+    """The tokeniser: text to token ids, and ids to bytes. Safe to share between threads."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -43,8 +42,6 @@ class Tokenizer:
         self._backend = backend = _load_backend(folder, self.config)
         backend.no_truncation()
         backend.no_padding()
-        if hasattr(backend.model, "_resize_cache"):  # BPE and Unigram
-            backend.model._resize_cache(_CACHED_WORDS)
         self._declare_configured_tokens()
         added = backend.get_added_tokens_decoder()
         self.added_ids = {token.content: token_id for token_id, token in added.items()}
@@ -60,7 +57,7 @@ class Tokenizer:
         backend.normalizer = normalizers.Sequence(steps)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        """With `add_special_tokens`, the tokeniser adds its BOS, unless the text brings its own."""
+        """A text's token ids. With `add_special_tokens`, the tokeniser adds its BOS, unless the text brings its own."""
         # The batch form releases the GIL, so a long prompt stalls no other thread.
         [encoding] = self._backend.encode_batch_fast([valid_unicode(text)], add_special_tokens=add_special_tokens)
         ids: list[int] = encoding.ids
@@ -80,7 +77,7 @@ class Tokenizer:
         return str(self._backend.decode(token_ids, skip_special_tokens=False))
 
     def token_bytes(self, token_id: int) -> bytes:
-        """What a token adds in mid-text. An embedding may be wider than the tokeniser: such ids add nothing."""
+        """The bytes of a token in mid-text. Ids that only pad the model's embedding have none."""
         try:
             return self._bytes[token_id]
         except KeyError:
@@ -122,7 +119,7 @@ class Tokenizer:
         return self.decode([*self._anchor, token_id]).removeprefix(self.decode(self._anchor)).encode()
 
     def _declare_configured_tokens(self) -> None:
-        """Some tokens are declared only in tokenizer_config.json. All are matched before the normaliser runs."""
+        """Add the tokens that only tokenizer_config.json declares. All added tokens are matched before the normaliser runs."""
         backend = self._backend
         tokens = {token.content: token for token in backend.get_added_tokens_decoder().values()}
         for _, entry in sorted(self.config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])):
