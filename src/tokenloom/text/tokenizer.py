@@ -119,7 +119,7 @@ class Tokenizer:
         return self.decode([*self._anchor, token_id]).removeprefix(self.decode(self._anchor)).encode()
 
     def _declare_configured_tokens(self) -> None:
-        """Add the tokens that only tokenizer_config.json declares. All added tokens are matched before the normaliser runs."""
+        """Add the tokens that only tokenizer_config.json declares, and match all before the normaliser runs."""
         backend = self._backend
         tokens = {token.content: token for token in backend.get_added_tokens_decoder().values()}
         for _, entry in sorted(self.config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])):
