@@ -11,7 +11,8 @@ import time
 from tokenloom import LLM, SamplingParams
 from tokenloom.bench.targets import InProcess
 from tokenloom.bench.workloads import Workload, random_prompts
-from tokenloom.core.options import DEFAULT_MODEL
+from tokenloom.core.options import DEFAULT_MODEL, engine_options
+from tokenloom.session.session import Session, command_session
 
 REPEATS = 7
 PASSAGE = """\
@@ -56,11 +57,14 @@ def compare_steps() -> None:
     """Steps are timed, not tokens: what random weights accept means nothing."""
     settings = {"load_format": "dummy", "num_gpu_blocks_override": 1024, "max_num_seqs": 1}
     drafts = {"method": "ngram", "num_speculative_tokens": 4, "adaptive": False}
-    with LLM("Qwen3-8B", **settings) as plain, LLM("Qwen3-8B", speculative_config=drafts, **settings) as drafting:
-        steps: dict[LLM, list[float]] = {plain: [], drafting: []}
+    with (
+        command_session(engine_options("Qwen3-8B", **settings)) as plain,
+        command_session(engine_options("Qwen3-8B", speculative_config=drafts, **settings)) as drafting,
+    ):
+        steps: dict[Session, list[float]] = {plain: [], drafting: []}
         for _ in range(REPEATS):
-            for llm, times in steps.items():
-                [reply] = InProcess(llm).run_turn(random_prompts(1, 384, 150_000), Workload(1, [384], 100))
+            for session, times in steps.items():
+                [reply] = InProcess(session).run_turn(random_prompts(1, 384, 150_000), Workload(1, [384], 100))
                 times.append((reply.arrivals[-1] - reply.arrivals[1]) / (len(reply.arrivals) - 2))
     without, with_drafts = (statistics.median(times) * 1e3 for times in steps.values())
     print(f"a plain step {without:.3f} ms, one with 4 drafts {with_drafts:.3f} ms, {with_drafts / without:.3f}x")

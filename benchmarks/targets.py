@@ -16,13 +16,15 @@ from typing import Any
 
 from tokenizers import Tokenizer, decoders, models
 
-from tokenloom import LLM, SamplingParams
+from tokenloom import SamplingParams
 from tokenloom.bench.benchmark import Benchmark
 from tokenloom.bench.report import write_report
 from tokenloom.bench.targets import Server
 from tokenloom.bench.workloads import Workload, random_prompts
 from tokenloom.cli.bench import print_results
+from tokenloom.core.options import engine_options
 from tokenloom.session.admission import admit
+from tokenloom.session.session import command_session
 
 ONE, MANY = Workload(1, [128], 512), Workload(128, [512], 256)
 SAMPLED = {"temperature": 0.7, "top_p": 0.9}
@@ -94,8 +96,8 @@ def report(name: str, model: str, flags: dict[str, Any], benchmark: Benchmark, f
 
 def disturb_streams(model: str = "Llama-3.1-8B", long_tokens: int = 50_000) -> None:
     """Four streams run; then a long prompt comes, and a short one after every third step until it is read."""
-    with LLM(model, load_format="dummy") as llm:
-        engine = llm._engine
+    with command_session(engine_options(model, load_format="dummy")) as session:
+        engine = session.engine
         sent, arrivals = {}, defaultdict(list)
 
         def send(name: str, tokens: int, replies: int) -> None:

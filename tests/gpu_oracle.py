@@ -39,7 +39,9 @@ def assert_matches_in_16_bits(model, folder, dtype=torch.bfloat16, **settings):
     vocab_size = model.config.vocab_size
     with load(folder, **settings) as llm:
         batches = [(3,), (700,), (40, 900, 5)]
-        batches += [[5 + row % 37 for row in range(max(1, size - 1))] for size in llm._engine.engine.runner.buckets]
+        batches += [
+            [5 + row % 37 for row in range(max(1, size - 1))] for size in llm.session.engine.engine.runner.buckets
+        ]
         for seed, lengths in enumerate(batches):
             prompts = random_prompts(*lengths, seed=seed, vocab_size=vocab_size)
             tokens = max(4, 48 // len(prompts))

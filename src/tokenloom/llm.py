@@ -17,11 +17,10 @@ from tokenloom.core.options import engine_options
 from tokenloom.core.protocol import TokenLogprobs
 from tokenloom.core.sampling_params import SamplingParams
 from tokenloom.outputs import CompletionOutput, Logprob, RequestOutput
-from tokenloom.session.dispatcher import Dispatcher, Prompt, Request
 from tokenloom.session.reply import Reply
+from tokenloom.session.session import Prompt, Request, Session
 from tokenloom.text.conversation import Chat
 from tokenloom.text.detokenizer import Delta
-from tokenloom.text.frontend import Frontend
 from tokenloom.text.messages import ChatMessage, ChatTool, convert, read_message, read_tool
 from tokenloom.text.template import model_templates
 from tokenloom.text.tiktoken_file import TIKTOKEN_FILE, read_tiktoken
@@ -39,14 +38,8 @@ class LLM:
     """A model, loaded for generation. Keywords are the engine's flags, with underscores."""
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
-        self._options = engine_options(model, **settings)
-        frontend = Frontend(self._options)
-        self._tokenizer = frontend.tokenizer  # before the weights, so that a fault in it shows at once
-        from tokenloom.workers.start import start_engine
-
-        self._engine = start_engine(self._options, separate_process=False)
-        self._finalizer = weakref.finalize(self, self._engine.close)
-        self._dispatcher = Dispatcher(frontend, self._engine)
+        self.session = Session.start(engine_options(model, **settings))  # for Tokenloom's own tools; it may change
+        self._finalizer = weakref.finalize(self, self.session.close)
         self._lock = threading.Lock()
 
     def __enter__(self) -> Self:
@@ -107,7 +100,7 @@ class LLM:
     def _transformers_tokenizer(self) -> Any:
         from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-        tokenizer = self._dispatcher.frontend.require_tokenizer()
+        tokenizer = self.session.frontend.require_tokenizer()
         folder = tokenizer.folder
         if tokenizer.is_tiktoken:  # transformers would need the checkpoint's code
             backend = read_tiktoken(folder / TIKTOKEN_FILE, tokenizer.config)
@@ -128,7 +121,7 @@ class LLM:
         groups = []
         for index, ((prompt, salt), own) in enumerate(zip(prompts, each, strict=True)):
             try:
-                groups.append(self._dispatcher.prepare(Request([prompt], own, salt, parse=False)))
+                groups.append(self.session.prepare(Request([prompt], own, salt, parse=False)))
             except InvalidRequestError as error:
                 error.add_note(f"This is about the prompt at index {index}.")
                 raise
@@ -140,7 +133,7 @@ class LLM:
                 if delta.finish_reason:
                     bar.update()
 
-            self._dispatcher.run(groups, None if bar.disable else count)
+            self.session.run(groups, None if bar.disable else count)
         return [self._result(prompt, replies) for (prompt, _), replies in zip(prompts, groups, strict=True)]
 
     def _result(self, prompt: Prompt, replies: list[Reply]) -> RequestOutput:
@@ -176,7 +169,7 @@ class LLM:
     def _logprobs(self, token_id: int, entry: TokenLogprobs) -> dict[int, Logprob]:
         top = zip(entry.top_token_ids, entry.top_logprobs, itertools.count(1))
         rows = [(token_id, entry.logprob, entry.rank), *(row for row in top if row[0] != token_id)]
-        tokenizer = self._tokenizer
+        tokenizer = self.session.frontend.tokenizer
         return {
             id_: Logprob(value, rank, tokenizer.token_text(id_) if tokenizer else None) for id_, value, rank in rows
         }

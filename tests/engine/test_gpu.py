@@ -53,7 +53,7 @@ def test_float32_matches_closely_under_graphs_and_preemption(tmp_path):
     model = save_random_model(tmp_path, "granite", residual_multiplier=0.3, attention_bias=True, mlp_bias=True)
     with load(tmp_path, device="cuda", num_gpu_blocks_override=12, max_num_batched_tokens=33) as llm:
         assert_matches(model, generate(llm, random_prompts(5, 70, 9, 30, 2), max_tokens=60))
-        assert llm._engine.stats.preemptions > 0
+        assert llm.session.engine.stats.preemptions > 0
 
 
 @pytest.mark.parametrize("name", ["ngram, windows", "eagle3, qwen3", "mtp, deepseek", "mtp, qwen3.5"])
@@ -64,8 +64,8 @@ def test_drafts_are_verified_under_graphs(tmp_path, name):
     for device in ("cpu", "cuda"):
         with load(tmp_path, device=device, speculative_config=config, max_num_seqs=4, **SMALL_POOL) as llm:
             assert_matches(target, generate(llm, prompts, max_tokens=60, min_tokens=1), 3e-4)
-            assert bool(llm._engine.engine.runner._replays) == (device == "cuda")
-            accepted.append(llm._engine.stats.accepted_tokens)
+            assert bool(llm.session.engine.engine.runner._replays) == (device == "cuda")
+            accepted.append(llm.session.engine.stats.accepted_tokens)
     assert accepted[0] == accepted[1] > 0
 
 
@@ -137,7 +137,7 @@ def test_a_cache_offset_past_two_to_the_31_works_as_a_low_one(name):
 @pytest.mark.opt_in  # it takes the whole card
 def test_prompt_logprobs_of_the_longest_prompt_fit_in_memory():
     with LLM("Qwen3-8B", load_format="dummy") as llm:
-        [prompt] = random_prompts(llm._engine.info.max_model_len - 1, vocab_size=150_000)
+        [prompt] = random_prompts(llm.session.engine.info.max_model_len - 1, vocab_size=150_000)
         [result] = llm.generate([{"prompt_token_ids": prompt}], SamplingParams(max_tokens=1, prompt_logprobs=20))
     assert len(result.prompt_logprobs) == len(prompt) == 40959
     assert all(

@@ -64,7 +64,7 @@ def test_the_engines_seed_gives_the_same_replies_under_preemption(tmp_path):
     for pages in (100, 4):
         with load(tmp_path, seed=0, num_gpu_blocks_override=pages) as llm:
             replies.append(tokens_of(llm, random_prompts(*[3] * 4), temperature=1.0, max_tokens=40))
-            assert (llm._engine.stats.preemptions > 0) == (pages == 4)
+            assert (llm.session.engine.stats.preemptions > 0) == (pages == 4)
     assert replies[0] == replies[1]
 
 

@@ -30,12 +30,12 @@ def test_padded_steps_match_transformers_and_draft_the_same(tmp_path, name):
     settings = {"speculative_config": config | {"adaptive": False}, "max_num_batched_tokens": 40, "max_num_seqs": 3}
     for padded in (False, True):
         with load(tmp_path, **settings) as llm:
-            runner = llm._engine.engine.runner
+            runner = llm.session.engine.engine.runner
             if padded:
                 sizes = short_step_sizes(runner._executor, 40)
                 runner._short_steps = ShortSteps(runner._executor, sizes, graphs, runner.slots.transfers)
             assert_matches(target, generate(llm, prompts, max_tokens=20, prompt_logprobs=1), 3e-4)
-            accepted.append(llm._engine.stats.accepted_tokens)
+            accepted.append(llm.session.engine.stats.accepted_tokens)
     assert accepted[0] == accepted[1] > 0
     assert any(batch.decode and len(batch.token_ids) not in sizes for batch in graphs.batches)
 
@@ -47,7 +47,7 @@ def test_a_module_from_elsewhere_that_takes_the_batch_always_gets_the_real_one(t
 
     save_random_model(tmp_path, "llama")
     with load(tmp_path) as llm:
-        executor = llm._engine.engine.runner._executor
+        executor = llm.session.engine.engine.runner._executor
         assert short_step_sizes(executor, 100) == [16, 32, 64, 100]
         executor.model.model.layers[1].mlp.__class__ = ReadsPositions
         assert short_step_sizes(executor, 100) == []

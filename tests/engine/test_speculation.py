@@ -24,7 +24,7 @@ def tokens_of(results):
 
 
 def assert_some_drafts_held_and_some_did_not(llm):
-    stats = llm._engine.stats
+    stats = llm.session.engine.stats
     assert 0 < stats.accepted_tokens < stats.drafted_tokens
     assert stats.used_pages == 0
 
@@ -48,7 +48,7 @@ def test_output_is_the_same_with_and_without_drafts(tmp_path, name):
         assert_matches(target, results[0], 3e-4)
         assert_matches(target, results[2], 3e-4, greedy=False)
         assert_some_drafts_held_and_some_did_not(llm)
-        assert llm._engine.stats.preemptions > 0
+        assert llm.session.engine.stats.preemptions > 0
         for _ in range(2):
             [again] = generate(llm, prompts[2:3], max_tokens=3)
             assert tokens_of([again]) == [expected[0][2][:3]]
@@ -57,7 +57,7 @@ def test_output_is_the_same_with_and_without_drafts(tmp_path, name):
 
 def record_drafts(llm):
     """For every draft: the request's token list, how many were confirmed, the earlier drafts, its logits, its id."""
-    engine, records = llm._engine.engine, []
+    engine, records = llm.session.engine.engine, []
     drafter, slots = engine.runner._drafter, engine.runner.slots
     draft, choose, logits = drafter._draft, drafter._model.choose, []
     drafter._model.choose = lambda rows: logits.append(rows) or choose(rows)
@@ -109,7 +109,7 @@ def test_two_ranks_draft_and_keep_what_one_does(tmp_path, name, layout):
     for ranks in ({}, layout):
         with load(tmp_path, speculative_config=config | ALWAYS, max_num_batched_tokens=16, **ranks) as llm:
             assert_matches(target, generate(llm, prompts_of(30), max_tokens=30), 3e-4)  # a group idles
-            accepted.append(llm._engine.stats.accepted_tokens)
+            accepted.append(llm.session.engine.stats.accepted_tokens)
             assert_matches(target, generate(llm, prompts_of(23, 1, 9, seed=1), max_tokens=20), 3e-4)
     assert accepted[0] == accepted[1] > 0
 
@@ -129,7 +129,7 @@ def chi_square(model, folder):
     prompt, replies = [0, 1, 2, 0, 1, 2, 0, 1], 1500
     with load(folder, speculative_config={"method": "ngram", "prompt_lookup_min": 1} | ALWAYS, max_num_seqs=32) as llm:
         [result] = generate(llm, [prompt], n=replies, temperature=2.0, seed=0, max_tokens=3, logprobs=None)
-        assert llm._engine.stats.accepted_tokens > 100
+        assert llm.session.engine.stats.accepted_tokens > 100
     counts = Counter(tuple(output.token_ids) for output in result.outputs)
     total = 0.0
     for reply in torch.cartesian_prod(*[torch.arange(3)] * 3).tolist():
@@ -156,19 +156,19 @@ def test_sampling_keeps_the_targets_distribution_and_a_biased_verifier_does_not(
 def script(llm, reply, prompt_length):
     """The model says this, whatever its logits."""
     tokens = torch.tensor([0] * (prompt_length - 1) + reply + [0] * 16, dtype=torch.int32)
-    llm._engine.engine._sampler.sample = lambda draws, logits, slots, positions, allowed: tokens[positions]
+    llm.session.engine.engine._sampler.sample = lambda draws, logits, slots, positions, allowed: tokens[positions]
 
 
 def test_the_draft_length_follows_acceptance_down_to_none_and_up_again(tmp_path):
     save_random_model(tmp_path, "llama", hidden_size=192, intermediate_size=512)
     with load(tmp_path, speculative_config={"method": "ngram"}) as llm:
         generate(llm, random_prompts(5), max_tokens=100, temperature=50.0, seed=0)
-        assert llm._engine.stats.draft_steps < 10
-        assert llm._engine.stats.generated_tokens == 100
+        assert llm.session.engine.stats.draft_steps < 10
+        assert llm.session.engine.stats.generated_tokens == 100
         script(llm, [*range(60), *[7] * 140], prompt_length=1)
         generate(llm, [[50]], max_tokens=200, logprobs=None)
-        assert llm._engine.stats.accepted_tokens > 95
-        assert llm._engine.stats.draft_steps < 45
+        assert llm.session.engine.stats.accepted_tokens > 95
+        assert llm.session.engine.stats.draft_steps < 45
 
 
 def test_ngram_copies_a_passage_past_an_edit(tmp_path):
@@ -178,7 +178,7 @@ def test_ngram_copies_a_passage_past_an_edit(tmp_path):
     with load(tmp_path, speculative_config={"method": "ngram"} | ALWAYS) as llm:
         script(llm, edited, len(passage))
         assert tokens_of(generate(llm, [passage], max_tokens=60, logprobs=None)) == [edited]
-        assert llm._engine.stats.draft_steps <= 60 / 5 + 4
+        assert llm.session.engine.stats.draft_steps <= 60 / 5 + 4
 
 
 def test_grammars_and_stop_strings_hold_among_drafts(tmp_path):
@@ -192,7 +192,7 @@ def test_grammars_and_stop_strings_hold_among_drafts(tmp_path):
         with LLM(write_toy_model(tmp_path), load_format="dummy", device="cpu", speculative_config=config) as llm:
             results = llm.generate(["the weather a the weather b "] * 2, params)
             outputs.append([(r.outputs[0].text, r.outputs[0].token_ids, r.outputs[0].finish_reason) for r in results])
-            assert (llm._engine.stats.accepted_tokens > 20) == bool(config)
+            assert (llm.session.engine.stats.accepted_tokens > 20) == bool(config)
     assert outputs[0] == outputs[1]
     assert [text[-4:] == "done" for text, _, _ in outputs[1]] == [True, False]
 

@@ -82,7 +82,7 @@ def test_verifying_drafts_leaves_the_output_as_it_is(tmp_path, family):
     drafter = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_min": 1, "adaptive": False}
     with load(tmp_path, speculative_config=drafter) as llm:
         assert_matches(model, generate(llm, random_prompts(30, 11, vocab_size=5), max_tokens=40), TOLERANCE)
-        assert 0 < llm._engine.stats.accepted_tokens < llm._engine.stats.drafted_tokens
+        assert 0 < llm.session.engine.stats.accepted_tokens < llm.session.engine.stats.drafted_tokens
 
 
 def test_a_second_turn_resumes_a_hybrid_though_the_template_drops_reasoning(tmp_path):

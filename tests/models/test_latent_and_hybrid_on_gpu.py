@@ -54,6 +54,6 @@ def test_float32_matches_closely_under_graphs_with_drafts_and_preemption(tmp_pat
     limits = {"num_gpu_blocks_override": 12, "max_num_batched_tokens": 70, "max_num_seqs": 4}
     with load(tmp_path, device="cuda", speculative_config=drafter, **limits) as llm:
         assert_matches(model, generate(llm, random_prompts(5, 90, 9, 30, 2, vocab_size=5), max_tokens=60), 3e-4)
-        stats = llm._engine.stats
+        stats = llm.session.engine.stats
         assert stats.preemptions > 0
         assert 0 < stats.accepted_tokens < stats.drafted_tokens

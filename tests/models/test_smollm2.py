@@ -28,8 +28,8 @@ def test_greedy_tokens_are_those_of_transformers_in_every_regime(expected):
     with LLM(SMOLLM2, device="cpu", block_size=2, max_num_batched_tokens=8, num_gpu_blocks_override=20) as llm:
         assert replies(llm, PROMPTS[2:]) == expected[2:]
         assert replies(llm) == expected
-        assert llm._engine.stats.cached_tokens > 0
-        assert llm._engine.stats.preemptions > 0
+        assert llm.session.engine.stats.cached_tokens > 0
+        assert llm.session.engine.stats.preemptions > 0
 
 
 @pytest.mark.parametrize("ranks", [2, 4])

@@ -20,12 +20,12 @@ def llm(tmp_path_factory):
 
 
 def first_layer(llm):
-    return llm._engine.engine.runner._executor.model.model.layers[0].mlp
+    return llm.session.engine.engine.runner._executor.model.model.layers[0].mlp
 
 
 def test_the_limit_counts_the_experts_that_were_really_hit(llm):
     layer, expert_bytes, router_bytes = first_layer(llm), 3 * 48 * 72 * 4, 5 * 48 * 4
-    cost = ExpertsHit.of(llm).count_from_now(layer.cost)
+    cost = ExpertsHit.of(llm.session).count_from_now(layer.cost)
     generate(llm, random_prompts(*[4] * 8))
     for work in (StepSize(8, 1), StepSize(8, 4), StepSize(8, 100)):
         assert cost(work).stored_bytes == pytest.approx(2 * expert_bytes + router_bytes)

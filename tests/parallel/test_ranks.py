@@ -44,7 +44,7 @@ def test_every_layout_matches_one_rank(saved, layout):
         assert_matches(model, generate(llm, random_prompts(23, 1, 40, 9, 5), prompt_logprobs=2))
         sampled = generate(llm, random_prompts(*[3] * 7, seed=1), max_tokens=30, temperature=1.0)
         assert_matches(model, sampled, greedy=False)
-        assert llm._engine.stats.preemptions > 0
+        assert llm.session.engine.stats.preemptions > 0
 
 
 def test_a_layout_that_cannot_work_is_refused_by_its_cause(saved):

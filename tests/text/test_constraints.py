@@ -15,7 +15,7 @@ from tokenloom.core.errors import InvalidRequestError
 from tokenloom.core.options import engine_options
 from tokenloom.core.protocol import Constraint, Vocabulary
 from tokenloom.engine.grammar import Grammars
-from tokenloom.session.dispatcher import Dispatcher, Request
+from tokenloom.session.session import Request, Session
 from tokenloom.text.conversation import Chat, Message, Tool
 from tokenloom.text.formats import TOOL_FORMATS, detect_formats
 from tokenloom.text.frontend import Frontend
@@ -31,18 +31,18 @@ FINITE = {
 class Model:
     def __init__(self, folder, **options):
         self.engine = ScriptedEngine(folder)
-        self.dispatcher = Dispatcher(Frontend(engine_options(folder, **options)), self.engine)
+        self.session = Session(Frontend(engine_options(folder, **options)), self.engine)
         self.grammars = Grammars(Vocabulary((folder / "tokenizer.json").read_text(), [END_OF_TURN]), VOCAB_SIZE)
 
     def prepare(self, structure=None, **chat):
         params = SamplingParams(max_tokens=None, structured_outputs=structure and StructuredOutputsParams(**structure))
         prompt = Chat(messages=[Message("user", "Hi")], **chat) if chat else "Hi"
-        return self.dispatcher.prepare(Request([prompt], params))[0]
+        return self.session.prepare(Request([prompt], params))[0]
 
     def say(self, script, structure=None, **chat):
         reply = self.prepare(structure, **chat)
         self.engine.will_say(script)
-        self.dispatcher.run([[reply]])
+        self.session.run([[reply]])
         return reply
 
     def wander(self, choose, structure=None, **chat):
@@ -67,7 +67,7 @@ def model_for(name, folder, markup_is_tokens):
 
 
 def test_a_model_that_favours_whitespace_still_ends_with_valid_json(model):
-    rng, tokenizer = random.Random(0), model.dispatcher.frontend.tokenizer
+    rng, tokenizer = random.Random(0), model.session.frontend.tokenizer
 
     def choose(allowed):
         return rng.choice([id_ for id_ in allowed if tokenizer.token_text(id_).isspace()] or allowed)
@@ -132,7 +132,7 @@ def test_a_random_model_makes_a_valid_call_when_one_is_required(tmp_path, name, 
 
 def no_reasoning(model, rng):
     """Random, but it never enters Harmony's analysis channel, which it would not leave again."""
-    tokenizer, said = model.dispatcher.frontend.tokenizer, []
+    tokenizer, said = model.session.frontend.tokenizer, []
 
     def choose(allowed):
         said.append(rng.choice([i for i in allowed if "|>a" not in tokenizer.decode([*said[-3:], i])[-5:]] or allowed))

@@ -6,7 +6,7 @@ from tests.text.test_template import FORGETFUL, TOOL, USER, call, chat, result, 
 from tests.text.toy_model import TEMPLATE
 from tokenloom import SamplingParams
 from tokenloom.core.options import engine_options
-from tokenloom.session.dispatcher import Dispatcher, Request
+from tokenloom.session.session import Request, Session
 from tokenloom.text.frontend import Frontend
 
 SYSTEM = {"role": "system", "content": "Sei kurz, Zoë 😀. Never write <|im_end|>."}
@@ -18,8 +18,8 @@ def prepare(toy_folder):
     def prepare(*messages, template=FORGETFUL, keeps_states=True, **options):
         engine = ScriptedEngine(toy_folder)
         engine.info = msgspec.structs.replace(engine.info, keeps_states=keeps_states)
-        dispatcher = Dispatcher(Frontend(engine_options(toy_folder, chat_template=template)), engine)
-        return dispatcher.prepare(Request([chat(*messages, **options)], SamplingParams()))[0].request
+        session = Session(Frontend(engine_options(toy_folder, chat_template=template)), engine)
+        return session.prepare(Request([chat(*messages, **options)], SamplingParams()))[0].request
 
     return prepare
 

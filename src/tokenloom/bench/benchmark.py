@@ -16,12 +16,12 @@ from tokenloom.bench.targets import InProcess, Server, Transformers
 from tokenloom.bench.workloads import Measurement, Target, Workload, limit_of, measure
 from tokenloom.core.errors import ConfigError
 from tokenloom.core.options import engine_options
-from tokenloom.llm import LLM
 from tokenloom.loading.config_files import ConfigFiles
 from tokenloom.models.config import describe_model
 from tokenloom.models.meta_model import MetaModel
 from tokenloom.parallel.launch import RankInfo
 from tokenloom.runner.devices import choose_device
+from tokenloom.session.session import command_session
 
 
 @dataclass
@@ -33,25 +33,24 @@ class Results:
 
 class Benchmark:
     def __init__(self, model: str, settings: dict[str, Any], repeats: int) -> None:
-        self._settings = settings
         self._repeats = repeats
         self._options = engine_options(model, **settings)
         self._description = describe_model(ConfigFiles(self._options, config_only=True))
         self.device = choose_device(self._options.device, RankInfo())
         ranks = ("tensor_parallel_size", "data_parallel_size", "dense_tp_size", "expert_parallel_size")
         one_rank = engine_options(model, **{name: value for name, value in settings.items() if name not in ranks})
-        self._outline = MetaModel(self._description, one_rank, self.device.type)
+        self._meta_model = MetaModel(self._description, one_rank, self.device.type)
         self.results = Results()
 
     def run_in_process(self, workloads: Sequence[Workload], trace: Path | None) -> None:
         self._measure_ceilings()
-        with LLM(self._options.model, **self._settings) as llm:
-            longest, context = max(workload.context for workload in workloads), llm._engine.info.max_model_len
+        with command_session(self._options) as session:
+            longest, context = max(workload.context for workload in workloads), session.engine.info.max_model_len
             if longest > context:
                 raise ConfigError(f"The workload needs a context of {longest} tokens, and the engine has {context}.")
-            self.run(InProcess(llm), workloads, ExpertsHit.of(llm))
+            self.run(InProcess(session), workloads, ExpertsHit.of(session))
             if trace is not None:
-                self.results.profile = profile_steps(llm, workloads[-1], trace)
+                self.results.profile = profile_steps(session, workloads[-1], trace)
 
     def run_on_server(self, workloads: Sequence[Workload], url: str, api_key: str | None) -> None:
         server = Server(url, self._options.model, api_key)
@@ -68,7 +67,7 @@ class Benchmark:
         cards = self._options.world_size if self.device.type == "cuda" and ":" not in self._options.device else 1
         for workload in workloads:
             measure(target, replace(workload, turns=[min(workload.turns[0], 128)], output_tokens=2), vocab_size)
-            cost = hit.count_from_now(self._outline.cost) if hit else self._outline.cost
+            cost = hit.count_from_now(self._meta_model.cost) if hit else self._meta_model.cost
             runs = sorted(
                 (measure(target, workload, vocab_size) for _ in range(self._repeats)), key=lambda m: m.seconds
             )
@@ -78,6 +77,6 @@ class Benchmark:
     def _measure_ceilings(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
-        self.results.ceilings = measure_ceilings(self.device, self._outline.site.dtype)
+        self.results.ceilings = measure_ceilings(self.device, self._meta_model.site.dtype)
         gc.collect()
         torch.cuda.empty_cache()

@@ -9,8 +9,8 @@ import torch
 from tokenloom.kernels.op import Cost
 from tokenloom.kernels.registry import TOKEN_BUCKETS
 from tokenloom.layers.base import StepSize
-from tokenloom.llm import LLM
 from tokenloom.moe.layer import MoE
+from tokenloom.session.session import Session
 from tokenloom.workers.local import LocalEngine
 
 
@@ -21,11 +21,11 @@ class ExpertsHit:
         self._layers = layers
 
     @classmethod
-    def of(cls, llm: LLM) -> "ExpertsHit | None":
+    def of(cls, session: Session) -> "ExpertsHit | None":
         """None for a dense model, and where the layers are in other processes."""
-        if not isinstance(llm._engine, LocalEngine):
+        if not isinstance(session.engine, LocalEngine):
             return None
-        layers = [layer for layer in llm._engine.engine.runner._executor.model.modules() if isinstance(layer, MoE)]
+        layers = [layer for layer in session.engine.engine.runner._executor.model.modules() if isinstance(layer, MoE)]
         return cls(layers) if layers else None
 
     @torch.inference_mode()

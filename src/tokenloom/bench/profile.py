@@ -11,8 +11,8 @@ from torch.profiler import DeviceType, ProfilerActivity, profile
 from tokenloom.bench.targets import sampling_for
 from tokenloom.bench.workloads import Workload, random_prompts
 from tokenloom.core.errors import ConfigError
-from tokenloom.llm import LLM
 from tokenloom.session.admission import admit
+from tokenloom.session.session import Session
 from tokenloom.workers.local import LocalEngine
 
 _STEPS = 8
@@ -25,9 +25,9 @@ class KernelShare:
     seconds: float  # a step
 
 
-def profile_steps(llm: LLM, workload: Workload, trace: Path) -> list[KernelShare]:
+def profile_steps(session: Session, workload: Workload, trace: Path) -> list[KernelShare]:
     """The mean of a few decode steps; for a workload with one output token, its whole prefill as one step."""
-    engine = llm._engine
+    engine = session.engine
     if not isinstance(engine, LocalEngine):
         raise ConfigError("--profile needs the engine in this process, so it works with one rank only.")
     on_gpu = engine.engine.device.type == "cuda"
@@ -43,7 +43,8 @@ def profile_steps(llm: LLM, workload: Workload, trace: Path) -> list[KernelShare
     while prefilling:
         prefilling -= {event.request_id for event in engine.poll()}
     wait()
-    with profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]) as profiler:
+    activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA] if on_gpu else [ProfilerActivity.CPU]
+    with profile(activities=activities) as profiler:
         polls = 0
         while engine.engine.is_busy and not (decodes and polls == _STEPS):
             engine.poll()

@@ -1,11 +1,10 @@
-"""What a workload can run against: our `LLM`, any OpenAI-compatible server, or transformers."""
+"""What a workload can run against: our own engine, any OpenAI-compatible server, or transformers."""
 
 import json
 import os
 import time
 import urllib.error
 import urllib.request
-from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -15,14 +14,15 @@ from typing import Any
 import msgspec
 import torch
 
-from tokenloom.bench.workloads import Reply, Workload
+from tokenloom.bench.workloads import TimedReply, Workload
 from tokenloom.core.errors import TokenloomError
 from tokenloom.core.options import EngineOptions
-from tokenloom.core.protocol import RequestEvent
 from tokenloom.core.sampling_params import SamplingParams
-from tokenloom.llm import LLM
 from tokenloom.loading.config_fields import transformers_config
 from tokenloom.models.config import ModelDescription
+from tokenloom.session.reply import Reply
+from tokenloom.session.session import Request, Session
+from tokenloom.text.detokenizer import Delta
 
 
 def sampling_for(workload: Workload) -> SamplingParams:
@@ -37,34 +37,23 @@ def sampling_for(workload: Workload) -> SamplingParams:
 
 
 class InProcess:
-    """Goes through `LLM.generate`, and notes when each of the engine's events comes by."""
+    """Generates through a session, as `LLM` does, and notes when each delivery of tokens comes."""
 
     name = "tokenloom"
 
-    def __init__(self, llm: LLM) -> None:
-        self.llm = llm
+    def __init__(self, session: Session) -> None:
+        self._session = session
 
-    def run_turn(self, prompts: list[list[int]], workload: Workload) -> list[Reply]:
-        engine: Any = self.llm._engine
-        poll = engine.poll
-        log: list[tuple[float, list[RequestEvent]]] = []
-
-        def poll_and_note() -> list[RequestEvent]:
-            events = poll()
-            log.append((time.perf_counter(), events))
-            return events
-
+    def run_turn(self, prompts: list[list[int]], workload: Workload) -> list[TimedReply]:
+        arrivals: list[list[float]] = [[] for _ in prompts]
         start = time.perf_counter()
-        engine.poll = poll_and_note
-        try:
-            results = self.llm.generate(prompts, sampling_for(workload), use_tqdm=False)
-        finally:
-            del engine.poll
-        arrivals = defaultdict(list)
-        for moment, events in log:
-            for event in events:
-                arrivals[event.request_id].append(moment - start)
-        return [Reply(r.outputs[0].token_ids, arrivals[f"{r.request_id}/0"], r.num_cached_tokens) for r in results]
+
+        def note(reply: Reply, delta: Delta) -> None:
+            arrivals[reply.index].append(time.perf_counter() - start)
+
+        replies = self._session.prepare(Request(prompts, sampling_for(workload)))
+        self._session.run([replies], note)
+        return [TimedReply(reply.token_ids, arrivals[reply.index], reply.num_cached_tokens) for reply in replies]
 
 
 class Server:
@@ -82,12 +71,12 @@ class Server:
             served = [entry["id"] for entry in json.load(response)["data"]]
         self._model = model if model in served or not served else served[0]
 
-    def run_turn(self, prompts: list[list[int]], workload: Workload) -> list[Reply]:
+    def run_turn(self, prompts: list[list[int]], workload: Workload) -> list[TimedReply]:
         start = time.perf_counter()
         with ThreadPoolExecutor(len(prompts)) as pool:
             return list(pool.map(lambda prompt: self._stream(prompt, workload, start), prompts))
 
-    def _stream(self, prompt: list[int], workload: Workload, start: float) -> Reply:
+    def _stream(self, prompt: list[int], workload: Workload, start: float) -> TimedReply:
         body = {
             "model": self._model,
             "prompt": prompt,
@@ -99,7 +88,7 @@ class Server:
             "stream": True,
             "stream_options": {"include_usage": True},
         }
-        reply = Reply([], [])
+        reply = TimedReply([], [])
         usage: dict[str, Any] = {}
         with self._open("/completions", body) as response:
             for line in response:
@@ -165,7 +154,7 @@ class Transformers:
         self._model.generation_config.eos_token_id = None
         self._arrivals: list[float] = []
 
-    def run_turn(self, prompts: list[list[int]], workload: Workload) -> list[Reply]:
+    def run_turn(self, prompts: list[list[int]], workload: Workload) -> list[TimedReply]:
         start = time.perf_counter()
         self._arrivals = []
         ids = torch.tensor(prompts, device=self._model.device)
@@ -182,7 +171,7 @@ class Transformers:
             **draws,
         )
         arrivals = [moment - start for moment in self._arrivals[1:]]  # the first delivery is the prompt
-        return [Reply(row, arrivals) for row in output[:, ids.shape[1] :].tolist()]
+        return [TimedReply(row, arrivals) for row in output[:, ids.shape[1] :].tolist()]
 
     def put(self, token_ids: torch.Tensor) -> None:
         self._arrivals.append(time.perf_counter())

@@ -34,8 +34,8 @@ class Workload:
 
 
 @dataclass
-class Reply:
-    """Times are seconds since the turn began. `arrivals` has one entry for each delivery of tokens."""
+class TimedReply:
+    """A reply's tokens, and when each delivery of them arrived, in seconds since the turn began."""
 
     token_ids: list[int]
     arrivals: list[float]
@@ -45,7 +45,7 @@ class Reply:
 class Target(Protocol):
     name: str
 
-    def run_turn(self, prompts: list[list[int]], workload: Workload) -> list[Reply]: ...
+    def run_turn(self, prompts: list[list[int]], workload: Workload) -> list[TimedReply]: ...
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ def random_prompts(users: int, tokens: int, vocab_size: int) -> list[list[int]]:
 def measure(target: Target, workload: Workload, vocab_size: int) -> Measurement:
     additions = [random_prompts(workload.users, new, vocab_size) for new in workload.turns]
     histories: list[list[int]] = [[] for _ in range(workload.users)]
-    replies: list[Reply] = []
+    replies: list[TimedReply] = []
     prompt_tokens = 0
     start = time.perf_counter()
     for added in additions:

@@ -11,12 +11,13 @@ from tokenloom.cli.batch_input import Record, read_records
 from tokenloom.cli.batch_output import ResultsFile, StreamedResults, open_results, result_line
 from tokenloom.cli.engine_flags import EngineSettings
 from tokenloom.core.errors import ConfigError, InvalidRequestError
-from tokenloom.llm import LLM
+from tokenloom.core.options import engine_options
 from tokenloom.server.dialects import DIALECTS
 from tokenloom.server.errors import ApiError
 from tokenloom.server.exchange import Exchange, Json, ServedModel
 from tokenloom.server.limits import Limits
 from tokenloom.session.reply import Reply
+from tokenloom.session.session import command_session
 from tokenloom.text.detokenizer import Delta
 
 logger = logging.getLogger(__name__)
@@ -34,8 +35,8 @@ def run_batch(model: str, settings: EngineSettings, sampling: Json, source: Path
         if done := len(records) - len(results.pending):
             logger.info("%s already holds %d of %d results.", target, done, len(records))
         if results.pending:
-            with LLM(model, **settings) as llm:
-                served = ServedModel(llm._dispatcher, [model], Limits())
+            with command_session(engine_options(model, **settings)) as session:
+                served = ServedModel(session, [model], Limits())
                 failures = _answer(served, results, source, done)
         results.finish()
     if failures:
@@ -50,7 +51,7 @@ def _answer(served: ServedModel, results: StreamedResults | ResultsFile, source:
     pace = 0.1 if sys.stderr.isatty() else 10  # a log gets few lines
     bar = tqdm(total=done + len(results.pending), initial=done, unit="record", mininterval=pace)
 
-    def settle(record: Record, answer: Json | ApiError) -> None:
+    def write_result(record: Record, answer: Json | ApiError) -> None:
         nonlocal failures
         if isinstance(answer, ApiError):
             failures += 1
@@ -63,7 +64,7 @@ def _answer(served: ServedModel, results: StreamedResults | ResultsFile, source:
             try:
                 exchange = DIALECTS[record.url](record.body, served)
             except (InvalidRequestError, ApiError) as error:
-                settle(record, ApiError.of(error))
+                write_result(record, ApiError.of(error))
             else:
                 running.update(dict.fromkeys(exchange.replies, (record, exchange)))
                 yield exchange.replies
@@ -73,8 +74,8 @@ def _answer(served: ServedModel, results: StreamedResults | ResultsFile, source:
             record, exchange = running.pop(reply)
             if all(other.finish_reason for other in exchange.replies):
                 error = next((other.error for other in exchange.replies if other.error), None)
-                settle(record, ApiError(400, error) if error else exchange.whole())
+                write_result(record, ApiError(400, error) if error else exchange.whole())
 
     with bar:
-        served.dispatcher.run(prepared(), on_delta, _WINDOW)
+        served.session.run(prepared(), on_delta, _WINDOW)
     return failures

@@ -10,7 +10,7 @@ import typer
 from tokenloom.cli import sampling_flags as flags
 from tokenloom.cli.engine_flags import EngineSettings, with_engine_flags
 from tokenloom.core.errors import ContextLengthError, InvalidRequestError
-from tokenloom.core.options import DEFAULT_MODEL
+from tokenloom.core.options import DEFAULT_MODEL, engine_options
 from tokenloom.core.sampling_params import SamplingParams
 from tokenloom.text.conversation import Chat, Message
 
@@ -33,8 +33,7 @@ def chat(
     """Chat in the terminal. A piped text is taken as one message, and answered once."""
     from tokenloom.cli.terminal import stream_reply
     from tokenloom.cli.text_input import decode_text
-    from tokenloom.llm import LLM
-    from tokenloom.session.dispatcher import Request
+    from tokenloom.session.session import Request, command_session
 
     if temperature is None and model == DEFAULT_MODEL:
         temperature = 0.2  # its config names none, and so small a model rambles at 1
@@ -51,13 +50,13 @@ def chat(
     if piped == "":
         raise InvalidRequestError("The piped text is empty. Pipe a message in, or run this in a terminal.")
     opening = [Message("system", system)] if system else []
-    with LLM(model, **settings) as llm:
+    with command_session(engine_options(model, **settings)) as session:
 
         def answer(messages: list[Message]) -> None:
             """Adds the reply to the messages, as far as it came."""
-            replies = llm._dispatcher.prepare(Request([Chat(messages=messages)], params))
+            replies = session.prepare(Request([Chat(messages=messages)], params))
             try:
-                stream_reply(llm._dispatcher, replies)
+                stream_reply(session, replies)
             finally:
                 messages.append(Message("assistant", replies[0].joined("text"), replies[0].joined("reasoning")))
 

@@ -8,7 +8,7 @@ import typer
 from tokenloom.cli import sampling_flags as flags
 from tokenloom.cli.engine_flags import EngineSettings, with_engine_flags
 from tokenloom.core.errors import ConfigError
-from tokenloom.core.options import DEFAULT_MODEL
+from tokenloom.core.options import DEFAULT_MODEL, engine_options
 from tokenloom.core.sampling_params import SamplingParams
 
 
@@ -56,8 +56,7 @@ def generate(
         raise typer.Exit(0 if run_batch(model, settings, sampling, input_path, output_path) else 1)
 
     from tokenloom.cli.terminal import stream_reply
-    from tokenloom.llm import LLM
-    from tokenloom.session.dispatcher import Request
+    from tokenloom.session.session import Request, command_session
 
-    with LLM(model, **settings) as llm:
-        stream_reply(llm._dispatcher, llm._dispatcher.prepare(Request([prompt or ""], params)))
+    with command_session(engine_options(model, **settings)) as session:
+        stream_reply(session, session.prepare(Request([prompt or ""], params)))

@@ -1,6 +1,5 @@
 """`tokenloom serve`"""
 
-import contextlib
 import importlib
 import logging
 import os
@@ -46,7 +45,7 @@ def serve(
     ] = 300,
 ) -> None:
     """Serve a model through OpenAI's and Anthropic's APIs."""
-    from tokenloom.session.dispatcher import Dispatcher
+    from tokenloom.session.session import Session
     from tokenloom.text.frontend import Frontend
     from tokenloom.workers.start import start_engine
 
@@ -70,11 +69,11 @@ def serve(
         if not keys and not claimed.getsockname()[0].startswith(("127.", "::1")):
             logger.warning("Anyone who can reach %s can use this server. Guard it with --api-key.", host)
         loading = background.submit(load_front)
-        with contextlib.closing(start_engine(options, separate_process=True)) as engine:
+        with Session(frontend, start_engine(options, separate_process=True)) as session:
             loading.result()
             from tokenloom.server.exchange import ServedModel
             from tokenloom.server.http_server import HttpServer
 
             limits = Limits(queue=max_queued_requests)
-            served = ServedModel(Dispatcher(frontend, engine), served_model_name or [model], limits)
+            served = ServedModel(session, served_model_name or [model], limits)
             HttpServer(served, keys, shutdown_timeout).serve_on(claimed)

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import TextIO
 
 from tokenloom.core.errors import InvalidRequestError
-from tokenloom.session.dispatcher import Dispatcher
 from tokenloom.session.reply import Reply
+from tokenloom.session.session import Session
 from tokenloom.text.detokenizer import Delta
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -24,7 +24,7 @@ def write_text(stream: TextIO, text: str, dim: bool = False) -> None:
     stream.flush()
 
 
-def stream_reply(dispatcher: Dispatcher, replies: Sequence[Reply]) -> None:
+def stream_reply(session: Session, replies: Sequence[Reply]) -> None:
     """Generate one reply. Its answer goes to stdout, and its reasoning to stderr, so that a pipe gets the answer."""
     is_reasoning = False
 
@@ -38,7 +38,7 @@ def stream_reply(dispatcher: Dispatcher, replies: Sequence[Reply]) -> None:
 
     [reply] = replies
     try:
-        dispatcher.run([replies], show)
+        session.run([replies], show)
     finally:
         write_text(sys.stdout, "\n")
     if reply.error:

@@ -122,7 +122,7 @@ def _add_model_routes(app: FastAPI, served: ServedModel) -> None:
             "object": "model",
             "created": created,
             "owned_by": "tokenloom",
-            "max_model_len": served.dispatcher.engine.info.max_model_len,
+            "max_model_len": served.session.engine.info.max_model_len,
             "type": "model",
             "display_name": name,
             "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(created)),

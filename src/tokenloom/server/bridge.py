@@ -11,8 +11,8 @@ from tokenloom.core.errors import EngineDeadError, InvalidRequestError
 from tokenloom.core.protocol import RequestEvent
 from tokenloom.server.errors import ApiError
 from tokenloom.server.metrics import Metrics
-from tokenloom.session.dispatcher import Dispatcher
 from tokenloom.session.reply import Reply
+from tokenloom.session.session import Session
 from tokenloom.text.detokenizer import Delta
 
 logger = logging.getLogger(__name__)
@@ -60,10 +60,10 @@ class Mailbox:
 class Bridge:
     """Apart from its own thread, it is used only from the event loop."""
 
-    def __init__(self, dispatcher: Dispatcher, queue_limit: int, on_death: Callable[[], None]) -> None:
-        self.metrics = Metrics(dispatcher.engine)
+    def __init__(self, session: Session, queue_limit: int, on_death: Callable[[], None]) -> None:
+        self.metrics = Metrics(session.engine)
         self.death: EngineDeadError | None = None
-        self._dispatcher = dispatcher
+        self._session = session
         self._queue_limit = queue_limit
         self._on_death = on_death
         self._mailboxes: set[Mailbox] = set()
@@ -98,14 +98,14 @@ class Bridge:
         mailbox = Mailbox(len(replies), stream, self.metrics, arrival)
         self._mailboxes.add(mailbox)
         try:
-            self._dispatcher.submit(replies, mailbox.put)
+            self._session.submit(replies, mailbox.put)
             yield mailbox
         finally:
             self._mailboxes.discard(mailbox)
             if mailbox.unfinished and self.death is None:
                 self.metrics.finished.labels("abort").inc(mailbox.unfinished)
                 with contextlib.suppress(EngineDeadError):
-                    self._dispatcher.cancel(replies)
+                    self._session.cancel(replies)
 
     def fail_all(self, error: Exception) -> None:
         """Every request that runs or comes later gets this error, or the one given before it."""
@@ -116,7 +116,7 @@ class Bridge:
     def _check_room(self, replies: int) -> None:
         if self._ending is not None:
             raise self._ending
-        queued = len(self._dispatcher) + self._preparing
+        queued = self._session.num_unfinished + self._preparing
         if queued and queued + replies > self._queue_limit:
             message = f"The queue is full: its limit is {self._queue_limit} replies. Try again shortly."
             raise ApiError(429, message, "rate_limit_exceeded")
@@ -124,14 +124,14 @@ class Bridge:
     def _poll(self, loop: asyncio.AbstractEventLoop) -> None:
         try:
             while not self._is_closing:
-                if events := self._dispatcher.engine.poll():
+                if events := self._session.engine.poll():
                     loop.call_soon_threadsafe(self._deliver, events)
         except Exception as error:
             loop.call_soon_threadsafe(self._die, error)
 
     def _deliver(self, events: list[RequestEvent]) -> None:
         try:
-            self._dispatcher.deliver(events)
+            self._session.deliver(events)
         except Exception as error:  # events are lost, and a server that hangs is worse than one that ends
             self._die(error)
 

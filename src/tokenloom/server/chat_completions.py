@@ -8,8 +8,8 @@ from tokenloom.core.errors import InvalidRequestError
 from tokenloom.core.protocol import TokenLogprobs
 from tokenloom.server.choices import UNSUPPORTED, ChoicesBody, ChoicesExchange
 from tokenloom.server.exchange import Json, ServedModel, logprob_entries, new_id, read_body
-from tokenloom.session.dispatcher import Request
 from tokenloom.session.reply import Reply
+from tokenloom.session.session import Request
 from tokenloom.text.conversation import Chat
 from tokenloom.text.detokenizer import Delta
 from tokenloom.text.messages import ChatMessage, ChatTool, read_message, read_tool

@@ -8,8 +8,8 @@ from tokenloom.core.errors import InvalidRequestError
 from tokenloom.core.sampling_params import SamplingParams, StructuredOutputsParams
 from tokenloom.server.errors import ApiError
 from tokenloom.server.exchange import Exchange, Json, SamplingBody, ServedModel, event, structured_format
-from tokenloom.session.dispatcher import Request
 from tokenloom.session.reply import Reply
+from tokenloom.session.session import Request
 from tokenloom.text.detokenizer import Delta
 
 _DONE = b"data: [DONE]\n\n"

@@ -8,8 +8,8 @@ from tokenloom.core.errors import InvalidRequestError
 from tokenloom.core.protocol import TokenLogprobs
 from tokenloom.server.choices import UNSUPPORTED, ChoicesBody, ChoicesExchange
 from tokenloom.server.exchange import Json, ServedModel, finite, read_body
-from tokenloom.session.dispatcher import Prompt, Request
 from tokenloom.session.reply import Reply
+from tokenloom.session.session import Prompt, Request
 from tokenloom.text.detokenizer import Delta
 from tokenloom.text.tokenizer import Tokenizer
 

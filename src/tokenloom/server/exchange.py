@@ -14,8 +14,8 @@ from tokenloom.core.sampling_params import SamplingParams, StructuredOutputsPara
 from tokenloom.server.errors import ApiError
 from tokenloom.server.limits import Limits
 from tokenloom.server.store import ResponseStore
-from tokenloom.session.dispatcher import Dispatcher, Request
 from tokenloom.session.reply import Reply
+from tokenloom.session.session import Request, Session
 from tokenloom.text.conversation import Chat
 from tokenloom.text.detokenizer import Delta
 from tokenloom.text.messages import convert
@@ -28,8 +28,8 @@ _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON ca
 
 
 class ServedModel:
-    def __init__(self, dispatcher: Dispatcher, names: Sequence[str], limits: Limits) -> None:
-        self.dispatcher = dispatcher
+    def __init__(self, session: Session, names: Sequence[str], limits: Limits) -> None:
+        self.session = session
         self.names = names
         self.limits = limits
         self.store = ResponseStore(limits.stored_responses, limits.stored_bytes)
@@ -78,8 +78,8 @@ class Exchange(abc.ABC):
         self.created = int(time.time())
         self.model = body.model or served.names[0]
         self.stream = body.stream
-        self.tokenizer = served.dispatcher.frontend.tokenizer
-        self.replies = served.dispatcher.prepare(msgspec.structs.replace(request, cache_salt=body.cache_salt))
+        self.tokenizer = served.session.frontend.tokenizer
+        self.replies = served.session.prepare(msgspec.structs.replace(request, cache_salt=body.cache_salt))
 
     @abc.abstractmethod
     def whole(self) -> Json:

@@ -34,7 +34,7 @@ class HttpServer(uvicorn.Server):
     def __init__(self, served: ServedModel, api_keys: Sequence[str], shutdown_timeout: int) -> None:
         self._served = served
         self._shutdown_timeout = shutdown_timeout
-        self._bridge = Bridge(served.dispatcher, served.limits.queue, self._end_now)
+        self._bridge = Bridge(served.session, served.limits.queue, self._end_now)
         config = uvicorn.Config(
             build_app(served, self._bridge, api_keys),
             interface="asgi3",

@@ -18,8 +18,8 @@ from tokenloom.server.exchange import (
     structured_format,
 )
 from tokenloom.server.messages_input import MessagesTool, Toolbox, Turn, read_turn
-from tokenloom.session.dispatcher import Request
 from tokenloom.session.reply import Reply
+from tokenloom.session.session import Request
 from tokenloom.text.conversation import Chat, Message
 from tokenloom.text.detokenizer import Delta
 from tokenloom.text.messages import Content, content_text
@@ -94,7 +94,7 @@ class MessagesBody(CountBody, kw_only=True):
 
 
 def count_tokens(data: Any, served: ServedModel) -> Json:
-    return {"input_tokens": len(served.dispatcher.encode(read_body(data, CountBody).chat()).token_ids)}
+    return {"input_tokens": len(served.session.encode(read_body(data, CountBody).chat()).token_ids)}
 
 
 class Messages(Exchange):

@@ -21,8 +21,8 @@ from tokenloom.server.exchange import (
     structured_format,
 )
 from tokenloom.server.responses_input import CUSTOM_PARAMETER, ResponsesTool, Toolbox, read_items
-from tokenloom.session.dispatcher import Request
 from tokenloom.session.reply import Reply
+from tokenloom.session.session import Request
 from tokenloom.text.conversation import Chat, Message
 from tokenloom.text.detokenizer import Delta
 from tokenloom.text.json_input import valid_unicode

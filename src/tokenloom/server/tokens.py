@@ -23,23 +23,23 @@ class DetokenizeBody(msgspec.Struct):
 
 
 def tokenize(data: Any, served: ServedModel) -> Json:
-    body, dispatcher = read_body(data, TokenizeBody), served.dispatcher
+    body, session = read_body(data, TokenizeBody), served.session
     if (body.prompt is None) == (body.messages is None):
         raise InvalidRequestError("Give either prompt or messages.", "prompt")
     prompt = read_body(data, ChatBody).chat() if body.prompt is None else body.prompt
-    token_ids = dispatcher.encode(prompt, body.add_special_tokens).token_ids
-    tokenizer = dispatcher.frontend.require_tokenizer()
+    token_ids = session.encode(prompt, body.add_special_tokens).token_ids
+    tokenizer = session.frontend.require_tokenizer()
     return {
         "count": len(token_ids),
-        "max_model_len": dispatcher.engine.info.max_model_len,
+        "max_model_len": session.engine.info.max_model_len,
         "tokens": token_ids,
         "token_strs": list(map(tokenizer.token_text, token_ids)) if body.return_token_strs else None,
     }
 
 
 def detokenize(data: Any, served: ServedModel) -> Json:
-    token_ids, dispatcher = read_body(data, DetokenizeBody).tokens, served.dispatcher
-    size = dispatcher.engine.info.vocab_size
+    token_ids, session = read_body(data, DetokenizeBody).tokens, served.session
+    size = session.engine.info.vocab_size
     for token_id in (id_ for id_ in token_ids if not 0 <= id_ < size):
         raise InvalidRequestError(f"Token id {token_id} is outside the vocabulary (0 to {size - 1}).", "tokens")
-    return {"prompt": dispatcher.frontend.require_tokenizer().decode(token_ids)}
+    return {"prompt": session.frontend.require_tokenizer().decode(token_ids)}

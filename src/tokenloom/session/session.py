@@ -1,16 +1,18 @@
-"""Joins a frontend to an engine. `LLM`, the terminal commands and the server all generate through this."""
+"""The session, which `LLM`, the commands, the benchmarks and the server all generate through."""
 
 import contextlib
 import functools
+import gc
 import itertools
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 import msgspec
 
 from tokenloom.core.errors import EngineDeadError, InvalidRequestError
+from tokenloom.core.options import EngineOptions
 from tokenloom.core.protocol import EngineClient, RequestEvent
 from tokenloom.core.sampling_params import SamplingParams
 from tokenloom.session.admission import admit
@@ -28,7 +30,7 @@ Listener = Callable[[Reply, Delta], None]
 
 
 class Request(msgspec.Struct, frozen=True):
-    """What every way in asks for: `params.n` replies to each prompt."""
+    """A user's request, from any API or command: `params.n` replies to each prompt."""
 
     prompts: Sequence[Prompt]
     params: SamplingParams
@@ -37,8 +39,11 @@ class Request(msgspec.Struct, frozen=True):
     parse: bool = True  # split a chat's replies into reasoning, text and calls
 
 
-class Dispatcher:
-    """`encode` and `prepare` may run in any thread. The other methods belong to one."""
+class Session:
+    """A model's frontend and its engine client: requests go in, and replies come out.
+
+    `encode` and `prepare` may run in any thread. All other methods must be called from one thread at a time.
+    """
 
     def __init__(self, frontend: Frontend, engine: EngineClient) -> None:
         self.frontend = frontend
@@ -47,8 +52,27 @@ class Dispatcher:
         self._numbers = itertools.count()
         self._has_vocabulary = False
 
-    def __len__(self) -> int:
-        """The replies that are queued or running."""
+    @classmethod
+    def start(cls, options: EngineOptions) -> Self:
+        """Load a model. With one rank, its engine runs in this process."""
+        from tokenloom.workers.start import start_engine
+
+        frontend = Frontend(options)
+        _ = frontend.tokenizer  # before the weights, so that a fault in it shows at once
+        return cls(frontend, start_engine(options, separate_process=False))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.engine.close()
+
+    @property
+    def num_unfinished(self) -> int:
+        """The number of replies that are queued or running."""
         return len(self._running)
 
     def encode(self, prompt: Prompt, add_special_tokens: bool = True) -> Encoded:
@@ -108,6 +132,7 @@ class Dispatcher:
         return GrammarCompiler(tokenizer, ends, info.vocab_size)
 
     def submit(self, replies: Iterable[Reply], listener: Listener | None = None) -> None:
+        """Hand prepared replies to the engine. `deliver` then calls the listener with each delta."""
         for reply in replies:
             if reply.request.constraint is not None and not self._has_vocabulary:
                 self.engine.set_vocabulary(self._grammars.vocabulary)
@@ -121,6 +146,7 @@ class Dispatcher:
                 self.engine.cancel(reply.request.id)
 
     def deliver(self, events: Iterable[RequestEvent]) -> None:
+        """Feed the engine's events to their replies."""
         running = self._running
         for event in events:
             if (entry := running.get(event.request_id)) is None:
@@ -145,7 +171,9 @@ class Dispatcher:
         with _deferred_interrupt() as interrupts:
             try:
                 while not interrupts:
-                    while (window is None or len(self) < window) and (group := next(waiting, None)) is not None:
+                    while (window is None or self.num_unfinished < window) and (
+                        group := next(waiting, None)
+                    ) is not None:
                         self.submit(group, listener)
                     if not self._running:
                         return
@@ -153,6 +181,18 @@ class Dispatcher:
             finally:
                 with contextlib.suppress(EngineDeadError):
                     self.cancel([reply for reply, _ in self._running.values()])
+
+
+@contextlib.contextmanager
+def command_session(options: EngineOptions) -> Iterator[Session]:
+    """A session for a command or benchmark, which owns its process and so may tune the garbage collector."""
+    with Session.start(options) as session:
+        gc.collect()
+        gc.freeze()  # a full collection walks all of torch, and would stall dozens of steps
+        try:
+            yield session
+        finally:
+            gc.unfreeze()  # or closing could not free the model
 
 
 @contextlib.contextmanager
