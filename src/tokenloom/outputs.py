@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 @dataclass(slots=True)
 class Logprob:
-    """From the raw logits, before temperature and penalties. The likeliest token has rank 1."""
+    """A token's log-probability from the raw logits, before temperature and penalties. The likeliest has rank 1."""
 
     logprob: float
     rank: int

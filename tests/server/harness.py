@@ -15,7 +15,7 @@ from tokenloom.core.errors import EngineDeadError
 from tokenloom.core.options import engine_options
 from tokenloom.server.exchange import ServedModel
 from tokenloom.server.http_server import HttpServer
-from tokenloom.server.limits import Limits
+from tokenloom.server.limits import ServerLimits
 from tokenloom.server.port import claim_port
 from tokenloom.session.session import Session
 from tokenloom.text.frontend import Frontend
@@ -85,7 +85,7 @@ class Clients:
 def scripted_server(folder, api_keys=(), max_model_len=4096, options=None, shutdown_timeout=5, **limits):
     engine = ScriptedEngine(folder, max_model_len)
     frontend = Frontend(engine_options(folder, **options or {}))
-    model = ServedModel(Session(frontend, engine), ["toy"], Limits(**limits))
+    model = ServedModel(Session(frontend, engine), ["toy"], ServerLimits(**limits))
     server = HttpServer(model, api_keys, shutdown_timeout)
     claimed = claim_port("127.0.0.1", 0)
     clients = Clients(f"http://127.0.0.1:{claimed.getsockname()[1]}")

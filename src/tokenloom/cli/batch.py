@@ -15,7 +15,7 @@ from tokenloom.core.options import engine_options
 from tokenloom.server.dialects import DIALECTS
 from tokenloom.server.errors import ApiError
 from tokenloom.server.exchange import Exchange, Json, ServedModel
-from tokenloom.server.limits import Limits
+from tokenloom.server.limits import ServerLimits
 from tokenloom.session.reply import Reply
 from tokenloom.session.session import command_session
 from tokenloom.text.detokenizer import Delta
@@ -36,7 +36,7 @@ def run_batch(model: str, settings: EngineSettings, sampling: Json, source: Path
             logger.info("%s already holds %d of %d results.", target, done, len(records))
         if results.pending:
             with command_session(engine_options(model, **settings)) as session:
-                served = ServedModel(session, [model], Limits())
+                served = ServedModel(session, [model], ServerLimits())
                 failures = _answer(served, results, source, done)
         results.finish()
     if failures:

@@ -46,7 +46,7 @@ def result_line(record: Record, answer: Json | ApiError) -> bytes:
 
 
 class StreamedResults:
-    """For a pipe, which cannot be put in order afterwards: each result waits for those before it."""
+    """Results for a pipe, which cannot be put in order afterwards: each waits for those before it."""
 
     def __init__(self, stream: BinaryIO, records: list[Record]) -> None:
         self.pending = records
@@ -65,7 +65,7 @@ class StreamedResults:
 
 
 class ResultsFile:
-    """Results are appended as they come, and put in the input's order at the end. Failed records are tried again."""
+    """A results file. Results are appended as they come and put in order at the end; a resumed run retries failures."""
 
     def __init__(self, path: Path, stream: BinaryIO, records: list[Record]) -> None:
         self._path = path

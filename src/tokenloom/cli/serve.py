@@ -14,7 +14,7 @@ from tokenloom.cli.engine_flags import EngineSettings, with_engine_flags
 from tokenloom.core.errors import ConfigError
 from tokenloom.core.options import engine_options
 from tokenloom.parallel.launch import torchrun_rank_info
-from tokenloom.server.limits import Limits
+from tokenloom.server.limits import ServerLimits
 from tokenloom.server.port import claim_port
 
 logger = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ def serve(
     ] = None,
     max_queued_requests: Annotated[
         int, typer.Option(min=1, help="With this many replies waiting or running, more get a 429.")
-    ] = Limits().queue,
+    ] = ServerLimits().queue,
     shutdown_timeout: Annotated[
         int, typer.Option(min=0, help="Seconds that running requests get to finish after SIGTERM.")
     ] = 300,
@@ -74,6 +74,6 @@ def serve(
             from tokenloom.server.exchange import ServedModel
             from tokenloom.server.http_server import HttpServer
 
-            limits = Limits(queue=max_queued_requests)
+            limits = ServerLimits(queue=max_queued_requests)
             served = ServedModel(session, served_model_name or [model], limits)
             HttpServer(served, keys, shutdown_timeout).serve_on(claimed)

@@ -23,7 +23,7 @@ from tokenloom.server.delivery import Delivery, json_response
 from tokenloom.server.dialects import DIALECTS
 from tokenloom.server.errors import ApiError
 from tokenloom.server.exchange import Exchange, Json, ServedModel
-from tokenloom.server.limits import Limits
+from tokenloom.server.limits import ServerLimits
 from tokenloom.text.json_input import read_json
 
 T = TypeVar("T")
@@ -38,8 +38,21 @@ _QUERIES: dict[str, tuple[Handler[Json], type]] = {
 }
 
 
+class _App(FastAPI):
+    """FastAPI, whose OpenAPI document also holds the schemas of the bodies that msgspec reads."""
+
+    def __init__(self) -> None:
+        super().__init__(title="Tokenloom", version=__version__, redoc_url=None)
+        self.body_schemas: Json = {}
+
+    def openapi(self) -> Json:
+        document = super().openapi()
+        document.setdefault("components", {}).setdefault("schemas", {}).update(self.body_schemas)
+        return document
+
+
 def build_app(served: ServedModel, bridge: Bridge, api_keys: Sequence[str]) -> ASGIApp:
-    app = FastAPI(title="Tokenloom", version=__version__, redoc_url=None)
+    app = _App()
     _add_post_routes(app, served, bridge)
     _add_model_routes(app, served)
 
@@ -51,7 +64,7 @@ def build_app(served: ServedModel, bridge: Bridge, api_keys: Sequence[str]) -> A
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        """For Prometheus."""
+        """Metrics, in Prometheus's text format."""
         return Response(bridge.metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/v1/responses/{response_id}")
@@ -76,7 +89,7 @@ def build_app(served: ServedModel, bridge: Bridge, api_keys: Sequence[str]) -> A
     return _require_key(app, api_keys) if api_keys else app
 
 
-def _add_post_routes(app: FastAPI, served: ServedModel, bridge: Bridge) -> None:
+def _add_post_routes(app: _App, served: ServedModel, bridge: Bridge) -> None:
     async def handle(request: Request, handler: Handler[T]) -> T:
         body = await _read_body(request, served.limits)
         with bridge.preparing():  # in a thread, since a long conversation takes a while to render and tokenise
@@ -103,20 +116,14 @@ def _add_post_routes(app: FastAPI, served: ServedModel, bridge: Bridge) -> None:
     for (path, (route, _)), schema in zip(routes.items(), schemas, strict=True):
         described = {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
         app.post(path, name=path.removeprefix("/v1").replace("/", " ").strip(), openapi_extra=described)(route)
-    describe = app.openapi
-    app.openapi = lambda: _with_components(describe(), components)  # type: ignore[method-assign]
-
-
-def _with_components(document: Json, components: Json) -> Json:
-    document.setdefault("components", {}).setdefault("schemas", {}).update(components)
-    return document
+    app.body_schemas |= components
 
 
 def _add_model_routes(app: FastAPI, served: ServedModel) -> None:
     created = int(time.time())
 
-    def card(name: str) -> Json:
-        """With OpenAI's fields and Anthropic's."""
+    def model_entry(name: str) -> Json:
+        """A model's description, with both OpenAI's fields and Anthropic's."""
         return {
             "id": name,
             "object": "model",
@@ -130,14 +137,14 @@ def _add_model_routes(app: FastAPI, served: ServedModel) -> None:
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": list(map(card, served.names)), "has_more": False})
+        return json_response({"object": "list", "data": list(map(model_entry, served.names)), "has_more": False})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        return json_response(card(served.check_name(name)))
+        return json_response(model_entry(served.check_name(name)))
 
 
-async def _read_body(request: Request, limits: Limits) -> bytes:
+async def _read_body(request: Request, limits: ServerLimits) -> bytes:
     too_large = ApiError(413, f"The request's body is too large: the limit is {limits.body_bytes} bytes.")
     if int(request.headers.get("content-length", 0)) > limits.body_bytes:
         raise too_large
@@ -161,7 +168,7 @@ def _error_response(request: Request, error: ApiError) -> Response:
 
 
 def _require_key(app: ASGIApp, keys: Sequence[str]) -> ASGIApp:
-    """In front of the router, so that no route can be forgotten. Digests are compared, so a length does not show."""
+    """The API key check. It wraps the router, so no route is missed, and compares digests to hide a key's length."""
     digests = [hashlib.sha256(key.encode()).digest() for key in keys]
 
     def is_known(key: str) -> bool:

@@ -18,8 +18,8 @@ from tokenloom.text.detokenizer import Delta
 logger = logging.getLogger(__name__)
 
 
-class Mailbox:
-    """One request's news. The engine never waits for its reader, and it holds no more than the replies do."""
+class DeltaQueue:
+    """The deltas of one request that have not been sent yet. The engine never waits for its reader."""
 
     def __init__(self, replies: int, keeps_deltas: bool, metrics: Metrics, arrival: float) -> None:
         self.deltas: list[tuple[Reply, Delta]] = []
@@ -58,7 +58,7 @@ class Mailbox:
 
 
 class Bridge:
-    """Apart from its own thread, it is used only from the event loop."""
+    """The link between the engine's polling thread and the event loop. Call its methods from the event loop only."""
 
     def __init__(self, session: Session, queue_limit: int, on_death: Callable[[], None]) -> None:
         self.metrics = Metrics(session.engine)
@@ -66,7 +66,7 @@ class Bridge:
         self._session = session
         self._queue_limit = queue_limit
         self._on_death = on_death
-        self._mailboxes: set[Mailbox] = set()
+        self._queues: set[DeltaQueue] = set()
         self._preparing = 0
         self._is_closing = False
         self._ending: Exception | None = None
@@ -92,26 +92,26 @@ class Bridge:
             self._preparing -= 1
 
     @contextlib.contextmanager
-    def generating(self, replies: list[Reply], stream: bool, arrival: float) -> Iterator[Mailbox]:
-        """Replies that have not ended when the block does are cancelled."""
+    def generating(self, replies: list[Reply], stream: bool, arrival: float) -> Iterator[DeltaQueue]:
+        """Submit the replies, and cancel those that have not ended when the block does."""
         self._check_room(len(replies))
-        mailbox = Mailbox(len(replies), stream, self.metrics, arrival)
-        self._mailboxes.add(mailbox)
+        queue = DeltaQueue(len(replies), stream, self.metrics, arrival)
+        self._queues.add(queue)
         try:
-            self._session.submit(replies, mailbox.put)
-            yield mailbox
+            self._session.submit(replies, queue.put)
+            yield queue
         finally:
-            self._mailboxes.discard(mailbox)
-            if mailbox.unfinished and self.death is None:
-                self.metrics.finished.labels("abort").inc(mailbox.unfinished)
+            self._queues.discard(queue)
+            if queue.unfinished and self.death is None:
+                self.metrics.finished.labels("abort").inc(queue.unfinished)
                 with contextlib.suppress(EngineDeadError):
                     self._session.cancel(replies)
 
     def fail_all(self, error: Exception) -> None:
         """Every request that runs or comes later gets this error, or the one given before it."""
         self._ending = self._ending or error
-        for mailbox in self._mailboxes:
-            mailbox.fail(self._ending)
+        for queue in self._queues:
+            queue.fail(self._ending)
 
     def _check_room(self, replies: int) -> None:
         if self._ending is not None:

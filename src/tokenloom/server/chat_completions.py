@@ -117,7 +117,8 @@ class ChatCompletions(ChoicesExchange):
             elif kind == "reasoning":
                 changes.append({"reasoning": text, "reasoning_content": text})
             else:
-                self._call_counts[reply.index] += kind == "call"
+                if kind == "call":
+                    self._call_counts[reply.index] += 1
                 call = _call(text, "") if kind == "call" else {"function": {"arguments": text}}
                 changes.append({"tool_calls": [{"index": self._call_counts[reply.index] - 1, **call}]})
         if not (changes or delta.finish_reason or delta.logprobs or self._return_token_ids):

@@ -10,10 +10,10 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from tokenloom.server.bridge import Bridge, Mailbox
+from tokenloom.server.bridge import Bridge, DeltaQueue
 from tokenloom.server.errors import ApiError
 from tokenloom.server.exchange import Exchange
-from tokenloom.server.limits import Limits
+from tokenloom.server.limits import ServerLimits
 
 logger = logging.getLogger(__name__)
 
@@ -29,9 +29,9 @@ def json_response(content: Any, status: int = 200, headers: dict[str, str] | Non
 
 
 class Delivery(Response):
-    """It talks ASGI itself: a token's way to the socket is then one wake-up and one write."""
+    """The HTTP response to a generation. It talks ASGI itself, so that a token costs one wake-up and one write."""
 
-    def __init__(self, exchange: Exchange, bridge: Bridge, limits: Limits, arrival: float) -> None:
+    def __init__(self, exchange: Exchange, bridge: Bridge, limits: ServerLimits, arrival: float) -> None:
         super().__init__()
         self._exchange = exchange
         self._bridge = bridge
@@ -43,11 +43,11 @@ class Delivery(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = self._exchange
         generating = self._bridge.generating(exchange.replies, exchange.stream, self._arrival)
-        with generating as mailbox, contextlib.suppress(TimeoutError):
+        with generating as queue, contextlib.suppress(TimeoutError):
             async with asyncio.timeout(None) as departure:
-                watcher = asyncio.create_task(self._watch_client(receive, mailbox, departure))
+                watcher = asyncio.create_task(self._watch_client(receive, queue, departure))
                 try:
-                    await (self._stream(mailbox, send) if exchange.stream else self._wait(mailbox))
+                    await (self._stream(queue, send) if exchange.stream else self._wait(queue))
                 finally:
                     watcher.cancel()
         self._log(scope["path"])
@@ -55,14 +55,14 @@ class Delivery(Response):
             answer = Response(status_code=499) if departure.expired() else json_response(exchange.whole())
             await answer(scope, receive, send)
 
-    async def _wait(self, mailbox: Mailbox) -> None:
-        while mailbox.unfinished and mailbox.error is None:
-            await mailbox.has_news.wait()
-            mailbox.has_news.clear()
-        if mailbox.error is not None:
-            raise ApiError.of(mailbox.error)
+    async def _wait(self, queue: DeltaQueue) -> None:
+        while queue.unfinished and queue.error is None:
+            await queue.has_news.wait()
+            queue.has_news.clear()
+        if queue.error is not None:
+            raise ApiError.of(queue.error)
 
-    async def _stream(self, mailbox: Mailbox, send: Send) -> None:
+    async def _stream(self, queue: DeltaQueue, send: Send) -> None:
         exchange = self._exchange
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         data, has_more = exchange.opening(), True
@@ -73,26 +73,26 @@ class Delivery(Response):
                 self._is_writing = False
             if not has_more:
                 return
-            await mailbox.has_news.wait()
-            mailbox.has_news.clear()
+            await queue.has_news.wait()
+            queue.has_news.clear()
             # Whatever has piled up goes out in one write, so the cost per token falls as the load rises.
-            deltas, mailbox.deltas = mailbox.deltas, []
+            deltas, queue.deltas = queue.deltas, []
             data = b"".join([exchange.update(reply, delta) for reply, delta in deltas])
-            if mailbox.error is not None:
-                data, has_more = data + exchange.failure(ApiError.of(mailbox.error)), False
-            elif not mailbox.unfinished:
+            if queue.error is not None:
+                data, has_more = data + exchange.failure(ApiError.of(queue.error)), False
+            elif not queue.unfinished:
                 data, has_more = data + exchange.closing(), False
             elif not data and time.monotonic() - self._last_write >= self._limits.keep_alive_seconds / 2:
                 data = exchange.keep_alive()
 
-    async def _watch_client(self, receive: Receive, mailbox: Mailbox, departure: asyncio.Timeout) -> None:
+    async def _watch_client(self, receive: Receive, queue: DeltaQueue, departure: asyncio.Timeout) -> None:
         """Ends the answer once the client has left or stopped reading. Until then it times the keep-alives."""
         while not (self._is_writing and time.monotonic() - self._last_write > self._limits.stall_seconds):
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(self._limits.keep_alive_seconds / 2):
                     if (await receive())["type"] == "http.disconnect":
                         break
-            mailbox.has_news.set()
+            queue.has_news.set()
         departure.reschedule(0)
 
     def _log(self, path: str) -> None:

@@ -16,6 +16,8 @@ _ANTHROPIC_TYPES = {
 
 
 class ApiError(TokenloomError):
+    """An error with an HTTP status, which can be written in OpenAI's shape or Anthropic's."""
+
     def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
         super().__init__(message)
         self.status = status

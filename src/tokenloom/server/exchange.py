@@ -12,7 +12,7 @@ from tokenloom.core.errors import InvalidRequestError
 from tokenloom.core.protocol import TokenLogprobs
 from tokenloom.core.sampling_params import SamplingParams, StructuredOutputsParams
 from tokenloom.server.errors import ApiError
-from tokenloom.server.limits import Limits
+from tokenloom.server.limits import ServerLimits
 from tokenloom.server.store import ResponseStore
 from tokenloom.session.reply import Reply
 from tokenloom.session.session import Request, Session
@@ -28,7 +28,9 @@ _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON ca
 
 
 class ServedModel:
-    def __init__(self, session: Session, names: Sequence[str], limits: Limits) -> None:
+    """A session with what the APIs add to it: the model's names, the limits and the stored responses."""
+
+    def __init__(self, session: Session, names: Sequence[str], limits: ServerLimits) -> None:
         self.session = session
         self.names = names
         self.limits = limits
@@ -154,7 +156,7 @@ def logprob_entries(tokenizer: Tokenizer | None, token_ids: list[int], logprobs:
     ]
 
 
-def _check_limits(request: Request, limits: Limits) -> None:
+def _check_limits(request: Request, limits: ServerLimits) -> None:
     params, stops = request.params, request.params.stop_strings
     tools = max((len(prompt.all_tools) for prompt in request.prompts if isinstance(prompt, Chat)), default=0)
     for param, what, value, limit in [

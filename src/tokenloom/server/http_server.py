@@ -1,9 +1,7 @@
 """Runs the app under uvicorn, until a signal or the engine's death ends it."""
 
 import asyncio
-import ctypes
 import logging
-import platform
 import socket
 import time
 from collections.abc import Sequence
@@ -21,16 +19,11 @@ logger = logging.getLogger(__name__)
 
 _IDLE_CONNECTION_SECONDS = 120  # longer than clients keep theirs, so that none reuses one just as it is closed
 _SECONDS_TO_READ_AN_ERROR = 5
-_M_MMAP_THRESHOLD = -3
-
-
-def _keep_large_buffers_off_the_heap() -> None:
-    """asyncio reads into 256 KiB and then shrinks that. On glibc's heap, the gaps add up to 250 bytes a request."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 128 * 1024)
 
 
 class HttpServer(uvicorn.Server):
+    """uvicorn's server, with the engine's polling thread and a shutdown that gives each request a proper end."""
+
     def __init__(self, served: ServedModel, api_keys: Sequence[str], shutdown_timeout: int) -> None:
         self._served = served
         self._shutdown_timeout = shutdown_timeout
@@ -48,7 +41,6 @@ class HttpServer(uvicorn.Server):
 
     def serve_on(self, claimed: socket.socket) -> None:
         """Returns once a signal has drained the server. Raises EngineDeadError if the engine died."""
-        _keep_large_buffers_off_the_heap()
         url = start_listening(claimed, self._served.limits.stall_seconds)
         logger.info("Serving %s at %s", self._served.names[0], url)
         self.run([claimed])

@@ -3,7 +3,7 @@
 import msgspec
 
 
-class Limits(msgspec.Struct, frozen=True, kw_only=True):
+class ServerLimits(msgspec.Struct, frozen=True, kw_only=True):
     body_bytes: int = 32 * 2**20
     n: int = 128
     replies: int = 2048  # prompts times n

@@ -17,7 +17,7 @@ from tokenloom.server.exchange import (
     read_body,
     structured_format,
 )
-from tokenloom.server.messages_input import MessagesTool, Toolbox, Turn, read_turn
+from tokenloom.server.messages_input import MessagesTool, MessagesToolbox, Turn, read_turn
 from tokenloom.session.reply import Reply
 from tokenloom.session.session import Request
 from tokenloom.text.conversation import Chat, Message
@@ -68,7 +68,7 @@ class CountBody(SamplingBody, kw_only=True):
     def chat(self) -> Chat:
         system = _BILLING_LINE.sub("", content_text(self.system))
         messages = [Message("system", system)] if system else []
-        toolbox = Toolbox(self.tools)
+        toolbox = MessagesToolbox(self.tools)
         for index, turn in enumerate(self.messages):
             messages += read_turn(turn, toolbox, f"messages[{index}].content")
         choice = self.tool_choice

@@ -48,8 +48,8 @@ class ChangedTool(msgspec.Struct):
     definition: MessagesTool | None = None
 
 
-class Toolbox:
-    """A deferred tool stays out of the prompt's head, and is announced where the conversation refers to it."""
+class MessagesToolbox:
+    """A request's tools. A deferred one is not listed at the prompt's head, but where the conversation loads it."""
 
     def __init__(self, declared: list[MessagesTool]) -> None:
         own = [tool for tool in declared if tool.is_custom]
@@ -74,7 +74,7 @@ class Toolbox:
         return f"The tool {name} is not available."
 
 
-def read_turn(turn: Turn, toolbox: Toolbox, where: str) -> list[Message]:
+def read_turn(turn: Turn, toolbox: MessagesToolbox, where: str) -> list[Message]:
     """A user's turn holds the tools' results too. They become messages of their own, ahead of its text."""
     if isinstance(turn.content, str):
         return [Message(turn.role, turn.content)]
@@ -85,7 +85,7 @@ def read_turn(turn: Turn, toolbox: Toolbox, where: str) -> list[Message]:
             result = convert(block, ToolResult, place)
             if isinstance(result.content, list):
                 result.content = [toolbox.spelled_out(part, place) for part in result.content]
-            text = "Error: " * bool(result.is_error) + content_text(result.content, is_tool_result=True)
+            text = ("Error: " if result.is_error else "") + content_text(result.content, is_tool_result=True)
             results.append(Message("tool", text, tool_call_id=result.tool_use_id))
         elif kind == "tool_use":
             use = convert(block, ToolUse, place)

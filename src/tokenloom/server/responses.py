@@ -20,7 +20,7 @@ from tokenloom.server.exchange import (
     read_body,
     structured_format,
 )
-from tokenloom.server.responses_input import CUSTOM_PARAMETER, ResponsesTool, Toolbox, read_items
+from tokenloom.server.responses_input import CUSTOM_PARAMETER, ResponsesTool, ResponsesToolbox, read_items
 from tokenloom.session.reply import Reply
 from tokenloom.session.session import Request
 from tokenloom.text.conversation import Chat, Message
@@ -85,7 +85,7 @@ class ResponsesBody(SamplingBody, kw_only=True):
 
 
 class Responses(Exchange):
-    """The whole response is built from the same steps as the stream, so the two cannot differ."""
+    """A Responses exchange. The whole response is built by the same steps as the stream, so the two cannot differ."""
 
     body_type = ResponsesBody
 
@@ -96,7 +96,7 @@ class Responses(Exchange):
         for item in [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input:
             is_reference = item.get("type") == "item_reference"
             self._input.append(served.store.item(str(item.get("id"))) if is_reference else item)
-        self._toolbox = Toolbox(body.tools)
+        self._toolbox = ResponsesToolbox(body.tools)
         form = body.text.format
         params = body.sampling_params(
             max_tokens=body.max_output_tokens,
@@ -190,11 +190,14 @@ class Responses(Exchange):
         elif kind == "reasoning":
             item = {"type": "reasoning", "summary": [], "content": []}
         else:
-            target = self._toolbox.target(name)
-            item = {"type": "custom_tool_call" if target.is_custom else "function_call", "call_id": new_id("call_")}
-            item |= {"name": target.name, _ITEMS[item["type"]][2]: ""}
-            item |= {"namespace": target.namespace} if target.namespace else {}
-            self._custom_input = _StringArgument() if target.is_custom else None
+            client_tool = self._toolbox.client_tool(name)
+            item = {
+                "type": "custom_tool_call" if client_tool.is_custom else "function_call",
+                "call_id": new_id("call_"),
+            }
+            item |= {"name": client_tool.name, _ITEMS[item["type"]][2]: ""}
+            item |= {"namespace": client_tool.namespace} if client_tool.namespace else {}
+            self._custom_input = _StringArgument() if client_tool.is_custom else None
         place = len(self._output)
         item |= {"id": f"{_ITEMS[item['type']][0]}_{self.id.removeprefix('resp_')}_{place}", "status": "in_progress"}
         self._output.append(item)

@@ -12,7 +12,7 @@ from tokenloom.text.messages import Content, content_text, convert, read_role
 CUSTOM_PARAMETER = "input"
 
 
-class Grammar(msgspec.Struct):
+class CustomToolFormat(msgspec.Struct):
     syntax: str | None = None
     definition: str | None = None
 
@@ -24,12 +24,12 @@ class ResponsesTool(msgspec.Struct):
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
-    format: Grammar | None = None
+    format: CustomToolFormat | None = None
     tools: "list[ResponsesTool] | None" = None
     mode: Literal["auto", "required"] = "auto"  # tool_choice has this shape too
 
 
-class Target(msgspec.Struct, frozen=True):
+class ClientTool(msgspec.Struct, frozen=True):
     """The client's tool behind the function that the model sees."""
 
     name: str
@@ -37,13 +37,13 @@ class Target(msgspec.Struct, frozen=True):
     is_custom: bool = False
 
 
-class Toolbox:
-    """Models know only flat functions. A namespace becomes a prefix, and a custom tool takes one string."""
+class ResponsesToolbox:
+    """A request's tools, as flat functions: a namespace becomes a prefix, and a custom tool takes one string."""
 
     def __init__(self, declared: list[ResponsesTool]) -> None:
         self.tools: list[Tool] = []
         self.late_tools: list[Tool] = []
-        self._targets: dict[str, Target] = {}
+        self._client_tools: dict[str, ClientTool] = {}
         self.add(declared)
 
     def add(self, declared: list[ResponsesTool]) -> list[Message]:
@@ -64,7 +64,7 @@ class Toolbox:
         if not tool.name:
             raise InvalidRequestError("Each tool needs a name, at its top level in this API.", "tools")
         name = flat_name(tool.name, namespace)
-        self._targets[name] = Target(tool.name, namespace, tool.type == "custom")
+        self._client_tools[name] = ClientTool(tool.name, namespace, tool.type == "custom")
         if tool.type == "function":
             return Tool(name, tool.description, tool.parameters, tool.strict)
         about = "The tool's whole input, as plain text."
@@ -74,16 +74,16 @@ class Toolbox:
         schema = {"type": "object", "properties": properties, "required": [CUSTOM_PARAMETER]}
         return Tool(name, tool.description, schema)
 
-    def target(self, name: str) -> Target:
+    def client_tool(self, name: str) -> ClientTool:
         """Models sometimes leave the namespace out. A name that fits no tool is the client's to refuse."""
-        matches = [target for target in self._targets.values() if target.name == name]
-        return self._targets.get(name) or (matches[0] if len(matches) == 1 else Target(name))
+        matches = [client_tool for client_tool in self._client_tools.values() if client_tool.name == name]
+        return self._client_tools.get(name) or (matches[0] if len(matches) == 1 else ClientTool(name))
 
     def chosen_name(self, choice: ResponsesTool) -> str:
         if choice.type not in ("function", "custom"):
             raise InvalidRequestError(f"tool_choice of type {choice.type} is not supported.", "tool_choice")
-        target = self.target(flat_name(choice.name or "", choice.namespace))
-        return flat_name(target.name, target.namespace)
+        client_tool = self.client_tool(flat_name(choice.name or "", choice.namespace))
+        return flat_name(client_tool.name, client_tool.namespace)
 
 
 def flat_name(name: str, namespace: str | None) -> str:
@@ -113,7 +113,7 @@ class _ResultItem(msgspec.Struct):
     output: Content = None
 
 
-def read_items(items: list[Json], toolbox: Toolbox) -> list[Message]:
+def read_items(items: list[Json], toolbox: ResponsesToolbox) -> list[Message]:
     """The items of one turn of the model, its reasoning, text and calls, become one message."""
     messages: list[Message] = []
 

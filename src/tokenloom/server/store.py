@@ -10,7 +10,7 @@ from tokenloom.server.errors import ApiError
 
 
 class ResponseStore:
-    """Bounded in count and in bytes; the entry that has gone unused the longest leaves first."""
+    """An LRU cache of responses and their conversations, bounded in count and in bytes."""
 
     def __init__(self, max_entries: int, max_bytes: int) -> None:
         self._max_entries = max_entries

@@ -22,6 +22,8 @@ class Part(msgspec.Struct):
 
 
 class Reply:
+    """One generated sequence: its engine request, and the tokens, text and calls that have come so far."""
+
     def __init__(
         self, index: int, request: EngineRequest, detokenizer: Detokenizer, parser: ReplyParser | None
     ) -> None:
