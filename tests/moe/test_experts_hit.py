@@ -15,7 +15,7 @@ def llm(tmp_path_factory):
     for layer in model.model.layers:
         layer.mlp.router.bias.data[:2] += 50
     model.save_pretrained(folder)
-    with load(folder) as llm:
+    with load(folder, count_expert_hits=True) as llm:
         yield llm
 
 

@@ -62,6 +62,7 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True):
     enable_prefix_caching: Annotated[bool, _flag("Reuse the cache of earlier requests.")] = True
     enforce_eager: Annotated[bool, _flag("Use no CUDA graphs.")] = False
     kernels: Annotated[dict[str, str] | None, _flag('JSON that names an op\'s kernel: {"linear": "torch"}.')] = None
+    count_expert_hits: Annotated[bool, _flag("Count the experts that steps read, for benchmarks.")] = False
     speculative_config: Annotated[SpeculativeConfig | None, _flag('JSON: {"method": "ngram"}, eagle3 or mtp.')] = None
 
     tensor_parallel_size: Annotated[Count, _flag("Ranks that share each request's attention heads.", "-tp")] = 1

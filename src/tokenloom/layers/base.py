@@ -50,6 +50,7 @@ class Site:
     page_size: int = 16
     shared: dict[object, Tensor] = field(default_factory=dict)  # tables that many layers read
     quantization: Quantization | None = None
+    count_expert_hits: bool = False
 
     @property
     def cut_block(self) -> int:

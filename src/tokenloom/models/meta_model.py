@@ -30,6 +30,7 @@ def site_for(
         max_positions=(options.max_model_len or description.max_context) + options.num_speculative_tokens,
         page_size=options.block_size,
         quantization=choose_quantization(options.model, saved_format, options.quantization),
+        count_expert_hits=options.count_expert_hits,
     )
 
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from tokenloom.kernels.matrix import Format, Matrix
 from tokenloom.kernels.ops.experts import Experts
 from tokenloom.kernels.ops.routing import Routing
-from tokenloom.moe.stages import Routed
+from tokenloom.moe.pipeline import Routed
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _FORMATS = {torch.int8: Format("int8"), torch.float8_e4m3fn: Format("fp8")}

@@ -8,7 +8,7 @@ from torch import Tensor
 from tokenloom.kernels.matrix import Matrix
 from tokenloom.kernels.ops.experts import expected_hits
 from tokenloom.kernels.ops.routing import NOWHERE, Held, Routing
-from tokenloom.moe.stages import Prepared, Routed
+from tokenloom.moe.pipeline import Prepared, Routed
 from tokenloom.parallel.collectives import Communicator
 
 

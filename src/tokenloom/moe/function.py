@@ -14,8 +14,7 @@ from tokenloom.kernels.ops.routing import ROUTE, Held, RouteCase, Routing, local
 from tokenloom.kernels.public import on_device_of, registry_for
 from tokenloom.moe.arguments import checked_experts, checked_routes, checked_routing, checked_tokens
 from tokenloom.moe.exchange import exchange, rows_sent
-from tokenloom.moe.pipeline import Pipeline
-from tokenloom.moe.stages import Prepared, Routed
+from tokenloom.moe.pipeline import Pipeline, Prepared, Routed
 from tokenloom.parallel.collectives import Communicator
 from tokenloom.parallel.layout import cut
 from tokenloom.parallel.plan import exchange_pays
@@ -103,7 +102,7 @@ def _route(logits: Tensor, routing: Routing, correction: Tensor | None) -> Route
 
 @functools.cache
 def _pipeline(device: torch.device, case: ExpertsCase) -> Pipeline:
-    return Pipeline(registry_for(device), case, may_round=case.format is not None)
+    return Pipeline(registry_for(device), case, may_quantize=case.format is not None)
 
 
 @dataclass(frozen=True)
@@ -135,17 +134,19 @@ class _Block:
     def on_all_tokens(self, x: Tensor, routes: Routed, dispatcher: str | None, reduces: bool) -> Tensor:
         # An all-reduce against an exchange and an all-gather.
         if not self._is_dynamic(dispatcher, len(x), rows_spared=self.ep.size - 1):
-            y = self._static(self.pipeline.prepare(x, rounds=True), routes)
+            y = self._static(self.pipeline.prepare(x, quantize_activations=True), routes)
             return self.ep.all_reduce(self.tp.all_reduce(y)) if reduces else y
         shards = cut(len(x), self.ep.size)
         own = slice(shards[self.ep.rank].start, shards[self.ep.rank].stop)
-        y = self._dynamic(self.pipeline.prepare(x[own], rounds=True), Routed(routes.weights[own], routes.ids[own]))
+        y = self._dynamic(
+            self.pipeline.prepare(x[own], quantize_activations=True), Routed(routes.weights[own], routes.ids[own])
+        )
         return self.ep.all_gather(self.tp.all_reduce(y), [len(shard) for shard in shards])
 
     def on_own_tokens(self, x: Tensor, routes: Routed, dispatcher: str | None) -> Tensor:
         tp_counts = _counts(self.tp, len(x), x.device)
         ep_counts = _counts(self.ep, sum(tp_counts), x.device)
-        tokens, routes = _gather(self.tp, tp_counts, self.pipeline.prepare(x, rounds=True), routes)
+        tokens, routes = _gather(self.tp, tp_counts, self.pipeline.prepare(x, quantize_activations=True), routes)
         if self._is_dynamic(dispatcher, sum(ep_counts), rows_spared=2 * (self.ep.size - 1)):
             y = self._dynamic(tokens, routes)
         else:

@@ -18,8 +18,8 @@ from tokenloom.layers.norm import RMSNorm
 from tokenloom.layers.storage import is_quantized
 from tokenloom.moe.bank import Bank
 from tokenloom.moe.exchange import exchange, rows_sent
+from tokenloom.moe.pipeline import Prepared, Routed
 from tokenloom.moe.shape import MoEShape
-from tokenloom.moe.stages import Prepared, Routed
 from tokenloom.parallel.collectives import Communicator
 from tokenloom.parallel.layout import cut
 from tokenloom.parallel.placement import Call, Group, ModuleKind, ModuleSpec, Partial, Replicate
@@ -76,7 +76,8 @@ class MoE(Layer):
         else:
             logits, x = self._logits[tokens](x if norm is None else norm.forward(x), self.router, self.router_bias)
         routes = Routed(*self._choose[tokens](logits, self._routing, self._held, self.correction, batch.token_mask))
-        return self._serve(self._prepare(x, tokens), routes, residual, self._tallies[bucket_index(tokens)])
+        tally = self._tallies[bucket_index(tokens)] if self._tallies else None
+        return self._serve(self._prepare(x, tokens), routes, residual, tally)
 
     def exchange(self, x: Tensor, batch: Batch, group: Communicator) -> Tensor:
         tokens, routing = x.shape[0], self._routing
@@ -118,8 +119,10 @@ class MoE(Layer):
         for index, bank in enumerate(self._banks):
             for name, parameter in bank.parameters.items():
                 self.register_parameter(f"bank{index}_{name}", parameter)
-        tallies = torch.zeros(len(TOKEN_BUCKETS), len(self._banks[0].up) + 1, dtype=torch.int64, device=site.device)
-        self._tallies = tallies.unbind()
+        self._tallies: tuple[Tensor, ...] = ()
+        if site.count_expert_hits:
+            shape = len(TOKEN_BUCKETS), len(self._banks[0].up) + 1
+            self._tallies = torch.zeros(shape, dtype=torch.int64, device=site.device).unbind()
 
     def _block_name(self, name: str) -> str:
         block = self._shape.names.block
@@ -155,6 +158,8 @@ class MoE(Layer):
 
     def share_hit(self, tokens: int) -> float | None:
         """Of this rank's routed experts, the mean share that steps of about that many tokens have read, if known."""
+        if not self._tallies:
+            return None
         *hits, steps = self._tallies[bucket_index(tokens)].tolist()
         routed = len(self._held.experts)
         return sum(hits[:routed]) / routed / steps if steps * routed else None
