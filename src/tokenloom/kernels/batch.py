@@ -1,12 +1,10 @@
 """Everything that one forward step needs to know, as one explicit argument."""
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from tokenloom.core.pages import NULL_PAGE
@@ -21,14 +19,6 @@ class Span(NamedTuple):
     first_row: int
     first_position: int
     length: int
-
-
-class Read(NamedTuple):
-    """Requests with equally many rows, and the cache locations that they attend to, padded to one length."""
-
-    rows: slice | Tensor
-    locations: Tensor  # [requests, context]; padding repeats a written location, since others may hold NaN
-    visible: Tensor | None  # [requests, 1, rows of one request, context]; None where all is visible
 
 
 class StateIndices(NamedTuple):
@@ -54,14 +44,15 @@ class AttentionMetadata:
     @cached_property
     def slot_mapping(self) -> Tensor:
         """Where in the cache each token is written."""
-        return self._locate(self.slots, self.positions)
+        return self.locate(self.slots, self.positions)
 
     @cached_property
     def derived(self) -> dict[object, Any]:
-        """For indexes that only one kind of layer knows how to make."""
+        """A memo for indexes that one op or layer builds, so that the group's other layers reuse them."""
         return {}
 
-    def _locate(self, slots: Tensor, positions: Tensor) -> Tensor:
+    def locate(self, slots: Tensor, positions: Tensor) -> Tensor:
+        """The cache locations of these positions, by the block table."""
         pages = self.block_table[slots, positions // self.page_size]
         return pages.long() * self.page_size + positions % self.page_size
 
@@ -70,16 +61,6 @@ class AttentionMetadata:
         slots, before = self.slots[firsts], self.positions[firsts] - 1
         sources = self.block_table[slots, before // self.page_size].masked_fill_(before < 0, NULL_PAGE)
         return StateIndices(sources, self.block_table[slots, self.positions[lasts] // self.page_size])
-
-    def _read(self, rows: slice | Tensor, requests: int) -> Read:
-        positions = self.positions[rows].view(requests, -1)
-        first = (positions[:, :1] + 1 - self.window).clamp(min=0) if self.window else 0
-        last = positions[:, -1:]
-        keys = first + torch.arange(int((last - first).max()) + 1, device=positions.device)
-        distance = positions[:, None, :, None] - keys.expand(requests, -1)[:, None, None, :]
-        visible = (distance >= 0) & (distance < self.window) if self.window else distance >= 0
-        locations = self._locate(self.slots[rows].view(requests, -1)[:, :1], torch.minimum(keys, last))
-        return Read(rows, locations, None if visible.all() else visible)
 
 
 @dataclass
@@ -92,19 +73,6 @@ class DecodeMetadata(AttentionMetadata):
     def state_indices(self) -> StateIndices:
         """The tokens that a step keeps all go to the state of its first."""
         return self._state_indices(slice(None, None, self.query_len), slice(None, None, self.query_len))
-
-    @cached_property
-    def reads(self) -> list[Read]:
-        """Requests are batched with those of similar length, so that one long context pads no others."""
-        by_length = defaultdict(list)
-        for row, position in enumerate(self.positions[:: self.query_len].repeat_interleave(self.query_len).tolist()):
-            by_length[max(position, 127).bit_length()].append(row)
-        if len(by_length) == 1:
-            return [self._read(slice(None), len(self.positions) // self.query_len)]
-        device = self.positions.device
-        return [
-            self._read(torch.tensor(rows, device=device), len(rows) // self.query_len) for rows in by_length.values()
-        ]
 
 
 @dataclass
@@ -119,10 +87,6 @@ class PrefillMetadata(AttentionMetadata):
     def state_indices(self) -> StateIndices:
         assert self.bounds is not None
         return self._state_indices(self.bounds[:-1], self.bounds[1:] - 1)
-
-    @cached_property
-    def reads(self) -> list[Read]:
-        return [self._read(slice(span.first_row, span.first_row + span.length), 1) for span in self.spans]
 
 
 def query_tiles(spans: Sequence[Span]) -> list[Span]:

@@ -35,7 +35,7 @@ def random_cache(
     written: bool,
     window: int | None = None,
 ) -> tuple[Tensor, DecodeMetadata, list[Span]]:
-    """Shuffled pages, with NaN in every location that holds no token.
+    """A paged cache for checks: shuffled pages, with NaN in every location that holds no token.
 
     Each request has its past cached and `step` new tokens, which are cached too if `written`.
     """
@@ -47,11 +47,11 @@ def random_cache(
     is_unused = torch.ones(len(cache), dtype=torch.bool, device=random.device)
     for span in spans:
         first = max(0, span.first_position + 1 - window) if window else 0
-        held = torch.arange(first, span.first_position + written * step, device=random.device)
+        held = torch.arange(first, span.first_position + (step if written else 0), device=random.device)
         is_unused[block_table[span.slot, held // page_size] * page_size + held % page_size] = False
     cache[is_unused] = torch.nan
     positions = torch.tensor([past + at for past in pasts for at in range(step)], dtype=torch.int32)
-    rows = DecodeMetadata(
+    metadata = DecodeMetadata(
         positions.to(random.device), slots.repeat_interleave(step), block_table, page_size, window, step
     )
-    return cache, rows, spans
+    return cache, metadata, spans

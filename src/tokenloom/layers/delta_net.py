@@ -10,7 +10,7 @@ from tokenloom.core.errors import ModelError
 from tokenloom.kernels.batch import Batch
 from tokenloom.kernels.cache import StateCache
 from tokenloom.kernels.op import Cost
-from tokenloom.kernels.ops.delta_net import DELTA_DECODE, DELTA_PREFILL, DELTA_SETTLE, DeltaCase, DeltaWeights, by_head
+from tokenloom.kernels.ops.delta_net import DELTA_COMMIT, DELTA_DECODE, DELTA_PREFILL, DeltaCase, DeltaWeights, by_head
 from tokenloom.kernels.ops.output_gate import OUTPUT_GATE, OutputGateCase
 from tokenloom.layers.base import Site, Slice, StepSize, Weights
 from tokenloom.layers.caching import CachingLayer, require_positive_sizes
@@ -85,7 +85,7 @@ class GatedDeltaNet(CachingLayer):
             dtype=site.dtype,
         )
         self._prefill, self._decode, self._settle = (
-            site.kernels.bind(op, self._case) for op in (DELTA_PREFILL, DELTA_DECODE, DELTA_SETTLE)
+            site.kernels.bind(op, self._case) for op in (DELTA_PREFILL, DELTA_DECODE, DELTA_COMMIT)
         )
         gate = OutputGateCase(heads=len(heads), head_size=shape.value_size, norm=True, dtype=site.dtype)
         self._gate = site.kernels.bind(OUTPUT_GATE, gate)

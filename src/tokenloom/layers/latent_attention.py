@@ -19,8 +19,8 @@ from tokenloom.kernels.ops.latent import (
     LatentCase,
     contexts_of,
     expanded_at_once,
-    upload,
 )
+from tokenloom.kernels.upload import upload
 from tokenloom.layers.base import Site, Slice, StepSize, Weights
 from tokenloom.layers.caching import CachingLayer, require_positive_sizes
 from tokenloom.layers.linear import Linear
@@ -85,10 +85,10 @@ class LatentAttention(CachingLayer):
 
         self._case = LatentCase(
             heads=heads,
-            rank=rank,
-            rotary_size=shape.rotary_size,
-            plain_size=plain,
-            value_size=value,
+            kv_lora_rank=rank,
+            qk_rope_head_dim=shape.rotary_size,
+            qk_nope_head_dim=plain,
+            v_head_dim=value,
             interleaved=shape.interleaved,
             dtype=site.dtype,
             cache_dtype=site.cache_dtype,
@@ -109,7 +109,7 @@ class LatentAttention(CachingLayer):
 
     def _mix(self, batch: Batch, *projected: Tensor) -> list[Tensor]:
         q, latents = projected
-        q, q_rotary = q.unflatten(1, (self._case.heads, -1)).tensor_split([self._case.plain_size], 2)
+        q, q_rotary = q.unflatten(1, (self._case.heads, -1)).tensor_split([self._case.qk_nope_head_dim], 2)
         rotation = (self._table, self.kv_a_layernorm.weight, _NORM_EPS, self._shape.interleaved)
         outputs = []
         if batch.decode:
@@ -135,7 +135,7 @@ class LatentAttention(CachingLayer):
             chunks.derived[self._case] = self._choose_forms(chunks)
         expanded, absorbed = chunks.derived[self._case]
         if expanded is None:
-            out = q.new_empty(*q.shape[:2], self._case.value_size)
+            out = q.new_empty(*q.shape[:2], self._case.v_head_dim)
         else:
             out = self._expanded[q.shape[0]](q, q_rotary, self.cache, self.up, expanded, self._shape.scale)
         for index, rows in absorbed:
@@ -154,7 +154,7 @@ class LatentAttention(CachingLayer):
                 )
             else:
                 expanded.append(span)
-        pieces = upload(absorbed, chunks.positions.device).long().split(_ABSORBED_AT_ONCE * step) if absorbed else ()
+        pieces = upload(absorbed, chunks.positions.device).split(_ABSORBED_AT_ONCE * step) if absorbed else ()
         paging = (chunks.block_table, chunks.page_size, None)
         return _Forms(
             contexts_of(expanded, chunks, expanded_at_once(self._case)) if expanded else None,
@@ -165,9 +165,9 @@ class LatentAttention(CachingLayer):
         """Expanding pays for every cached token and for whole tiles of queries; absorbing pays more for each pair."""
         case, new, past = self._case, span.length, span.first_position
         expanded_rows = new + -new % QUERY_TILE
-        dearer = new * (2 * case.rank + case.rotary_size)
-        dearer -= expanded_rows * (case.plain_size + case.rotary_size + case.value_size)
-        return dearer * (past + new / 2) < past * case.rank * (case.plain_size + case.value_size)
+        dearer = new * (2 * case.kv_lora_rank + case.qk_rope_head_dim)
+        dearer -= expanded_rows * (case.qk_nope_head_dim + case.qk_rope_head_dim + case.v_head_dim)
+        return dearer * (past + new / 2) < past * case.kv_lora_rank * (case.qk_nope_head_dim + case.v_head_dim)
 
     def load(self, weights: Weights, name: str) -> None:
         _, rows, rank = self.up.shape

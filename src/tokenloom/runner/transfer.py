@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tokenloom.kernels.upload import upload
+
 
 class Download:
     """A tensor on its way to the host."""
@@ -34,8 +36,7 @@ class Transfers:
         self._download_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def upload(self, values: Sequence[Any] | np.ndarray, dtype: type[np.generic] = np.int64) -> Tensor:
-        host = torch.from_numpy(np.asarray(values, dtype))
-        return host if self.device.type == "cpu" else host.pin_memory().to(self.device, non_blocking=True)
+        return upload(values, self.device, dtype)
 
     def download(self, tensor: Tensor) -> Download:
         return Download(tensor, self._download_stream)

@@ -1,4 +1,4 @@
-"""Attention on the latents themselves, for a few tokens a request."""
+"""MLA with absorbed weights: attention on the latents themselves, for a few tokens a request."""
 
 import functools
 
@@ -10,7 +10,7 @@ from torch import Tensor
 from tokenloom.kernels.batch import DecodeMetadata
 from tokenloom.kernels.gpu.launch import Card, blocks, card_of, pdl_kwargs, power_of_two, wait_for_inputs
 from tokenloom.kernels.gpu.rotary import locate
-from tokenloom.kernels.gpu.softmax import LOG2_E, NOTHING_SEEN, absorb_parts
+from tokenloom.kernels.gpu.softmax import INITIAL_MAX, LOG2_E, merge_splits_step
 from tokenloom.kernels.ops.latent import ABSORBED_ROWS
 
 
@@ -23,11 +23,11 @@ def load_rows(starts: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> tl.
 @triton.jit
 def _lay_out(
     positions: tl.tensor, requests: tl.tensor, shares: tl.tensor,
-    STEP: tl.constexpr, KEYS: tl.constexpr, REQUESTS: tl.constexpr,
+    QUERY_LEN: tl.constexpr, KEYS: tl.constexpr, REQUESTS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """With all contexts' tiles of keys in one line: where each request's begin and end, and how many make a share."""
     request = tl.arange(0, REQUESTS)
-    tiles = tl.cdiv(tl.load(positions + request * STEP + STEP - 1, request < requests, -1) + 1, KEYS)
+    tiles = tl.cdiv(tl.load(positions + request * QUERY_LEN + QUERY_LEN - 1, request < requests, -1) + 1, KEYS)
     ends = tl.cumsum(tiles)
     return ends - tiles, ends, tl.cdiv(tl.sum(tiles), shares)
 
@@ -58,70 +58,70 @@ def _load_tile(
 
 @triton.jit(do_not_specialize=["requests", "shares", "table_width", "positions", "slots", "block_table"])
 def _attend_to_share(
-    q: tl.tensor, q_rotary: tl.tensor, cache: tl.tensor, out: tl.tensor, part_values: tl.tensor,
-    part_weights: tl.tensor, positions: tl.tensor, slots: tl.tensor, block_table: tl.tensor,
+    q: tl.tensor, q_rotary: tl.tensor, cache: tl.tensor, out: tl.tensor, split_out: tl.tensor,
+    split_lse: tl.tensor, positions: tl.tensor, slots: tl.tensor, block_table: tl.tensor,
     scale: tl.tensor, requests: tl.tensor, shares: tl.tensor, table_width: tl.tensor,
     HEADS: tl.constexpr, RANK: tl.constexpr, ROTARY: tl.constexpr, PAGE: tl.constexpr,
-    STEP: tl.constexpr, KEYS: tl.constexpr, REQUESTS: tl.constexpr,
+    QUERY_LEN: tl.constexpr, KEYS: tl.constexpr, REQUESTS: tl.constexpr,
     ROWS: tl.constexpr, RANK_BLOCK: tl.constexpr, ROTARY_BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A row is one head of one token."""
+    """Attends to one share of all requests' keys. A row is one head of one token."""
     share = tl.program_id(1)
-    begins, ends, share_size = _lay_out(positions, requests, shares, STEP, KEYS, REQUESTS)
+    begins, ends, share_size = _lay_out(positions, requests, shares, QUERY_LEN, KEYS, REQUESTS)
     share_begin, share_end = share * share_size, (share + 1) * share_size
     first_request = tl.sum((ends <= share_begin).to(tl.int32))
     last_request = tl.minimum(tl.sum((begins < share_end).to(tl.int32)), requests)
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    is_row = row < STEP * HEADS
-    row = tl.minimum(row, STEP * HEADS - 1)
+    is_row = row < QUERY_LEN * HEADS
+    row = tl.minimum(row, QUERY_LEN * HEADS - 1)
     c = tl.arange(0, RANK_BLOCK)[None, :]
     scale *= LOG2_E
     wait_for_inputs(PDL)
 
     for request in range(first_request, last_request):
         begin, end = _pick(begins, request), _pick(ends, request)
-        pages = block_table + tl.load(slots + request * STEP) * table_width
-        last = tl.load(positions + request * STEP + STEP - 1)
-        own_position = tl.load(positions + request * STEP + row // HEADS)
-        at = (request * (STEP * HEADS) + row).to(tl.int64)
+        pages = block_table + tl.load(slots + request * QUERY_LEN) * table_width
+        last = tl.load(positions + request * QUERY_LEN + QUERY_LEN - 1)
+        own_position = tl.load(positions + request * QUERY_LEN + row // HEADS)
+        at = (request * (QUERY_LEN * HEADS) + row).to(tl.int64)
         queries = load_rows(q + at * RANK, RANK, RANK_BLOCK)
         rotary_queries = load_rows(q_rotary + at * ROTARY, ROTARY, ROTARY_BLOCK)
-        top = tl.full([ROWS], NOTHING_SEEN, tl.float32)
-        totals = tl.zeros([ROWS, KEYS], tl.float32)  # summed after the loop, which spares it a round between warps
-        mixed = tl.zeros([ROWS, RANK_BLOCK], tl.float32)
+        m_i = tl.full([ROWS], INITIAL_MAX, tl.float32)
+        l_ij = tl.zeros([ROWS, KEYS], tl.float32)  # summed after the loop, which spares it a round between warps
+        acc = tl.zeros([ROWS, RANK_BLOCK], tl.float32)
         for tile in range(tl.maximum(share_begin - begin, 0), tl.minimum(share_end, end) - begin):
             latents = _load_tile(cache, pages, tile, last, RANK + ROTARY, RANK, PAGE, KEYS, RANK_BLOCK)
-            turned = _load_tile(cache + RANK, pages, tile, last, RANK + ROTARY, ROTARY, PAGE, KEYS, ROTARY_BLOCK)
-            latents, turned = latents.to(queries.dtype), turned.to(queries.dtype)
-            scores = tl.dot(rotary_queries, tl.trans(turned), input_precision="tf32x3")
+            k_rope = _load_tile(cache + RANK, pages, tile, last, RANK + ROTARY, ROTARY, PAGE, KEYS, ROTARY_BLOCK)
+            latents, k_rope = latents.to(queries.dtype), k_rope.to(queries.dtype)
+            scores = tl.dot(rotary_queries, tl.trans(k_rope), input_precision="tf32x3")
             scores = tl.dot(queries, tl.trans(latents), scores, input_precision="tf32x3") * scale
             scores = tl.where(tile * KEYS + tl.arange(0, KEYS)[None, :] <= own_position[:, None], scores, -float("inf"))
-            new_top = tl.maximum(top, tl.max(scores, 1))
-            weights, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)[:, None]
-            mixed = tl.dot(weights.to(queries.dtype), latents, mixed * fade, input_precision="tf32x3")
-            top, totals = new_top, totals * fade + weights
+            m_new = tl.maximum(m_i, tl.max(scores, 1))
+            p, alpha = tl.exp2(scores - m_new[:, None]), tl.exp2(m_i - m_new)[:, None]
+            acc = tl.dot(p.to(queries.dtype), latents, acc * alpha, input_precision="tf32x3")
+            m_i, l_ij = m_new, l_ij * alpha + p
 
-        total = tl.maximum(tl.sum(totals, 1), 1e-30)
-        mixed *= (1 / total)[:, None]
+        l_i = tl.maximum(tl.sum(l_ij, 1), 1e-30)
+        acc *= (1 / l_i)[:, None]
         if share_begin <= begin and end <= share_end:
-            tl.store(out + at[:, None] * RANK + c, mixed, is_row[:, None] & (c < RANK))
+            tl.store(out + at[:, None] * RANK + c, acc, is_row[:, None] & (c < RANK))
         else:
-            # A share has at most two unfinished parts: one that began before it, and one that begins in it.
-            part = (2 * share + (begin >= share_begin)) * (STEP * HEADS) + row
-            tl.store(part_values + part[:, None] * RANK + c, mixed, is_row[:, None] & (c < RANK))
-            tl.store(part_weights + part, top + tl.log2(total), is_row)
+            # A share has at most two unfinished splits: one that began before it, and one that begins in it.
+            split = (2 * share + (begin >= share_begin)) * (QUERY_LEN * HEADS) + row
+            tl.store(split_out + split[:, None] * RANK + c, acc, is_row[:, None] & (c < RANK))
+            tl.store(split_lse + split, m_i + tl.log2(l_i), is_row)
 
 
 @triton.jit(do_not_specialize=["requests", "shares", "positions"])
 def _merge_shares(
-    part_values: tl.tensor, part_weights: tl.tensor, out: tl.tensor, positions: tl.tensor,
+    split_out: tl.tensor, split_lse: tl.tensor, out: tl.tensor, positions: tl.tensor,
     requests: tl.tensor, shares: tl.tensor, OUTPUTS: tl.constexpr, RANK: tl.constexpr,
-    STEP: tl.constexpr, KEYS: tl.constexpr, REQUESTS: tl.constexpr,
-    PARTS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    QUERY_LEN: tl.constexpr, KEYS: tl.constexpr, REQUESTS: tl.constexpr,
+    SPLITS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One output row (of OUTPUTS a request) of the n-th request that lies in several shares."""
+    """Merges one output row (of OUTPUTS a request) of the n-th request that lies in several shares."""
     row = tl.program_id(0)
-    begins, ends, share_size = _lay_out(positions, requests, shares, STEP, KEYS, REQUESTS)
+    begins, ends, share_size = _lay_out(positions, requests, shares, QUERY_LEN, KEYS, REQUESTS)
     firsts, lasts = begins // share_size, (ends - 1) // share_size
     request = tl.sum((tl.cumsum((lasts > firsts).to(tl.int32)) <= tl.program_id(1)).to(tl.int32))
     first, last = _pick(firsts, request), _pick(lasts, request)
@@ -129,16 +129,16 @@ def _merge_shares(
     if request >= requests:
         return
     c = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
-    top = tl.full([], NOTHING_SEEN, tl.float32)
-    total = tl.full([], 0.0, tl.float32)
-    mixed = tl.zeros([BLOCK], tl.float32)
-    for start in range(first, last + 1, PARTS):
-        share = start + tl.arange(0, PARTS)
-        part = (2 * share + (share == first)) * OUTPUTS + row
-        scores = tl.load(part_weights + part, share <= last, -float("inf"))
-        values = tl.load(part_values + part[:, None] * RANK + c[None, :], (share <= last)[:, None] & (c < RANK), 0.0)
-        top, total, mixed = absorb_parts(scores, values, top, total, mixed)
-    tl.store(out + (request * OUTPUTS + row) * RANK + c, mixed / total, c < RANK)
+    m_i = tl.full([], INITIAL_MAX, tl.float32)
+    l_i = tl.full([], 0.0, tl.float32)
+    acc = tl.zeros([BLOCK], tl.float32)
+    for start in range(first, last + 1, SPLITS):
+        share = start + tl.arange(0, SPLITS)
+        split = (2 * share + (share == first)) * OUTPUTS + row
+        scores = tl.load(split_lse + split, share <= last, -float("inf"))
+        values = tl.load(split_out + split[:, None] * RANK + c[None, :], (share <= last)[:, None] & (c < RANK), 0.0)
+        m_i, l_i, acc = merge_splits_step(scores, values, m_i, l_i, acc)
+    tl.store(out + (request * OUTPUTS + row) * RANK + c, acc / l_i, c < RANK)
 
 
 @functools.cache
@@ -152,28 +152,31 @@ def absorbed_tile(card: Card, element_size: int, outputs: int) -> tuple[int, int
     return (rows, 32, 4, 5, 2) if card.shared_memory > 128 * 1024 else (rows, 16, 4, 5, 1)
 
 
-def absorbed_attention(q: Tensor, q_rotary: Tensor, cache: Tensor, rows: DecodeMetadata, scale: float) -> Tensor:
-    """Every multiprocessor takes an equal share of all requests' keys, worked out on the device.
+def absorbed_attention(q: Tensor, q_rotary: Tensor, cache: Tensor, metadata: DecodeMetadata, scale: float) -> Tensor:
+    """Split-KV MLA: every multiprocessor takes an equal share of all requests' keys, worked out on the device.
 
     One copy of the latents in shared memory serves as both keys and values.
     """
-    (tokens, heads, rank), rotary, step = q.shape, q_rotary.shape[2], rows.query_len
-    requests, outputs, card = tokens // step, step * heads, card_of(q.device)
+    (tokens, heads, kv_lora_rank), rotary, query_len = q.shape, q_rotary.shape[2], metadata.query_len
+    requests, outputs, card = tokens // query_len, query_len * heads, card_of(q.device)
     tile_rows, keys, warps, stages, waves = absorbed_tile(card, q.element_size(), outputs)
     shares = max(1, waves * card.multiprocessors // blocks(outputs, tile_rows))
     out = q.new_empty(q.shape)
-    part_values = q.new_empty(2 * shares, outputs, rank, dtype=torch.float32)
-    part_weights = q.new_empty(2 * shares, outputs, dtype=torch.float32)
-    cut, rank_block = (step, keys, max(256, power_of_two(requests))), max(16, power_of_two(rank))
+    split_out = q.new_empty(2 * shares, outputs, kv_lora_rank, dtype=torch.float32)
+    split_lse = q.new_empty(2 * shares, outputs, dtype=torch.float32)
+    sharing = {"QUERY_LEN": query_len, "KEYS": keys, "REQUESTS": max(256, power_of_two(requests))}
     _attend_to_share[(blocks(outputs, tile_rows), shares)](
-        q.contiguous(), q_rotary.contiguous(), cache, out, part_values, part_weights,
-        rows.positions, rows.slots, rows.block_table, scale, requests, shares, rows.block_table.stride(0),
-        heads, rank, rotary, rows.page_size, *cut, tile_rows, rank_block, max(16, power_of_two(rotary)),
+        q.contiguous(), q_rotary.contiguous(), cache, out, split_out, split_lse,
+        metadata.positions, metadata.slots, metadata.block_table,
+        scale, requests, shares, metadata.block_table.stride(0),
+        HEADS=heads, RANK=kv_lora_rank, ROTARY=rotary, PAGE=metadata.page_size, ROWS=tile_rows,
+        RANK_BLOCK=max(16, power_of_two(kv_lora_rank)), ROTARY_BLOCK=max(16, power_of_two(rotary)), **sharing,
         num_warps=warps, num_stages=stages, **pdl_kwargs(q.device),
     )  # fmt: skip
-    parts, columns = (128, 64) if requests <= 4 else (16, 512)
-    _merge_shares[(outputs, min(requests, shares), blocks(rank, columns))](
-        part_values, part_weights, out, rows.positions, requests, shares, outputs, rank, *cut, parts, columns,
+    splits, columns = (128, 64) if requests <= 4 else (16, 512)
+    _merge_shares[(outputs, min(requests, shares), blocks(kv_lora_rank, columns))](
+        split_out, split_lse, out, metadata.positions, requests, shares,
+        OUTPUTS=outputs, RANK=kv_lora_rank, SPLITS=splits, BLOCK=columns, **sharing,
         num_warps=4, num_stages=1, **pdl_kwargs(q.device),
     )  # fmt: skip
     return out

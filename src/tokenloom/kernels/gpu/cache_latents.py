@@ -43,16 +43,23 @@ def _cache_latents(
 
 
 def cache_latents(
-    q: Tensor, latents: Tensor, cache: Tensor, rows: AttentionMetadata, table: Tensor, norm_weight: Tensor, eps: float,
+    q: Tensor,
+    latents: Tensor,
+    cache: Tensor,
+    metadata: AttentionMetadata,
+    table: Tensor,
+    norm_weight: Tensor,
+    eps: float,
     interleaved: bool,
-) -> Tensor:  # fmt: skip
-    """A program takes one token, whose key and queries share the angles."""
-    tokens, heads, rotary = q.shape
+) -> Tensor:
+    """MLA's norm, rotary and cache write. A program takes one token, whose key and queries share the angles."""
+    (tokens, heads, rope_dim), kv_lora_rank = q.shape, len(norm_weight)
     out = q.new_empty(q.shape)
-    sizes = (heads, len(norm_weight), rotary)
     _cache_latents[(tokens,)](
-        q, latents, cache, out, rows.positions, rows.slots, rows.block_table, table, norm_weight, eps,
-        rows.block_table.stride(0), q.stride(0), q.stride(1), latents.stride(0), *sizes, interleaved, rows.page_size,
-        *map(power_of_two, sizes), **pdl_kwargs(q.device),
+        q, latents, cache, out, metadata.positions, metadata.slots, metadata.block_table, table, norm_weight, eps,
+        metadata.block_table.stride(0), q.stride(0), q.stride(1), latents.stride(0),
+        HEADS=heads, RANK=kv_lora_rank, ROTARY=rope_dim, INTERLEAVED=interleaved, PAGE=metadata.page_size,
+        HEAD_BLOCK=power_of_two(heads), RANK_BLOCK=power_of_two(kv_lora_rank), ROTARY_BLOCK=power_of_two(rope_dim),
+        **pdl_kwargs(q.device),
     )  # fmt: skip
     return out

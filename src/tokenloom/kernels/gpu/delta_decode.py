@@ -44,7 +44,7 @@ def _recur(
     convolution: tl.tensor, decay_rate: tl.tensor, decay_bias: tl.tensor, norm: tl.tensor, eps: tl.tensor,
     mixed_stride: tl.tensor, gates_stride: tl.tensor, history_stride: tl.tensor, memory_stride: tl.tensor,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
-    STEP: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    QUERY_LEN: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     head, request = tl.program_id(0), tl.program_id(1).to(tl.int64)
     source = tl.load(sources + request).to(tl.int64)
@@ -73,11 +73,11 @@ def _recur(
         target = tl.load(targets + request).to(tl.int64)
     wait_for_inputs(PDL)
 
-    for token in range(STEP if counts is None else tl.load(counts + request)):
-        row = request * STEP + token
+    for token in range(QUERY_LEN if counts is None else tl.load(counts + request)):
+        row = request * QUERY_LEN + token
         x3 = tl.load(mixed + row * mixed_stride + column, is_input, 0.0)
-        strength = tl.sigmoid(tl.load(gates + row * gates_stride + head).to(tl.float32))
-        fade = tl.exp(rate * softplus(tl.load(gates + row * gates_stride + HEADS + head).to(tl.float32) + bias))
+        beta = tl.sigmoid(tl.load(gates + row * gates_stride + head).to(tl.float32))
+        decay_factor = tl.exp(rate * softplus(tl.load(gates + row * gates_stride + HEADS + head).to(tl.float32) + bias))
         y = x0.to(tl.float32) * tap0 + x1.to(tl.float32) * tap1 + x2.to(tl.float32) * tap2 + x3.to(tl.float32) * tap3
         y = tl.where(part == 3, x3.to(tl.float32), y)
         y *= tl.sigmoid(y)
@@ -85,8 +85,8 @@ def _recur(
         x0, x1, x2 = x1, x2, x3
 
         key = _row(y, 1)[:, None]
-        state *= fade
-        state += key * (strength * (_row(y, 2) - tl.sum(state * key, 0)))[None, :]
+        state *= decay_factor
+        state += key * (beta * (_row(y, 2) - tl.sum(state * key, 0)))[None, :]
         if out is not None:
             read_out = tl.sum(state * _row(y, 0)[:, None], 0) * K**-0.5
             read_out *= tl.rsqrt(tl.sum(read_out * read_out) / V + eps) * gain
@@ -100,10 +100,11 @@ def _recur(
         tl.store(written + 2 * CHANNELS, x2, is_convolved)
 
 
-def head_counts(mixed: Tensor, memory: Tensor) -> tuple[int, int, int, int]:
-    """Value heads, key heads, key size and value size."""
+def head_constants(mixed: Tensor, memory: Tensor) -> dict[str, int]:
+    """The kernels' constants for value heads, key heads, key size and value size."""
     _, heads, key_size, value_size = memory.shape
-    return heads, (mixed.shape[1] // 2 - heads * value_size) // key_size, key_size, value_size
+    key_heads = (mixed.shape[1] // 2 - heads * value_size) // key_size
+    return {"HEADS": heads, "KEY_HEADS": key_heads, "K": key_size, "V": value_size}
 
 
 def _launch(
@@ -113,24 +114,24 @@ def _launch(
     requests, block = len(sources), power_of_two(max(memory.shape[2:]))
     _recur[(memory.shape[1], requests)](
         mixed, gates, history, memory, out, sources, targets, counts, *weights,
-        mixed.stride(0), gates.stride(0), history.stride(0), memory.stride(0), *head_counts(mixed, memory),
-        len(mixed) // requests, block, num_warps=4, num_stages=1, **pdl_kwargs(mixed.device),
+        mixed.stride(0), gates.stride(0), history.stride(0), memory.stride(0), **head_constants(mixed, memory),
+        QUERY_LEN=len(mixed) // requests, BLOCK=block, num_warps=4, num_stages=1, **pdl_kwargs(mixed.device),
     )  # fmt: skip
 
 
 def delta_decode(
     mixed: Tensor, gates: Tensor, weights: DeltaWeights, history: Tensor, memory: Tensor, state_indices: StateIndices
 ) -> Tensor:
-    """A program holds one head's whole state in registers, and loads it while the projection before still runs."""
+    """The recurrent form. A program holds a head's state in registers, and loads it while the projection runs."""
     out = mixed.new_empty(len(mixed), memory.shape[1] * memory.shape[3])
     targets = state_indices.targets if len(mixed) == len(state_indices.targets) else None
     _launch(mixed, gates, weights, history, memory, state_indices.sources, targets, None, out)
     return out
 
 
-def delta_settle(
+def delta_commit(
     mixed: Tensor, gates: Tensor, weights: DeltaWeights, history: Tensor, memory: Tensor, state_indices: StateIndices,
     counts: Tensor,
 ) -> None:  # fmt: skip
-    """Running the accepted tokens again costs one more read of the state; saving one for each draft would cost more."""
+    """Replays the accepted tokens: one more read of the state costs less than saving a state for each draft."""
     _launch(mixed, gates, weights, history, memory, *state_indices, counts, None)

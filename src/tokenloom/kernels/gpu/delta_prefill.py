@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenloom.kernels.batch import Span, StateIndices
-from tokenloom.kernels.gpu.delta_decode import NULL_PAGE, UNIT_EPS, columns_of, head_counts, softplus
+from tokenloom.kernels.gpu.delta_decode import NULL_PAGE, UNIT_EPS, columns_of, head_constants, softplus
 from tokenloom.kernels.gpu.launch import blocks, card_of, only_if, power_of_two
 from tokenloom.kernels.ops.delta_net import CHUNK, DeltaWeights
 
@@ -88,14 +88,14 @@ def _invert(lower: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 @triton.jit(do_not_specialize=["bounds", "spans"])
 def _solve_chunk(
     gates: tl.tensor, bounds: tl.tensor, decay_rate: tl.tensor, decay_bias: tl.tensor,
-    qk: tl.tensor, values: tl.tensor, erasers: tl.tensor, scores: tl.tensor, fades: tl.tensor,
+    qk: tl.tensor, values: tl.tensor, erasers: tl.tensor, scores: tl.tensor, decays: tl.tensor,
     spans: tl.tensor, gates_stride: tl.tensor,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
     SPANS: tl.constexpr, CHUNK: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """All that does not depend on the state at the chunk's start. With it, the writes are values - erasers @ state.
 
-    `fades` takes each token's decay since the chunk's start, and from the token to the chunk's end.
+    `decays` takes each token's decay since the chunk's start, and from the token to the chunk's end.
     """
     head = tl.program_id(0)
     _, first, length, token = _find_chunk(tl.program_id(1), bounds, spans, SPANS, CHUNK)
@@ -104,7 +104,7 @@ def _solve_chunk(
 
     # Rows past the end neither decay the state nor write to it.
     logits = gates + (first + token) * gates_stride + head
-    strength = tl.sigmoid(tl.load(logits, is_token, -float("inf")).to(tl.float32))
+    beta = tl.sigmoid(tl.load(logits, is_token, -float("inf")).to(tl.float32))
     decay = softplus(tl.load(logits + HEADS, is_token, -float("inf")).to(tl.float32) + tl.load(decay_bias + head))
     # Differences of these sums need more digits than one float32 has.
     so_far = tl.cumsum((decay * tl.load(decay_rate + head)).to(tl.float64))
@@ -112,8 +112,8 @@ def _solve_chunk(
     low = (so_far - high).to(tl.float32)
     between = (high[:, None] - high[None, :]) + (low[:, None] - low[None, :])
     between = tl.exp(tl.where(i[:, None] >= i[None, :], between, -float("inf")))
-    tl.store(fades + 2 * row, tl.exp(high), is_token)
-    tl.store(fades + 2 * row + 1, tl.exp((tl.min(so_far) - so_far).to(tl.float32)), is_token)
+    tl.store(decays + 2 * row, tl.exp(high), is_token)
+    tl.store(decays + 2 * row + 1, tl.exp((tl.min(so_far) - so_far).to(tl.float32)), is_token)
 
     DTYPE: tl.constexpr = qk.dtype.element_ty
     is_key, is_value = is_token[:, None] & (d < K), is_token[:, None] & (d < V)
@@ -121,7 +121,7 @@ def _solve_chunk(
     k = tl.load(queries + KEY_HEADS * K, is_key, 0.0)
     overlap = _product(tl.load(queries, is_key, 0.0), tl.trans(k), DTYPE)
     tl.store(scores + row[:, None] * CHUNK + i[None, :], overlap * between, is_token[:, None])
-    solver = _invert(_product(k, tl.trans(k), DTYPE) * between * strength[:, None], DTYPE) * strength[None, :]
+    solver = _invert(_product(k, tl.trans(k), DTYPE) * between * beta[:, None], DTYPE) * beta[None, :]
     tl.store(erasers + row[:, None] * K + d, _product(solver * tl.exp(high)[None, :], k, DTYPE), is_key)
     values += row[:, None] * V + d
     tl.store(values, _product(solver, tl.load(values, is_value, 0.0), DTYPE), is_value)
@@ -130,7 +130,7 @@ def _solve_chunk(
 @triton.jit(do_not_specialize=["bounds", "sources", "targets"])
 def _scan(
     mixed: tl.tensor, history: tl.tensor, memory: tl.tensor, sources: tl.tensor, targets: tl.tensor, bounds: tl.tensor,
-    qk: tl.tensor, values: tl.tensor, erasers: tl.tensor, scores: tl.tensor, fades: tl.tensor, out: tl.tensor,
+    qk: tl.tensor, values: tl.tensor, erasers: tl.tensor, scores: tl.tensor, decays: tl.tensor, out: tl.tensor,
     mixed_stride: tl.tensor, history_stride: tl.tensor, memory_stride: tl.tensor,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
     VALUES: tl.constexpr, CHUNK: tl.constexpr, BLOCK: tl.constexpr,
@@ -152,10 +152,10 @@ def _scan(
         queries = qk + (token * 2 * KEY_HEADS + head // (HEADS // KEY_HEADS)) * K + d[None, :]
         writes = tl.load(values + row * V + column, is_value, 0.0).to(tl.float32)
         writes -= _product(tl.load(erasers + row * K + d[None, :], is_key, 0.0), state, DTYPE)
-        read_out = _product(tl.load(queries, is_key, 0.0), state, DTYPE) * tl.load(fades + 2 * row, is_token, 0.0)
+        read_out = _product(tl.load(queries, is_key, 0.0), state, DTYPE) * tl.load(decays + 2 * row, is_token, 0.0)
         read_out += _product(tl.load(scores + row * CHUNK + i[None, :], is_token, 0.0), writes, DTYPE)
-        state *= tl.load(fades + 2 * ((tl.minimum(start + CHUNK, end) - 1) * HEADS + head))
-        writes *= tl.load(fades + 2 * row + 1, is_token, 0.0)
+        state *= tl.load(decays + 2 * ((tl.minimum(start + CHUNK, end) - 1) * HEADS + head))
+        writes *= tl.load(decays + 2 * row + 1, is_token, 0.0)
         state += _product(tl.trans(tl.load(queries + KEY_HEADS * K, is_key, 0.0)), writes, DTYPE)
         tl.store(out + row * V + column, read_out * K**-0.5, is_value)
     tl.store(cells + target * memory_stride, state, is_cell)
@@ -178,11 +178,12 @@ def delta_prefill(
     mixed: Tensor, gates: Tensor, weights: DeltaWeights, history: Tensor, memory: Tensor, state_indices: StateIndices,
     spans: list[Span], bounds: Tensor,
 ) -> Tensor:  # fmt: skip
-    """All chunks are solved side by side, which leaves four small products a chunk to run in sequence."""
-    heads, key_heads, key_size, value_size = sizes = head_counts(mixed, memory)
+    """The chunked form. All chunks are solved side by side, which leaves four products a chunk in sequence."""
+    sizes = head_constants(mixed, memory)
+    heads, key_heads, key_size, value_size = sizes.values()
     tokens, block = len(mixed), max(16, power_of_two(max(key_size, value_size)))
     chunks = sum(blocks(span.length, CHUNK) for span in spans)
-    tiling = (max(256, power_of_two(len(spans))), CHUNK, block)
+    tiling = {"SPANS": max(256, power_of_two(len(spans))), "CHUNK": CHUNK, "BLOCK": block}
     # Roundings pile up over the products, so these are finer than the model's dtype. Keys have length one, which
     # keeps everything within float16's range.
     finer = torch.float16 if mixed.dtype == torch.bfloat16 else torch.float32
@@ -194,16 +195,17 @@ def delta_prefill(
         _, parts, size = into.shape
         _convolve[(parts, chunks)](
             mixed, history, state_indices.sources, bounds, weights.convolution, into, len(spans), mixed.stride(0),
-            history.stride(0), parts, group, size, column, channel, history.shape[3], heads, into is qk, *tiling,
-            num_warps=8,
+            history.stride(0), PARTS=parts, GROUP=group, SIZE=size, COLUMN=column, CHANNEL=channel,
+            CHANNELS=history.shape[3], HEADS=heads, UNIT=into is qk, **tiling, num_warps=8,
         )  # fmt: skip
     _solve_chunk[(heads, chunks)](
-        gates, bounds, weights.decay_rate, weights.decay_bias, *solved, len(spans), gates.stride(0), *sizes, *tiling,
-        num_warps=4, num_stages=1,
+        gates, bounds, weights.decay_rate, weights.decay_bias, *solved, len(spans), gates.stride(0),
+        **sizes, **tiling, num_warps=4, num_stages=1,
     )  # fmt: skip
     stages = 3 if finer == torch.float16 and card_of(mixed.device).shared_memory > 200 * 1024 else 1
     _scan[(blocks(value_size, _VALUES), heads, len(spans))](
-        mixed, history, memory, *state_indices, bounds, *solved, out, mixed.stride(0), history.stride(0), memory.stride(0),
-        *sizes, _VALUES, CHUNK, block, num_warps=4, num_stages=stages,
+        mixed, history, memory, *state_indices, bounds, *solved, out,
+        mixed.stride(0), history.stride(0), memory.stride(0),
+        **sizes, VALUES=_VALUES, CHUNK=CHUNK, BLOCK=block, num_warps=4, num_stages=stages,
     )  # fmt: skip
     return out

@@ -28,13 +28,14 @@ def _output_gate(
 
 
 def output_gate(x: Tensor, gate: Tensor, norm_weight: Tensor | None = None, eps: float = 0.0) -> Tensor:
-    """The gate is read where its projection left it, as some columns of a wider matrix."""
+    """The output gate, read where its projection left it, as some columns of a wider matrix."""
     tokens, width = x.shape
     size = _ELEMENTS if norm_weight is None else len(norm_weight)
     block = power_of_two(size)
     heads = max(1, _ELEMENTS // block)
     out = x.new_empty(tokens, width)
     _output_gate[(tokens, blocks(width, heads * size))](
-        x.contiguous(), gate, norm_weight, out, eps, gate.stride(0), width, size, heads, block, **pdl_kwargs(x.device)
-    )
+        x.contiguous(), gate, norm_weight, out, eps, gate.stride(0),
+        WIDTH=width, SIZE=size, HEADS=heads, BLOCK=block, **pdl_kwargs(x.device),
+    )  # fmt: skip
     return out

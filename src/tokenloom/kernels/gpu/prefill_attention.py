@@ -9,22 +9,22 @@ from torch import Tensor
 
 from tokenloom.kernels.batch import QUERY_TILE, PrefillMetadata
 from tokenloom.kernels.gpu.launch import Card, blocks, card_of, power_of_two
-from tokenloom.kernels.gpu.softmax import LOG2_E, NOTHING_SEEN, absorb, load_keys_and_values, sees
+from tokenloom.kernels.gpu.softmax import INITIAL_MAX, LOG2_E, causal_mask, load_keys_and_values, online_softmax_step
 
-_LEAST_KEYS = 512  # of a part of a context
+_LEAST_KEYS = 512  # of a split of a context
 _MERGED_ROWS = 16
 
 
 @triton.jit(do_not_specialize=["table_width", "tiles", "block_table"])
 def _prefill(
-    queries: tl.tensor, cache: tl.tensor, out: tl.tensor, part_weights: tl.tensor,
+    queries: tl.tensor, cache: tl.tensor, out: tl.tensor, split_lse: tl.tensor,
     tiles: tl.tensor, block_table: tl.tensor, sinks: tl.tensor, scale: tl.tensor, table_width: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
     PIECES: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """With `part_weights`, the grid's last dimension cuts the context, and `out` is [tokens, heads, parts, size]."""
-    CUT: tl.constexpr = part_weights is not None
-    head, part, parts = tl.program_id(0), tl.program_id(2) if CUT else 0, tl.num_programs(2) if CUT else 1
+    """With `split_lse`, the grid's last dimension splits the context, and `out` is [tokens, heads, splits, size]."""
+    SPLIT: tl.constexpr = split_lse is not None
+    head, split, splits = tl.program_id(0), tl.program_id(2) if SPLIT else 0, tl.num_programs(2) if SPLIT else 1
     tile = tiles + tl.program_id(1) // PIECES * 4
     skipped = tl.program_id(1) % PIECES * ROWS
     length = tl.minimum(tl.load(tile + 3) - skipped, ROWS)
@@ -40,50 +40,52 @@ def _prefill(
     cache += head // (HEADS // KV_HEADS) * SIZE
     scale *= LOG2_E
 
-    top = tl.full([ROWS], NOTHING_SEEN, tl.float32)
-    total = tl.zeros([ROWS], tl.float32)
-    mixed = tl.zeros([ROWS, BLOCK], tl.float32)
-    if sinks is not None and part == 0:
-        top = tl.zeros([ROWS], tl.float32) + tl.load(sinks + head).to(tl.float32) * LOG2_E
-        total += 1.0
+    m_i = tl.full([ROWS], INITIAL_MAX, tl.float32)
+    l_i = tl.zeros([ROWS], tl.float32)
+    acc = tl.zeros([ROWS, BLOCK], tl.float32)
+    if sinks is not None and split == 0:
+        m_i = tl.zeros([ROWS], tl.float32) + tl.load(sinks + head).to(tl.float32) * LOG2_E
+        l_i += 1.0
     if WINDOW:
         edge = tl.maximum(first + 1 - WINDOW, 0)
     else:
         edge = first // KEYS * KEYS
-        share = tl.cdiv(first // KEYS, parts) * KEYS
-        for start in range(part * share, tl.minimum((part + 1) * share, edge), KEYS):
+        share = tl.cdiv(first // KEYS, splits) * KEYS
+        for start in range(split * share, tl.minimum((split + 1) * share, edge), KEYS):
             position = tl.multiple_of(start, KEYS) + tl.arange(0, KEYS)
             keys, values = load_keys_and_values(cache, pages, position, KV_HEADS, SIZE, PAGE, BLOCK)
-            top, total, mixed = absorb(q, keys, values, None, scale, top, total, mixed)
-    for start in range(edge, tl.where(part == parts - 1, last + 1, edge), KEYS):
+            m_i, l_i, acc = online_softmax_step(q, keys, values, None, scale, m_i, l_i, acc)
+    for start in range(edge, tl.where(split == splits - 1, last + 1, edge), KEYS):
         position = start + tl.arange(0, KEYS)
         keys, values = load_keys_and_values(cache, pages, tl.minimum(position, last), KV_HEADS, SIZE, PAGE, BLOCK)
-        top, total, mixed = absorb(q, keys, values, sees(first + row, position, WINDOW), scale, top, total, mixed)
+        m_i, l_i, acc = online_softmax_step(
+            q, keys, values, causal_mask(first + row, position, WINDOW), scale, m_i, l_i, acc
+        )
     is_row = tl.arange(0, ROWS) < length
-    if CUT:
-        at, total = at * parts + part, tl.maximum(total, 1e-30)
-        tl.store(part_weights + at, top + tl.log2(total), is_row)
-    tl.store(out + at[:, None] * SIZE + d, mixed / total[:, None], is_row[:, None] & (d < SIZE))
+    if SPLIT:
+        at, l_i = at * splits + split, tl.maximum(l_i, 1e-30)
+        tl.store(split_lse + at, m_i + tl.log2(l_i), is_row)
+    tl.store(out + at[:, None] * SIZE + d, acc / l_i[:, None], is_row[:, None] & (d < SIZE))
 
 
 @triton.jit(do_not_specialize=["rows", "parts"])
 def _merge_rows(
-    part_values: tl.tensor, part_weights: tl.tensor, out: tl.tensor, rows: tl.tensor, parts: tl.tensor,
+    split_out: tl.tensor, split_lse: tl.tensor, out: tl.tensor, rows: tl.tensor, splits: tl.tensor,
     SIZE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     # Rows past the end repeat the last one, and store the same values again.
     row = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), rows - 1)[:, None]
     d = tl.arange(0, BLOCK)[None, :]
-    top = tl.full([ROWS, 1], NOTHING_SEEN, tl.float32)
-    total = tl.zeros([ROWS, 1], tl.float32)
-    mixed = tl.zeros([ROWS, BLOCK], tl.float32)
-    for part in range(parts):
-        score = tl.load(part_weights + row * parts + part)
-        values = tl.load(part_values + (row * parts + part) * SIZE + d, d < SIZE)
-        new_top = tl.maximum(top, score)
-        weight, fade = tl.exp2(score - new_top), tl.exp2(top - new_top)
-        top, total, mixed = new_top, total * fade + weight, mixed * fade + values * weight
-    tl.store(out + row * SIZE + d, mixed / total, d < SIZE)
+    m_i = tl.full([ROWS, 1], INITIAL_MAX, tl.float32)
+    l_i = tl.zeros([ROWS, 1], tl.float32)
+    acc = tl.zeros([ROWS, BLOCK], tl.float32)
+    for split in range(splits):
+        score = tl.load(split_lse + row * splits + split)
+        values = tl.load(split_out + (row * splits + split) * SIZE + d, d < SIZE)
+        m_new = tl.maximum(m_i, score)
+        p, alpha = tl.exp2(score - m_new), tl.exp2(m_i - m_new)
+        m_i, l_i, acc = m_new, l_i * alpha + p, acc * alpha + values * p
+    tl.store(out + row * SIZE + d, acc / l_i, d < SIZE)
 
 
 @functools.cache
@@ -95,36 +97,37 @@ def prefill_tile(card: Card, head_bytes: int) -> tuple[int, int, int, int]:
     return 32, 16, 4, 2
 
 
-def _count_parts(card: Card, programs: int, rows: PrefillMetadata) -> int:
+def _count_splits(card: Card, programs: int, metadata: PrefillMetadata) -> int:
     wanted = 2 * card.multiprocessors // max(1, programs)  # two run at once on each
-    if wanted < 2 or rows.window:
+    if wanted < 2 or metadata.window:
         return 1
-    return max(1, min(wanted, max(span.first_position for span in rows.spans) // _LEAST_KEYS))
+    return max(1, min(wanted, max(span.first_position for span in metadata.spans) // _LEAST_KEYS))
 
 
 def prefill_attention(
-    q: Tensor, cache: Tensor, rows: PrefillMetadata, scale: float, sinks: Tensor | None = None
+    q: Tensor, cache: Tensor, metadata: PrefillMetadata, scale: float, sinks: Tensor | None = None
 ) -> Tensor:
-    """A program takes one head of one tile of queries. Keys that every row sees go through a loop with no mask.
+    """Flash attention: a program takes one head of a tile of queries, and masks only the keys near the diagonal.
 
-    An agent's turn adds a few tokens to a long context, too few to fill the chip, so then the context is cut as well.
+    An agent's turn adds a few tokens to a long context, too few to fill the chip, so then the context is split as well.
     """
     (tokens, heads, size), card = q.shape, card_of(q.device)
     block = max(16, power_of_two(size))
     tile_rows, keys, warps, stages = prefill_tile(card, block * q.element_size())
     pieces = QUERY_TILE // tile_rows
-    tiles = rows.tiles.shape[0] * pieces
-    parts = _count_parts(card, heads * tiles, rows)
+    tiles = metadata.tiles.shape[0] * pieces
+    splits = _count_splits(card, heads * tiles, metadata)
     out = q.new_empty(q.shape)
-    part_values = out if parts == 1 else q.new_empty(tokens, heads, parts, size, dtype=torch.float32)
-    part_weights = None if parts == 1 else part_values.new_empty(tokens, heads, parts)
-    _prefill[(heads, tiles, parts)](
-        q.contiguous(), cache, part_values, part_weights, rows.tiles, rows.block_table, sinks, scale,
-        rows.block_table.stride(0), heads, cache.shape[2], size, rows.page_size, rows.window or 0, pieces,
-        tile_rows, keys, block, num_warps=warps, num_stages=stages,
+    split_out = out if splits == 1 else q.new_empty(tokens, heads, splits, size, dtype=torch.float32)
+    split_lse = None if splits == 1 else split_out.new_empty(tokens, heads, splits)
+    _prefill[(heads, tiles, splits)](
+        q.contiguous(), cache, split_out, split_lse, metadata.tiles, metadata.block_table, sinks, scale,
+        metadata.block_table.stride(0),
+        HEADS=heads, KV_HEADS=cache.shape[2], SIZE=size, PAGE=metadata.page_size, WINDOW=metadata.window or 0,
+        PIECES=pieces, ROWS=tile_rows, KEYS=keys, BLOCK=block, num_warps=warps, num_stages=stages,
     )  # fmt: skip
-    if parts > 1:
+    if splits > 1:
         _merge_rows[(blocks(tokens * heads, _MERGED_ROWS),)](
-            part_values, part_weights, out, tokens * heads, parts, size, _MERGED_ROWS, block
+            split_out, split_lse, out, tokens * heads, splits, SIZE=size, ROWS=_MERGED_ROWS, BLOCK=block
         )
     return out

@@ -56,7 +56,7 @@ def as_cached(x: tl.tensor, cache: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def locate(pages: tl.tensor, positions: tl.tensor, PAGE: tl.constexpr) -> tl.tensor:
-    """Cache locations, given a request's row of the page table. In int64: offsets pass 2**31."""
+    """Cache locations, given a request's row of the block table. In int64: offsets pass 2**31."""
     return tl.load(pages + positions // PAGE).to(tl.int64) * PAGE + positions % PAGE
 
 
@@ -92,15 +92,16 @@ def _rotate_and_cache(
         tl.store(out + (token[:, None] * GROUP * KV_HEADS + head) * SIZE + d, queries, d < SIZE)
 
 
-def rotate_and_cache(qkv: Tensor, cache: Tensor, rows: AttentionMetadata, rotation: Rotation) -> Tensor:
-    """A program takes a few tokens of one KV head and of its query heads, which share the angles."""
+def rotate_and_cache(qkv: Tensor, cache: Tensor, metadata: AttentionMetadata, rotation: Rotation) -> Tensor:
+    """QK-norm, rotary and the cache write. A program takes a few tokens of one KV head and of its query heads."""
     tokens, _, size = qkv.shape
     kv_heads = cache.shape[2]
     heads = qkv.shape[1] - 2 * kv_heads
     out = qkv.new_empty(tokens, heads, size)
     _rotate_and_cache[(blocks(tokens, _TOKENS) * kv_heads,)](
-        qkv, cache, out, rows.positions, rows.slots, rows.block_table, *rotation, tokens, rows.block_table.stride(0),
-        heads // kv_heads, kv_heads, size, rotation.table.shape[2], rows.page_size, _TOKENS, power_of_two(size),
-        **pdl_kwargs(qkv.device),
+        qkv, cache, out, metadata.positions, metadata.slots, metadata.block_table, *rotation,
+        tokens, metadata.block_table.stride(0),
+        GROUP=heads // kv_heads, KV_HEADS=kv_heads, SIZE=size, ROTARY=rotation.table.shape[2], PAGE=metadata.page_size,
+        TOKENS=_TOKENS, BLOCK=power_of_two(size), **pdl_kwargs(qkv.device),
     )  # fmt: skip
     return out

@@ -49,10 +49,12 @@ def _penalize(
 def penalize(
     logits: Tensor, slots: Tensor, positions: Tensor, penalties: Penalties, allowed: Tensor | None = None
 ) -> Tensor:
-    """One pass; rows without penalties read neither counts nor bias."""
+    """Bias, penalties and the grammar mask in one pass; rows without penalties read neither counts nor bias."""
     rows, vocabulary = logits.shape
     out = logits.new_empty(rows, vocabulary, dtype=torch.float32)
-    _penalize[(blocks(vocabulary, 2048), rows)](logits, slots, positions, *penalties, allowed, out, vocabulary, 2048)
+    _penalize[(blocks(vocabulary, 2048), rows)](
+        logits, slots, positions, *penalties, allowed, out, VOCABULARY=vocabulary, BLOCK=2048
+    )
     return out
 
 
@@ -117,24 +119,24 @@ def _with_bit(found: tl.tensor, bit: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _list_runs(token_mask: tl.tensor, keep: tl.tensor) -> tl.tensor:
+def _list_runs(run_list: tl.tensor, keep: tl.tensor) -> tl.tensor:
     tl.debug_barrier()
-    tl.store(token_mask + tl.cumsum(keep.to(tl.int32)) - 1, tl.arange(0, keep.shape[0]), keep)
+    tl.store(run_list + tl.cumsum(keep.to(tl.int32)) - 1, tl.arange(0, keep.shape[0]), keep)
     tl.debug_barrier()
     return tl.sum(keep.to(tl.int32))
 
 
 @triton.jit
 def _load_listed(
-    logits: tl.tensor, token_mask: tl.tensor, start: tl.tensor, listed: tl.tensor, VOCABULARY: tl.constexpr
+    logits: tl.tensor, run_list: tl.tensor, start: tl.tensor, listed: tl.tensor, VOCABULARY: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     index = start + tl.arange(0, _SWEPT_AT_ONCE)
-    return _load_runs(logits, tl.load(token_mask + index, index < listed, VOCABULARY // _RUN + 1), VOCABULARY)
+    return _load_runs(logits, tl.load(run_list + index, index < listed, VOCABULARY // _RUN + 1), VOCABULARY)
 
 
 @triton.jit
 def _kth_largest(
-    logits: tl.tensor, token_mask: tl.tensor, tops: tl.tensor, k: tl.tensor, VOCABULARY: tl.constexpr
+    logits: tl.tensor, run_list: tl.tensor, tops: tl.tensor, k: tl.tensor, VOCABULARY: tl.constexpr
 ) -> tl.tensor:
     """The k best tokens lie in the k runs with the highest tops, so only those runs are searched."""
     found = tl.full([], -(2**31), tl.int32)
@@ -143,14 +145,14 @@ def _kth_largest(
         trial, value = _with_bit(found, bit)
         if tl.sum((tops >= value).to(tl.int32)) >= k:
             found, bound = trial, value
-    listed = _list_runs(token_mask, (tops >= bound) & (tops > -float("inf")))
-    _, first = _load_listed(logits, token_mask, 0, listed, VOCABULARY)
+    listed = _list_runs(run_list, (tops >= bound) & (tops > -float("inf")))
+    _, first = _load_listed(logits, run_list, 0, listed, VOCABULARY)
     found = tl.full([], -(2**31), tl.int32)
     for bit in range(32):
         trial, value = _with_bit(found, bit)
         reach = (first >= value).to(tl.int32)
         for start in range(_SWEPT_AT_ONCE, listed, _SWEPT_AT_ONCE):
-            _tokens, x = _load_listed(logits, token_mask, start, listed, VOCABULARY)
+            _tokens, x = _load_listed(logits, run_list, start, listed, VOCABULARY)
             reach += (x >= value).to(tl.int32)
         if tl.sum(reach) >= k:
             found, bound = trial, value
@@ -159,14 +161,14 @@ def _kth_largest(
 
 @triton.jit
 def _mass_above(
-    logits: tl.tensor, token_mask: tl.tensor, tops: tl.tensor, least: tl.tensor, temperature: tl.tensor,
+    logits: tl.tensor, run_list: tl.tensor, tops: tl.tensor, least: tl.tensor, temperature: tl.tensor,
     INCLUSIVE: tl.constexpr, VOCABULARY: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     top = tl.max(tops)
-    listed = _list_runs(token_mask, (tops >= least) & (tops > -float("inf")))
+    listed = _list_runs(run_list, (tops >= least) & (tops > -float("inf")))
     mass = tl.zeros([_SWEPT_AT_ONCE, _RUN], tl.float32)
     for start in tl.range(0, listed, _SWEPT_AT_ONCE):
-        _tokens, x = _load_listed(logits, token_mask, start, listed, VOCABULARY)
+        _tokens, x = _load_listed(logits, run_list, start, listed, VOCABULARY)
         mass += tl.where(x >= least if INCLUSIVE else x > least, tl.exp((x - top) * (1 / temperature)), 0.0)
     return tl.sum(mass)
 
@@ -182,8 +184,8 @@ def _choose(
     runs = tl.arange(0, RUNS)
     is_run = runs < tl.cdiv(VOCABULARY, _RUN)
     summaries += row * 3 * RUNS + runs
-    token_mask = winners + row * RUNS  # once the winners are read, their place holds the list of runs to sweep
-    candidates = tl.load(token_mask + runs, is_run, _NO_TOKEN)
+    run_list = winners + row * RUNS  # once the winners are read, their place holds the list of runs to sweep
+    candidates = tl.load(run_list + runs, is_run, _NO_TOKEN)
     tops = tl.load(summaries, is_run, -float("inf"))
     top = tl.max(tops)
     temperature = tl.load(filters + slot * 4)
@@ -198,42 +200,47 @@ def _choose(
     top_k, top_p = tl.load(filters + slot * 4 + 1).to(tl.int32), tl.load(filters + slot * 4 + 2)
     floor = top + temperature * tl.log(tl.load(filters + slot * 4 + 3))
     if top_k > 0:
-        kth = _kth_largest(logits, token_mask, tops, top_k, VOCABULARY)
+        kth = _kth_largest(logits, run_list, tops, top_k, VOCABULARY)
         floor = tl.maximum(floor, kth)
         if top_p < 1:
-            total = _mass_above(logits, token_mask, tops, kth, temperature, True, VOCABULARY)
+            total = _mass_above(logits, run_list, tops, kth, temperature, True, VOCABULARY)
 
     logit = tl.load(logits + token).to(tl.float32)
-    settled = logit >= top
-    while not settled:
-        settled = logit >= floor
-        if settled & (top_p < 1):
-            settled = _mass_above(logits, token_mask, tops, logit, temperature, False, VOCABULARY) < top_p * total
-        if not settled:
+    accepted = logit >= top
+    while not accepted:
+        accepted = logit >= floor
+        if accepted & (top_p < 1):
+            accepted = _mass_above(logits, run_list, tops, logit, temperature, False, VOCABULARY) < top_p * total
+        if not accepted:
             # Whatever is no likelier than a rejected token is rejected too: draw again among the rest, same noise.
-            listed = _list_runs(token_mask, (tops > logit) & (tops >= floor))
+            listed = _list_runs(run_list, (tops > logit) & (tops >= floor))
             best = tl.full([_SWEPT_AT_ONCE, _RUN], -float("inf"), tl.float32)
             holders = tl.zeros([_SWEPT_AT_ONCE, _RUN], tl.int32)
             for start in range(0, listed, _SWEPT_AT_ONCE):
-                tokens, x = _load_listed(logits, token_mask, start, listed, VOCABULARY)
+                tokens, x = _load_listed(logits, run_list, start, listed, VOCABULARY)
                 noisy = (x - top) / temperature + _gumbel_noise(tl.load(seeds + slot), tl.load(positions + row), tokens)
                 better = (x > logit) & (x >= floor) & (noisy > best)
                 best, holders = tl.where(better, noisy, best), tl.where(better, tokens, holders)
             token = tl.min(tl.where(best == tl.max(best), holders, _NO_TOKEN))
             logit = tl.load(logits + token).to(tl.float32)
-            settled = logit >= top
+            accepted = logit >= top
     tl.store(out + row, token)
 
 
 def sample(logits: Tensor, slots: Tensor, positions: Tensor, draws: SamplingTensors) -> Tensor:
-    """The whole chip draws from the unfiltered distribution; then one program a row checks that the filters keep
-    that token, which they mostly do, and otherwise draws again among likelier ones."""
+    """Gumbel-max sampling, with top-k, top-p and min-p by rejection.
+
+    The whole chip draws from the unfiltered distribution; then one program a row checks that the filters keep that
+    token, which they mostly do, and otherwise draws again among likelier ones.
+    """
     rows, vocabulary = logits.shape
     runs = max(_SUMMARIZED_AT_ONCE.value, power_of_two(blocks(vocabulary, _RUN.value)))
     summaries = logits.new_empty(rows, 3, runs, dtype=torch.float32)
     winners = logits.new_empty(rows, runs, dtype=torch.int32)
     out = logits.new_empty(rows, dtype=torch.int32)
     shared = (logits, slots, positions, *draws, summaries, winners)
-    _summarize[(blocks(vocabulary, _RUN.value * _SUMMARIZED_AT_ONCE.value), rows)](*shared, vocabulary, runs)
-    _choose[(rows,)](*shared, out, vocabulary, runs, num_warps=16)
+    _summarize[(blocks(vocabulary, _RUN.value * _SUMMARIZED_AT_ONCE.value), rows)](
+        *shared, VOCABULARY=vocabulary, RUNS=runs
+    )
+    _choose[(rows,)](*shared, out, VOCABULARY=vocabulary, RUNS=runs, num_warps=16)
     return out

@@ -1,4 +1,4 @@
-"""The running softmax that the attention kernels share. Scores are in base 2."""
+"""The online softmax that the attention kernels share. Scores are in base 2."""
 
 import triton
 import triton.language as tl
@@ -6,7 +6,7 @@ import triton.language as tl
 from tokenloom.kernels.gpu.rotary import locate
 
 LOG2_E = tl.constexpr(1.4426950408889634)
-NOTHING_SEEN = tl.constexpr(-1e30)  # finite, so that a row with no visible key yet makes no NaN
+INITIAL_MAX = tl.constexpr(-1e30)  # finite, so that a row with no visible key yet makes no NaN
 
 
 @triton.jit
@@ -14,7 +14,7 @@ def load_keys_and_values(
     cache: tl.tensor, pages: tl.tensor, positions: tl.tensor,
     KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """`cache` points at one KV head. Callers clamp `positions` to written ones, so no load meets a NaN."""
+    """A tile of the KV head that `cache` points at. Callers clamp `positions` to written ones: others may be NaN."""
     d = tl.arange(0, BLOCK)[None, :]
     entry = cache + locate(pages, positions, PAGE)[:, None] * (2 * KV_HEADS * SIZE) + d
     if SIZE == BLOCK:
@@ -25,36 +25,36 @@ def load_keys_and_values(
 
 
 @triton.jit
-def sees(query_positions: tl.tensor, key_positions: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
+def causal_mask(query_positions: tl.tensor, key_positions: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
     distance = query_positions[:, None] - key_positions[None, :]
-    visible = distance >= 0
+    mask = distance >= 0
     if WINDOW:
-        visible &= distance < WINDOW
-    return visible
+        mask &= distance < WINDOW
+    return mask
 
 
 @triton.jit
-def absorb(
-    q: tl.tensor, keys: tl.tensor, values: tl.tensor, visible: tl.tensor, scale: tl.tensor,
-    top: tl.tensor, total: tl.tensor, mixed: tl.tensor,
+def online_softmax_step(
+    q: tl.tensor, keys: tl.tensor, values: tl.tensor, mask: tl.tensor, scale: tl.tensor,
+    m_i: tl.tensor, l_i: tl.tensor, acc: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """Folds one tile of keys into each row's top score, total weight and weighted sum of values."""
+    """Folds a tile of keys into each row's largest score m_i, softmax denominator l_i and unnormalised output."""
     scores = tl.dot(q, tl.trans(keys.to(q.dtype)), input_precision="ieee")
-    if visible is not None:
-        scores = tl.where(visible, scores, -float("inf"))
-    new_top = tl.maximum(top, tl.max(scores, 1) * scale)
-    weights = tl.exp2(scores * scale - new_top[:, None])
-    fade = tl.exp2(top - new_top)
-    mixed = tl.dot(weights.to(q.dtype), values.to(q.dtype), mixed * fade[:, None], input_precision="ieee")
-    return new_top, total * fade + tl.sum(weights, 1), mixed
+    if mask is not None:
+        scores = tl.where(mask, scores, -float("inf"))
+    m_new = tl.maximum(m_i, tl.max(scores, 1) * scale)
+    p = tl.exp2(scores * scale - m_new[:, None])
+    alpha = tl.exp2(m_i - m_new)
+    acc = tl.dot(p.to(q.dtype), values.to(q.dtype), acc * alpha[:, None], input_precision="ieee")
+    return m_new, l_i * alpha + tl.sum(p, 1), acc
 
 
 @triton.jit
-def absorb_parts(
-    scores: tl.tensor, values: tl.tensor, top: tl.tensor, total: tl.tensor, mixed: tl.tensor
+def merge_splits_step(
+    scores: tl.tensor, values: tl.tensor, m_i: tl.tensor, l_i: tl.tensor, acc: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """`absorb` for one row's results from parts of its context: the logarithms of their weights, and their values."""
-    new_top = tl.maximum(top, tl.max(scores))
-    weights, fade = tl.exp2(scores - new_top), tl.exp2(top - new_top)
-    mixed = mixed * fade + tl.sum(values * weights[:, None], 0)
-    return new_top, total * fade + tl.sum(weights), mixed
+    """`online_softmax_step` over one row's results from splits of its context: their log-sum-exps and outputs."""
+    m_new = tl.maximum(m_i, tl.max(scores))
+    p, alpha = tl.exp2(scores - m_new), tl.exp2(m_i - m_new)
+    acc = acc * alpha + tl.sum(values * p[:, None], 0)
+    return m_new, l_i * alpha + tl.sum(p), acc

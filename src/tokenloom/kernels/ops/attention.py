@@ -9,14 +9,15 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from tokenloom.kernels.batch import AttentionMetadata, DecodeMetadata, PrefillMetadata, Read, query_tiles
+from tokenloom.kernels.batch import AttentionMetadata, DecodeMetadata, PrefillMetadata, query_tiles
 from tokenloom.kernels.op import Case, Cost, Inputs, Kernel, Op, Platform, Random
+from tokenloom.kernels.ops.masks import DenseBatch, dense_batches
 from tokenloom.kernels.ops.norm import rms_norm
 from tokenloom.kernels.paged import FP8, cache_refuses, random_cache, write_cache
 
 
 class Rotation(NamedTuple):
-    """What happens to each query and key head ahead of attention: an optional norm, then the rotary embedding."""
+    """The transform of queries and keys ahead of attention: an optional QK-norm, then the rotary embedding."""
 
     table: Tensor  # [positions, 2, rotary size] float32: cosines, and sines with the first half negated
     query_norm: Tensor | None = None
@@ -40,7 +41,7 @@ class AttentionCase(Case):
     ragged: bool = False  # each further request has a third of the past of the one before
 
 
-def rotate_and_cache(qkv: Tensor, cache: Tensor, rows: AttentionMetadata, rotation: Rotation) -> Tensor:
+def rotate_and_cache(qkv: Tensor, cache: Tensor, metadata: AttentionMetadata, rotation: Rotation) -> Tensor:
     """Splits qkv [tokens, heads + 2 * kv heads, head size], caches keys and values, and returns the queries."""
     kv_heads = cache.shape[2]
     heads = qkv.shape[1] - 2 * kv_heads
@@ -48,40 +49,41 @@ def rotate_and_cache(qkv: Tensor, cache: Tensor, rows: AttentionMetadata, rotati
     if rotation.query_norm is not None and rotation.key_norm is not None:
         weight = torch.cat([rotation.query_norm.expand(heads, -1), rotation.key_norm.expand(kv_heads, -1)])
         qk = rms_norm(qk.float(), weight, rotation.eps)
-    cos, sin = rotation.table.index_select(0, rows.positions).chunk(2, 1)
+    cos, sin = rotation.table.index_select(0, metadata.positions).chunk(2, 1)
     size = cos.shape[-1]
-    turning = qk if size == qk.shape[-1] else qk[..., :size]
-    turned = (turning * cos).addcmul_(turning.roll(size // 2, -1), sin)
-    qk = (turned if turning is qk else torch.cat([turned, qk[..., size:]], -1)).to(qkv.dtype)
-    write_cache(cache, rows.slot_mapping, torch.stack([qk[:, heads:], qkv[:, -kv_heads:]], 1))
+    unrotated = qk if size == qk.shape[-1] else qk[..., :size]
+    rotated = (unrotated * cos).addcmul_(unrotated.roll(size // 2, -1), sin)
+    qk = (rotated if unrotated is qk else torch.cat([rotated, qk[..., size:]], -1)).to(qkv.dtype)
+    write_cache(cache, metadata.slot_mapping, torch.stack([qk[:, heads:], qkv[:, -kv_heads:]], 1))
     return qk[:, :heads]
 
 
 def prefill_attention(
-    q: Tensor, cache: Tensor, rows: PrefillMetadata | DecodeMetadata, scale: float, sinks: Tensor | None = None
+    q: Tensor, cache: Tensor, metadata: PrefillMetadata | DecodeMetadata, scale: float, sinks: Tensor | None = None
 ) -> Tensor:
     """Causal attention of q [tokens, heads, head size] over the cache, which already holds these tokens."""
-    if len(rows.reads) == 1:
-        return _attend(q, cache, rows.reads[0], scale, sinks)
+    batches = dense_batches(metadata)
+    if len(batches) == 1:
+        return _attend(q, cache, batches[0], scale, sinks)
     out = q.new_empty(q.shape)
-    for read in rows.reads:
-        out[read.rows] = _attend(q[read.rows], cache, read, scale, sinks)
+    for dense in batches:
+        out[dense.rows] = _attend(q[dense.rows], cache, dense, scale, sinks)
     return out
 
 
 def decode_attention(
-    qkv: Tensor, cache: Tensor, rows: DecodeMetadata, rotation: Rotation, scale: float, sinks: Tensor | None = None
+    qkv: Tensor, cache: Tensor, metadata: DecodeMetadata, rotation: Rotation, scale: float, sinks: Tensor | None = None
 ) -> Tensor:
     """`rotate_and_cache` and attention in one, for a few tokens a request."""
-    return prefill_attention(rotate_and_cache(qkv, cache, rows, rotation), cache, rows, scale, sinks)
+    return prefill_attention(rotate_and_cache(qkv, cache, metadata, rotation), cache, metadata, scale, sinks)
 
 
-def _attend(q: Tensor, cache: Tensor, read: Read, scale: float, sinks: Tensor | None) -> Tensor:
-    requests, context = read.locations.shape
+def _attend(q: Tensor, cache: Tensor, dense: DenseBatch, scale: float, sinks: Tensor | None) -> Tensor:
+    requests, context = dense.locations.shape
     _, heads, size = q.shape
-    kv = cache.index_select(0, read.locations.view(-1)).to(q.dtype).view(requests, context, 2, -1, size)
+    kv = cache.index_select(0, dense.locations.view(-1)).to(q.dtype).view(requests, context, 2, -1, size)
     keys, values = kv.permute(2, 0, 3, 1, 4).unbind()
-    mask = read.visible
+    mask = dense.mask
     if len(q) == requests and sinks is None:
         # A KV head's queries stand in for rows, so that its keys are read once.
         grouped = q.view(requests, keys.shape[1], -1, size)
@@ -102,12 +104,14 @@ def _attend(q: Tensor, cache: Tensor, read: Read, scale: float, sinks: Tensor | 
 def _paged_inputs(case: AttentionCase, random: Random, decodes: bool, written: bool) -> Inputs:
     pasts = [case.past // 3**index if case.ragged else case.past for index in range(case.requests)]
     step, entry = case.tokens // case.requests, (2, case.kv_heads, case.head_size)
-    cache, rows, spans = random_cache(
+    cache, metadata, spans = random_cache(
         random, pasts, step, case.page_size, entry, case.dtype, written=written, window=case.window
     )
     tiles = torch.tensor(query_tiles(spans), dtype=torch.int32, device=random.device)
-    prefill = PrefillMetadata(rows.positions, rows.slots, rows.block_table, rows.page_size, rows.window, spans, tiles)
-    return {"cache": cache.to(case.cache_dtype or case.dtype), "rows": rows if decodes else prefill}
+    prefill = PrefillMetadata(
+        metadata.positions, metadata.slots, metadata.block_table, metadata.page_size, metadata.window, spans, tiles
+    )
+    return {"cache": cache.to(case.cache_dtype or case.dtype), "metadata": metadata if decodes else prefill}
 
 
 def _rotation_inputs(case: AttentionCase, random: Random) -> Inputs:

@@ -1,7 +1,7 @@
 """The gated delta rule, behind a short causal convolution.
 
 `mixed` [tokens, width] holds all query heads, all key heads, all value heads and the output gate; a key head serves
-consecutive value heads. `gates` [tokens, 2 * heads] holds the logits of the write strength, then of the decay.
+consecutive value heads. `gates` [tokens, 2 * heads] holds the logits of beta (the write strength), then of the decay.
 
 A request's state has two parts. `memory` [states, heads, key size, value size] is float32. `history` [states, heads,
 taps - 1, 2 * key size + value size] keeps the convolution's last inputs. Each value head has its own copy of its
@@ -66,7 +66,7 @@ def delta_decode(
     return output_gate(out, mixed[:, -out.shape[1] :], weights.norm, weights.eps)
 
 
-def delta_settle(
+def delta_commit(
     mixed: Tensor, gates: Tensor, weights: DeltaWeights, history: Tensor, memory: Tensor, state_indices: StateIndices,
     counts: Tensor,
 ) -> None:  # fmt: skip
@@ -100,14 +100,14 @@ def _advance(
     convolved = F.silu(sum(terms[1:], terms[0])).to(mixed.dtype).float()
     q, k, v = convolved.split([key_size, key_size, value_size], -1)
     q, k = (x * (x.square().sum(-1, keepdim=True) + UNIT_EPS).rsqrt() for x in (q, k))
-    strength, decay = gates.float().reshape(requests, length, 2, heads).permute(2, 0, 3, 1).unbind()
-    strength, decay = strength.sigmoid(), weights.decay_rate[:, None] * F.softplus(decay + weights.decay_bias[:, None])
+    beta, decay = gates.float().reshape(requests, length, 2, heads).permute(2, 0, 3, 1).unbind()
+    beta, decay = beta.sigmoid(), weights.decay_rate[:, None] * F.softplus(decay + weights.decay_bias[:, None])
     if counts is not None:
         is_kept = torch.arange(length, device=mixed.device) < counts[:, None, None]
-        strength, decay = strength * is_kept, decay * is_kept
+        beta, decay = beta * is_kept, decay * is_kept
 
     outputs = []
-    for chunk in zip(*(x.split(CHUNK, 2) for x in (q, k, v, strength[..., None], decay[..., None])), strict=True):
+    for chunk in zip(*(x.split(CHUNK, 2) for x in (q, k, v, beta[..., None], decay[..., None])), strict=True):
         out, state = _advance_chunk(state, *chunk)
         outputs.append(out)
     if keeps:
@@ -119,20 +119,20 @@ def _advance(
 
 
 def _advance_chunk(
-    state: Tensor, q: Tensor, k: Tensor, v: Tensor, strength: Tensor, decay: Tensor
+    state: Tensor, q: Tensor, k: Tensor, v: Tensor, beta: Tensor, decay: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """A token decays the state, then writes strength * (v - k @ state) under its key.
+    """A token decays the state, then writes beta * (v - k @ state) under its key.
 
     Each write depends linearly on the earlier ones, so a chunk's writes solve one triangular system.
     """
     # In float64: differences of long sums would lose the small terms, which are the ones that matter.
     so_far = decay.double().cumsum(2)
     between = (so_far - so_far.mT).float().tril().exp().tril()
-    fade = so_far.float().exp()
-    surprise = strength * (v - fade * (k @ state))
-    writes = torch.linalg.solve_triangular(strength * between * (k @ k.mT), surprise, upper=False, unitriangular=True)
-    out = fade * (q @ state) + (between * (q @ k.mT)) @ writes
-    return out, fade[:, :, -1:] * state + (k.mT * between[:, :, -1:]) @ writes
+    decay_factor = so_far.float().exp()
+    surprise = beta * (v - decay_factor * (k @ state))
+    writes = torch.linalg.solve_triangular(beta * between * (k @ k.mT), surprise, upper=False, unitriangular=True)
+    out = decay_factor * (q @ state) + (between * (q @ k.mT)) @ writes
+    return out, decay_factor[:, :, -1:] * state + (k.mT * between[:, :, -1:]) @ writes
 
 
 def _inputs(case: DeltaCase, random: Random) -> Inputs:
@@ -179,7 +179,7 @@ def _prefill_inputs(case: DeltaCase, random: Random) -> Inputs:
     return _inputs(case, random) | {"spans": spans, "bounds": bounds}
 
 
-def _settle_inputs(case: DeltaCase, random: Random) -> Inputs:
+def _commit_inputs(case: DeltaCase, random: Random) -> Inputs:
     return _inputs(case, random) | {"counts": random.permutation(case.requests) % (case.tokens // case.requests) + 1}
 
 
@@ -232,12 +232,12 @@ DELTA_DECODE = Op(
     mutates=["history", "memory"],
     reference_is_capturable=False,
 )
-DELTA_SETTLE = Op(
-    name="delta_settle",
-    reference=delta_settle,
-    inputs=_settle_inputs,
+DELTA_COMMIT = Op(
+    name="delta_settle",  # its released name, which `--kernels` and plug-ins use
+    reference=delta_commit,
+    inputs=_commit_inputs,
     cost=_cost,
-    kernels=[Kernel("triton", "tokenloom.kernels.gpu.delta_decode:delta_settle", refuses=_refuses)],
+    kernels=[Kernel("triton", "tokenloom.kernels.gpu.delta_decode:delta_commit", refuses=_refuses)],
     checks=[_uneven(20), _wide(6)],
     benchmarks=[_like_35b(5, 1), _like_35b(160, 32)],
     mutates=["history", "memory"],

@@ -1,7 +1,8 @@
-"""Latent attention over a paged cache of shape [locations, rank + rotary size]: a token's latent, then its rotary key.
+"""Multi-head latent attention (MLA) over a paged cache of [locations, kv_lora_rank + qk_rope_head_dim].
 
-`up` [heads, plain size + value size, rank] turns a latent into each head's key and value. Attention can run on those
-(expanded), or on the latents themselves, with `up` applied to the queries and the results instead (absorbed).
+A location holds a token's latent, then its rotary key. `up` [heads, qk_nope_head_dim + v_head_dim, kv_lora_rank] turns
+a latent into each head's key and value. Attention can run on those (expanded), or on the latents themselves, with `up`
+applied to the queries and the results instead (weight absorption).
 """
 
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -16,14 +18,16 @@ from torch import Tensor
 from tokenloom.kernels.batch import AttentionMetadata, DecodeMetadata, Span, query_tiles
 from tokenloom.kernels.op import Case, Cost, Inputs, Kernel, Op, Platform, Random
 from tokenloom.kernels.ops.attention import rotary_table
+from tokenloom.kernels.ops.masks import dense_batches
 from tokenloom.kernels.ops.norm import rms_norm
 from tokenloom.kernels.paged import FP8, cache_refuses, random_cache, write_cache
+from tokenloom.kernels.upload import upload
 
 ABSORBED_ROWS = 32  # (token, head) pairs that share one read of the latents
 
 
 class Contexts(NamedTuple):
-    """What some spans attend to, laid end to end. In `spans` and `tiles`, the slot is where a context starts."""
+    """The cached contexts of some spans, end to end. In `spans` and `tiles`, the slot is where a context starts."""
 
     spans: Sequence[Span]
     tiles: Tensor
@@ -34,10 +38,10 @@ class Contexts(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class LatentCase(Case):
     heads: int
-    rank: int = 512
-    rotary_size: int = 64
-    plain_size: int = 128  # of a key, the part that is not rotated
-    value_size: int = 128
+    kv_lora_rank: int = 512
+    qk_rope_head_dim: int = 64
+    qk_nope_head_dim: int = 128  # of a key, the part that is not rotated
+    v_head_dim: int = 128
     interleaved: bool = True  # rotary pairs are neighbours, not half a key apart
     cache_dtype: torch.dtype | None = None
     page_size: int = 16
@@ -47,121 +51,131 @@ class LatentCase(Case):
 
 
 def cache_latents(
-    q: Tensor, latents: Tensor, cache: Tensor, rows: AttentionMetadata, table: Tensor, norm_weight: Tensor, eps: float,
+    q: Tensor,
+    latents: Tensor,
+    cache: Tensor,
+    metadata: AttentionMetadata,
+    table: Tensor,
+    norm_weight: Tensor,
+    eps: float,
     interleaved: bool,
-) -> Tensor:  # fmt: skip
-    """Norms and rotates latents [tokens, rank + rotary size] into the cache.
+) -> Tensor:
+    """Norms and rotates latents [tokens, kv_lora_rank + qk_rope_head_dim] into the cache.
 
-    Returns the rotary part of the queries, q [tokens, heads, rotary size], rotated.
+    Returns the rotary part of the queries, q [tokens, heads, qk_rope_head_dim], rotated.
     """
-    rank = len(norm_weight)
-    turning = torch.cat([q, latents[:, None, rank:]], 1)
+    kv_lora_rank = len(norm_weight)
+    unrotated = torch.cat([q, latents[:, None, kv_lora_rank:]], 1)
     if interleaved:
-        turning = torch.cat([turning[..., 0::2], turning[..., 1::2]], -1)
-    cos, sin = table.index_select(0, rows.positions).chunk(2, 1)
-    turned = (turning * cos).addcmul_(turning.roll(q.shape[2] // 2, -1), sin).to(q.dtype)
-    entries = torch.cat([rms_norm(latents[:, :rank], norm_weight, eps), turned[:, -1]], 1)
-    write_cache(cache, rows.slot_mapping, entries)
-    return turned[:, :-1]
+        unrotated = torch.cat([unrotated[..., 0::2], unrotated[..., 1::2]], -1)
+    cos, sin = table.index_select(0, metadata.positions).chunk(2, 1)
+    rotated = (unrotated * cos).addcmul_(unrotated.roll(q.shape[2] // 2, -1), sin).to(q.dtype)
+    entries = torch.cat([rms_norm(latents[:, :kv_lora_rank], norm_weight, eps), rotated[:, -1]], 1)
+    write_cache(cache, metadata.slot_mapping, entries)
+    return rotated[:, :-1]
 
 
-def absorbed_attention(q: Tensor, q_rotary: Tensor, cache: Tensor, rows: DecodeMetadata, scale: float) -> Tensor:
-    """For q [tokens, heads, rank], each head's weighted sum of latents. The cache already holds these tokens."""
+def absorbed_attention(q: Tensor, q_rotary: Tensor, cache: Tensor, metadata: DecodeMetadata, scale: float) -> Tensor:
+    """MLA on the latents, for q [tokens, heads, kv_lora_rank]. The cache already holds these tokens."""
     queries, out = torch.cat([q, q_rotary], -1), q.new_empty(q.shape)
-    for read in rows.reads:
-        entries = cache.index_select(0, read.locations.view(-1)).to(q.dtype).unflatten(0, read.locations.shape)
-        scores = (queries[read.rows].view(len(entries), -1, cache.shape[1]) @ entries.mT).float() * scale
-        if read.visible is not None:
-            scores.unflatten(1, (rows.query_len, -1)).masked_fill_(~read.visible.transpose(1, 2), -torch.inf)
-        out[read.rows] = (scores.softmax(-1).to(q.dtype) @ entries[..., : q.shape[2]]).view(-1, *q.shape[1:])
+    for dense in dense_batches(metadata):
+        entries = cache.index_select(0, dense.locations.view(-1)).to(q.dtype).unflatten(0, dense.locations.shape)
+        scores = (queries[dense.rows].view(len(entries), -1, cache.shape[1]) @ entries.mT).float() * scale
+        if dense.mask is not None:
+            scores.unflatten(1, (metadata.query_len, -1)).masked_fill_(~dense.mask.transpose(1, 2), -torch.inf)
+        out[dense.rows] = (scores.softmax(-1).to(q.dtype) @ entries[..., : q.shape[2]]).view(-1, *q.shape[1:])
     return out
 
 
 def expanded_attention(
     q: Tensor, q_rotary: Tensor, cache: Tensor, up: Tensor, contexts: Contexts, scale: float
 ) -> Tensor:
-    """For q [tokens, heads, plain size], each head's weighted sum of values. Only the spans' rows are written."""
-    (tokens, heads, plain), rank = q.shape, up.shape[2]
-    out = q.new_empty(tokens, heads, up.shape[1] - plain)
+    """MLA on expanded keys and values, for q [tokens, heads, qk_nope_head_dim]. Only the spans' rows are written."""
+    (tokens, heads, nope_dim), kv_lora_rank = q.shape, up.shape[2]
+    out = q.new_empty(tokens, heads, up.shape[1] - nope_dim)
     for start, first_row, past, length in contexts.spans:
         rows = slice(first_row, first_row + length)
         entries = cache.index_select(0, contexts.locations[start : start + past + length]).to(q.dtype)
-        visible = torch.ones(length, past + length, dtype=torch.bool, device=q.device).tril(past)
+        mask = torch.ones(length, past + length, dtype=torch.bool, device=q.device).tril(past)
         together = max(1, heads * contexts.at_once // len(entries))
         for group in (slice(first, first + together) for first in range(0, heads, together)):
-            keys, values = (entries[:, :rank] @ up[group].mT).tensor_split([plain], -1)
-            keys = torch.cat([keys, entries[:, rank:].expand(len(keys), -1, -1)], -1)
+            keys, values = (entries[:, :kv_lora_rank] @ up[group].mT).tensor_split([nope_dim], -1)
+            keys = torch.cat([keys, entries[:, kv_lora_rank:].expand(len(keys), -1, -1)], -1)
             queries = torch.cat([q[rows, group], q_rotary[rows, group]], -1).transpose(0, 1)
-            mixed = F.scaled_dot_product_attention(queries[None], keys[None], values[None], visible, scale=scale)
-            out[rows, group] = mixed[0].transpose(0, 1)
+            attn_output = F.scaled_dot_product_attention(queries[None], keys[None], values[None], mask, scale=scale)
+            out[rows, group] = attn_output[0].transpose(0, 1)
     return out
 
 
-def upload(values: Sequence[object], device: torch.device) -> Tensor:
-    """As int32, without waiting for the device."""
-    return torch.tensor(values, dtype=torch.int32, pin_memory=device.type == "cuda").to(device, non_blocking=True)
-
-
-def contexts_of(spans: Sequence[Span], rows: AttentionMetadata, at_once: int) -> Contexts:
-    size, device = rows.page_size, rows.block_table.device
-    pages = [rows.block_table[span.slot, : -(-(span.first_position + span.length) // size)] for span in spans]
+def contexts_of(spans: Sequence[Span], metadata: AttentionMetadata, at_once: int) -> Contexts:
+    size, device = metadata.page_size, metadata.block_table.device
+    pages = [metadata.block_table[span.slot, : -(-(span.first_position + span.length) // size)] for span in spans]
     starts = accumulate((len(held) * size for held in pages), initial=0)
     spans = [span._replace(slot=start) for span, start in zip(spans, starts, strict=False)]
     locations = torch.cat(pages)[:, None].long() * size + torch.arange(size, device=device)
-    return Contexts(spans, upload(query_tiles(spans), device), locations.view(-1), at_once)
+    return Contexts(spans, upload(query_tiles(spans), device, np.int32), locations.view(-1), at_once)
 
 
 def _paged_inputs(case: LatentCase, random: Random, written: bool) -> tuple[Tensor, DecodeMetadata, list[Span]]:
     pasts = [case.past // 7**index if case.ragged else case.past for index in range(case.requests)]
-    step, entry = case.tokens // case.requests, (case.rank + case.rotary_size,)
-    cache, rows, spans = random_cache(random, pasts, step, case.page_size, entry, case.dtype, written=written)
-    return cache.to(case.cache_dtype or case.dtype), rows, spans
+    step, entry = case.tokens // case.requests, (case.kv_lora_rank + case.qk_rope_head_dim,)
+    cache, metadata, spans = random_cache(random, pasts, step, case.page_size, entry, case.dtype, written=written)
+    return cache.to(case.cache_dtype or case.dtype), metadata, spans
 
 
 def _query_inputs(case: LatentCase, random: Random, size: int) -> Inputs:
     return {
         "q": random.normal(case.tokens, case.heads, size, dtype=case.dtype),
-        "q_rotary": random.normal(case.tokens, case.heads, case.rotary_size, dtype=case.dtype),
-        "scale": 2 * (size + case.rotary_size) ** -0.5,
+        "q_rotary": random.normal(case.tokens, case.heads, case.qk_rope_head_dim, dtype=case.dtype),
+        "scale": 2 * (size + case.qk_rope_head_dim) ** -0.5,
     }
 
 
 def _cache_inputs(case: LatentCase, random: Random) -> Inputs:
-    cache, rows, _ = _paged_inputs(case, random, written=False)
-    angles = random.normal(case.past + case.tokens, case.rotary_size // 2, dtype=torch.float32, std=2.0)
-    q = random.normal(case.tokens, case.heads, case.plain_size + case.rotary_size, dtype=case.dtype)
+    cache, metadata, _ = _paged_inputs(case, random, written=False)
+    angles = random.normal(case.past + case.tokens, case.qk_rope_head_dim // 2, dtype=torch.float32, std=2.0)
+    q = random.normal(case.tokens, case.heads, case.qk_nope_head_dim + case.qk_rope_head_dim, dtype=case.dtype)
     return {
-        "q": q[..., case.plain_size :],
+        "q": q[..., case.qk_nope_head_dim :],
         "latents": random.normal(case.tokens, 2 * cache.shape[1], dtype=case.dtype, std=2.0)[:, cache.shape[1] :],
         "cache": cache,
-        "rows": rows,
+        "metadata": metadata,
         "table": rotary_table(angles.cos(), angles.sin()),
-        "norm_weight": random.normal(case.rank, dtype=case.dtype, mean=1.0, std=0.3),
+        "norm_weight": random.normal(case.kv_lora_rank, dtype=case.dtype, mean=1.0, std=0.3),
         "eps": 1e-1,
         "interleaved": case.interleaved,
     }
 
 
 def _absorbed_inputs(case: LatentCase, random: Random) -> Inputs:
-    cache, rows, _ = _paged_inputs(case, random, written=True)
-    return _query_inputs(case, random, case.rank) | {"cache": cache, "rows": rows}
+    cache, metadata, _ = _paged_inputs(case, random, written=True)
+    return _query_inputs(case, random, case.kv_lora_rank) | {"cache": cache, "metadata": metadata}
 
 
 def _expanded_inputs(case: LatentCase, random: Random) -> Inputs:
-    cache, rows, spans = _paged_inputs(case, random, written=True)
-    up = random.normal(case.heads, case.plain_size + case.value_size, case.rank, dtype=case.dtype, std=case.rank**-0.5)
-    contexts = contexts_of(spans, rows, 100 if case.ragged else expanded_at_once(case))
-    return _query_inputs(case, random, case.plain_size) | {"cache": cache, "up": up, "contexts": contexts}
+    cache, metadata, spans = _paged_inputs(case, random, written=True)
+    up = random.normal(
+        case.heads,
+        case.qk_nope_head_dim + case.v_head_dim,
+        case.kv_lora_rank,
+        dtype=case.dtype,
+        std=case.kv_lora_rank**-0.5,
+    )
+    contexts = contexts_of(spans, metadata, 100 if case.ragged else expanded_at_once(case))
+    return _query_inputs(case, random, case.qk_nope_head_dim) | {"cache": cache, "up": up, "contexts": contexts}
 
 
 def expanded_at_once(case: LatentCase) -> int:
-    """Latents whose keys and values take 128 MiB, so that no context is too long for memory."""
-    return max(1, 2**27 // (case.heads * (case.plain_size + case.value_size) * case.dtype.itemsize))
+    """How many latents to expand at a time: 128 MiB of keys and values, so that no context is too long for memory."""
+    return max(1, 2**27 // (case.heads * (case.qk_nope_head_dim + case.v_head_dim) * case.dtype.itemsize))
 
 
 def _cache_cost(case: LatentCase) -> Cost:
     return Cost(
-        activation_bytes=2 * case.tokens * (case.rank + (case.heads + 1) * case.rotary_size) * case.dtype.itemsize
+        activation_bytes=2
+        * case.tokens
+        * (case.kv_lora_rank + (case.heads + 1) * case.qk_rope_head_dim)
+        * case.dtype.itemsize
     )
 
 
@@ -169,7 +183,7 @@ def _attention_cost(case: LatentCase, row_size: int) -> Cost:
     """`row_size` is that of one head's query and result together."""
     step = case.tokens // case.requests
     pairs = case.tokens * (case.past + (step + 1) / 2)
-    entry_bytes = (case.rank + case.rotary_size) * (case.cache_dtype or case.dtype).itemsize
+    entry_bytes = (case.kv_lora_rank + case.qk_rope_head_dim) * (case.cache_dtype or case.dtype).itemsize
     return Cost(
         2 * pairs * case.heads * row_size,
         (case.requests * case.past + case.tokens) * entry_bytes,
@@ -178,19 +192,19 @@ def _attention_cost(case: LatentCase, row_size: int) -> Cost:
 
 
 def _absorbed_cost(case: LatentCase) -> Cost:
-    return _attention_cost(case, 2 * case.rank + case.rotary_size)
+    return _attention_cost(case, 2 * case.kv_lora_rank + case.qk_rope_head_dim)
 
 
 def _expanded_cost(case: LatentCase) -> Cost:
-    up = case.heads * (case.plain_size + case.value_size) * case.rank
+    up = case.heads * (case.qk_nope_head_dim + case.v_head_dim) * case.kv_lora_rank
     expansion = Cost(2 * (case.requests * case.past + case.tokens) * up, up * case.dtype.itemsize)
-    return expansion + _attention_cost(case, case.plain_size + case.rotary_size + case.value_size)
+    return expansion + _attention_cost(case, case.qk_nope_head_dim + case.qk_rope_head_dim + case.v_head_dim)
 
 
 def _refuses(platform: Platform, case: LatentCase) -> str | None:
     if reason := cache_refuses(platform, case.cache_dtype):
         return reason
-    if case.rank > 512 or max(case.rotary_size, case.plain_size, case.value_size) > 128:
+    if case.kv_lora_rank > 512 or max(case.qk_rope_head_dim, case.qk_nope_head_dim, case.v_head_dim) > 128:
         return "takes latents up to 512, and parts of heads up to 128"
     return None
 
@@ -198,10 +212,12 @@ def _refuses(platform: Platform, case: LatentCase) -> str | None:
 def _awkward(*tokens: int) -> list[LatentCase]:
     return [
         LatentCase(
-            tokens=3 * tokens[0], requests=3, past=150, ragged=True, heads=3, rank=40, rotary_size=12, plain_size=20,
-            value_size=24, interleaved=False, page_size=4,
+            tokens=3 * tokens[0], requests=3, past=150, ragged=True, heads=3, kv_lora_rank=40, qk_rope_head_dim=12,
+            qk_nope_head_dim=20, v_head_dim=24, interleaved=False, page_size=4,
         ),
-        LatentCase(tokens=tokens[1], past=70, heads=2, rank=64, plain_size=32, value_size=32, cache_dtype=FP8),
+        LatentCase(
+            tokens=tokens[1], past=70, heads=2, kv_lora_rank=64, qk_nope_head_dim=32, v_head_dim=32, cache_dtype=FP8
+        ),
         LatentCase(tokens=tokens[2], past=130, heads=3),
     ]  # fmt: skip
 
