@@ -4,13 +4,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenloom.core import cache
+from tokenloom.core import pages
 from tokenloom.kernels.batch import StateIndices
 from tokenloom.kernels.gpu.launch import only_if, pdl_kwargs, power_of_two, wait_for_inputs
 from tokenloom.kernels.ops import delta_net
 from tokenloom.kernels.ops.delta_net import DeltaWeights
 
-NULL_PAGE = tl.constexpr(cache.NULL_PAGE)
+NULL_PAGE = tl.constexpr(pages.NULL_PAGE)
 UNIT_EPS = tl.constexpr(delta_net.UNIT_EPS)
 
 
