@@ -46,14 +46,16 @@ def compile_instead_of_launching(capability, compiled):
 def main(capability, names):
     compiled = []
     compile_instead_of_launching(capability, compiled)
-    registry = Registry(Platform("cuda", divmod(capability, 10), has_triton=True))
+    card = CARDS[capability]
+    traits = {"multiprocessors": card.multiprocessors, "shared_memory": card.shared_memory}
+    registry = Registry(Platform("cuda", divmod(capability, 10), has_triton=True, **traits))
     for op in (OPS[name] for name in names or OPS):
         for kernel in (kernel for kernel in registry.kernels(op) if kernel.needs_triton):
             cases = [replace(case, dtype=torch.bfloat16) for case in op.checks]
             cases = [case for case in cases if registry.refusal(kernel, case) is None]
             compiled.clear()
             for case in cases[-2:]:
-                kernel.function(**op.inputs(case, Random(torch.device("cpu"))))
+                registry.fit(op, kernel, case).function(**op.inputs(case, Random(torch.device("cpu"))))
             assert compiled or not cases, f"{op.name} {kernel.name} launched nothing"
             print(op.name, kernel.name, "compiled" if cases else "refused", flush=True)
 

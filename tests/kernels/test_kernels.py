@@ -56,7 +56,7 @@ def test_every_tile_of_a_quantised_product_matches_on_a_full_chip(format, rounde
     registry = Registry(detect_platform(DEVICE))
     shape = GroupedCase(experts=8, choices=2, rows=5760, columns=2880, format=format, gate=gate)
     for tokens in (32, 64, 128, 2048):
-        case = replace(shape, tokens=tokens, rounded_inputs=rounded)
+        case = replace(shape, tokens=tokens, quantized_inputs=rounded)
         verdict = check_kernel(GROUPED_LINEAR, registry.choose(GROUPED_LINEAR, case).kernel, case, DEVICE)
         assert verdict.passed, verdict
 

@@ -59,10 +59,11 @@ def bench_op(
         chosen = registry.choose(op, case).kernel
         peer = _time_peer(op, case, randoms)
         for kernel in registry.kernels(op):
-            if registry.refusal(kernel, case) or (kernel.name == REFERENCE and kernel is not chosen):
+            if registry.refusal(kernel, case) or (kernel.name == REFERENCE and chosen.name != REFERENCE):
                 continue
             if kernel.needs_triton and registry.platform.interprets_triton:
                 continue
+            kernel = registry.fit(op, kernel, case)
             if kernel.name != REFERENCE and not check_kernel(op, kernel, case, device).passed:
                 yield KernelTiming(op.name, kernel.name, str(case), is_right=False)
             elif kernel.capturable or device.type == "cpu":

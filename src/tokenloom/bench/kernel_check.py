@@ -65,7 +65,7 @@ def check_op(op: Op[Any], registry: Registry, device: torch.device) -> Iterator[
     for kernel in registry.kernels(op):
         for case in (replace(case, dtype=dtype) for case in op.checks for dtype in DTYPES):
             if kernel.name != REFERENCE and registry.refusal(kernel, case) is None:
-                yield check_kernel(op, kernel, case, device)
+                yield check_kernel(op, registry.fit(op, kernel, case), case, device)
 
 
 def check_kernel(op: Op[Any], kernel: Kernel[Any], case: Case, device: torch.device) -> Verdict:

@@ -15,7 +15,7 @@ _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 @dataclass(frozen=True)
 class Format:
-    """Narrow values, with one scale for each block. The last block of a row or a column may be short.
+    """A quantised format: 8- or 4-bit values, with a scale for each block. Blocks at the edges may be short.
 
     fp8 (e4m3) and int8 have float32 scales. mxfp4 packs two e2m1 values into a byte, the first in the low half, and
     its scales are bytes: powers of two, biased by 127.
@@ -39,7 +39,7 @@ class Format:
 
     @property
     def for_inputs(self) -> "Format | None":
-        """What activations are rounded to, to meet these weights in the 8-bit matrix units."""
+        """The format that activations are quantised to for these weights (W8A8), if there is one."""
         return None if self.kind == "mxfp4" else Format(self.kind, 1, self.block_columns)
 
     def scales_shape(self, rows: int, columns: int) -> tuple[int, int]:
@@ -75,17 +75,19 @@ def needs_e4m3(platform: Platform) -> str | None:
     )
 
 
-def vectors_refuse(format: Format | None) -> str | None:
-    """Why the kernels for one token cannot read this format."""
+def gemv_format_refusal(format: Format | None) -> str | None:
+    """Why the GEMV kernels cannot read this format."""
     return "a scale must cover a multiple of 8 columns" if format and (format.block_columns or 8) % 8 else None
 
 
-def tiles_refuse(platform: Platform, format: Format | None, dtype: torch.dtype, rounded_inputs: bool) -> str | None:
-    """Why the kernel on the matrix units cannot read this format."""
-    least = 32 if rounded_inputs else 16
+def gemm_format_refusal(
+    platform: Platform, format: Format | None, dtype: torch.dtype, quantized_inputs: bool
+) -> str | None:
+    """Why the GEMM kernel cannot read this format."""
+    least = 32 if quantized_inputs else 16
     if format and (format.block_columns or least) % least:
         return f"a scale must cover a multiple of {least} columns"
-    if format and format.kind == "fp8" and rounded_inputs and platform.device_type == "cuda":
+    if format and format.kind == "fp8" and quantized_inputs and platform.device_type == "cuda":
         return "fp8 sums are too coarse for float32" if dtype == torch.float32 else needs_e4m3(platform)
     return None
 

@@ -1,9 +1,9 @@
 """What an op is: a reference that defines it, inputs to try it on, its cost, and the kernels that offer to run it."""
 
 import pkgutil
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
-from functools import cached_property
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cached_property, partial
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -11,6 +11,10 @@ from torch import Tensor
 
 Function = Callable[..., Any]
 Inputs = dict[str, Any]
+Tile = Any  # a NamedTuple of integers, with the fields that its kernel defines
+
+# A kernel is chosen for each power of two of tokens; the last bucket takes all that is larger.
+TOKEN_BUCKETS = [2**power for power in range(15)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,12 +51,32 @@ class Cost:
 
 @dataclass(frozen=True)
 class Platform:
-    """What a kernel may ask of the machine."""
+    """The device, as far as the choice of a kernel and of its tile depends on it."""
 
     device_type: str = "cpu"
     capability: tuple[int, int] = (0, 0)
     has_triton: bool = False
     interprets_triton: bool = False  # TRITON_INTERPRET=1: right but slow, so used only when named
+    card: str = ""  # the GPU's name
+    multiprocessors: int = 4
+    shared_memory: int = 99 * 1024  # bytes that one program may take; by default, the least of any supported card
+
+
+def every_bucket(case: CaseT) -> list[CaseT]:
+    return [replace(case, tokens=tokens) for tokens in TOKEN_BUCKETS]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tiling(Generic[CaseT]):
+    """How a kernel gets its `tile` argument: from the card's table if that has the case, and else from `rule`.
+
+    All of these run on the host alone, and give only tiles that fit the platform's shared memory.
+    """
+
+    rule: Callable[[Platform, CaseT], Tile]
+    candidates: Callable[[Platform, CaseT], Iterable[Tile]]  # what the tuner tries, beside the rule's tile
+    key: Callable[[CaseT], str] = str  # the case's name in a table; cases with one name share a tile
+    workloads: Callable[[CaseT], Iterable[CaseT]] = every_bucket  # the cases to tune, for a shape that a model binds
 
 
 @dataclass(frozen=True)
@@ -66,10 +90,13 @@ class Kernel(Generic[CaseT]):
     needs_triton: bool = True
     capturable: bool = True  # it never waits for the device, so it may sit in a CUDA graph
     tiles_by_tokens: bool = False  # it may compile anew for every power of two of tokens, however large
+    tiling: Tiling[CaseT] | None = None  # with one, the target also takes the keyword `tile`
+    tile: Tile | None = None  # set by `Registry.fit`
 
     @cached_property
     def function(self) -> Function:
-        return pkgutil.resolve_name(self.target) if isinstance(self.target, str) else self.target
+        function = pkgutil.resolve_name(self.target) if isinstance(self.target, str) else self.target
+        return function if self.tile is None else partial(function, tile=self.tile)
 
 
 class Random:
@@ -92,6 +119,8 @@ class Random:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Op(Generic[CaseT]):
+    """An operation: the reference that defines it, and the kernels that may run it instead."""
+
     name: str
     reference: Function  # plain PyTorch: the CPU back end, and the oracle for the kernels
     inputs: Callable[[CaseT, Random], Inputs]

@@ -11,13 +11,10 @@ import torch
 
 from tokenloom.core.errors import ConfigError
 from tokenloom.kernels.catalog import OPS
-from tokenloom.kernels.op import Case, CaseT, Function, Kernel, Op, Platform
+from tokenloom.kernels.op import TOKEN_BUCKETS, Case, CaseT, Function, Kernel, Op, Platform
 
 REFERENCE = "torch"
 PLUGIN_GROUP = "tokenloom.kernels"  # an entry point is named for its op, and points at a Kernel
-
-# A kernel is chosen for each power of two of tokens; the last bucket takes all that is larger.
-TOKEN_BUCKETS = [2**power for power in range(15)]
 
 
 def bucket_index(tokens: int) -> int:
@@ -26,12 +23,24 @@ def bucket_index(tokens: int) -> int:
 
 def detect_platform(device: torch.device) -> Platform:
     has_triton = importlib.util.find_spec("triton") is not None
-    capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
-    return Platform(device.type, capability, has_triton, has_triton and os.environ.get("TRITON_INTERPRET") == "1")
+    interprets = has_triton and os.environ.get("TRITON_INTERPRET") == "1"
+    platform = Platform(device.type, has_triton=has_triton, interprets_triton=interprets)
+    if device.type != "cuda":
+        return platform
+    card: Any = torch.cuda.get_device_properties(device)
+    return replace(
+        platform,
+        capability=(card.major, card.minor),
+        card=card.name,
+        multiprocessors=card.multi_processor_count,
+        shared_memory=card.shared_memory_per_block_optin,
+    )
 
 
 @dataclass(frozen=True)
 class Choice:
+    """The kernel that runs a case, and why the others do not."""
+
     kernel: Kernel[Any]
     passed_over: dict[str, str]  # every other kernel's name, and why not
     named: bool = False  # by the user
@@ -98,6 +107,10 @@ class Registry:
                 return "Triton's interpreter gets bfloat16 wrong"
         return kernel.refuses(platform, case)
 
+    def fit(self, op: Op[CaseT], kernel: Kernel[CaseT], case: CaseT) -> Kernel[CaseT]:
+        """The kernel with its tile for this case, if it takes one."""
+        return kernel if kernel.tiling is None else replace(kernel, tile=kernel.tiling.rule(self.platform, case))
+
     def choose(self, op: Op[CaseT], case: CaseT) -> Choice:
         named = self._overrides.get(op.name)
         chosen = None
@@ -113,7 +126,7 @@ class Registry:
             else:
                 passed_over[kernel.name] = reason
         assert chosen is not None, "the reference refuses nothing"
-        return Choice(chosen, passed_over, chosen.name == named)
+        return Choice(self.fit(op, chosen, case), passed_over, chosen.name == named)
 
     def bind(self, op: Op[CaseT], case: CaseT) -> Chosen:
         """Choose for every token count; the case's own is ignored."""
@@ -123,12 +136,12 @@ class Registry:
         return self.bound[op, case]
 
     def turning_points(self) -> set[int]:
-        """The token buckets at which some op's kernel differs from the bucket before, or may."""
+        """The token buckets at which some op's kernel or tile differs from the bucket before, or may."""
         return {
             tokens
             for chosen in self.bound.values()
             for tokens, before, choice in zip(TOKEN_BUCKETS[1:], chosen.choices, chosen.choices[1:], strict=False)
-            if choice.kernel is not before.kernel or choice.kernel.tiles_by_tokens
+            if choice.kernel != before.kernel or choice.kernel.tiles_by_tokens
         }
 
     def uncapturable(self, most_tokens: int) -> list[str]:

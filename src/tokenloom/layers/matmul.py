@@ -10,7 +10,13 @@ from tokenloom.kernels.matrix import Format, Matrix
 from tokenloom.kernels.op import Cost, Function, Op
 from tokenloom.kernels.ops.activation import SILU_AND_MUL, GateCase
 from tokenloom.kernels.ops.linear import LINEAR, LinearCase, scale_and_add
-from tokenloom.kernels.ops.quantized import QUANTIZE_ROWS, QUANTIZED_LINEAR, SCALED_LINEAR, QuantizedCase, RoundingCase
+from tokenloom.kernels.ops.quantized import (
+    QUANTIZE_ROWS,
+    QUANTIZED_LINEAR,
+    SCALED_LINEAR,
+    QuantizedCase,
+    QuantizeRowsCase,
+)
 from tokenloom.kernels.registry import TOKEN_BUCKETS, Registry, bucket_index
 from tokenloom.layers.norm import RMSNorm
 
@@ -37,7 +43,7 @@ class Matmul:
         )
         self._scaled = None
         if format is not None and format.for_inputs is not None:
-            rows = RoundingCase(width=case.columns, format=format.for_inputs, dtype=case.dtype)
+            rows = QuantizeRowsCase(width=case.columns, format=format.for_inputs, dtype=case.dtype)
             self._quantize_rows = kernels.bind(QUANTIZE_ROWS, rows)
             self._scaled = kernels.bind(SCALED_LINEAR, self._case)
         self._products = [self._choose(tokens) for tokens in TOKEN_BUCKETS]

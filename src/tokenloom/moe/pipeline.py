@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tokenloom.kernels.matrix import Matrix
 from tokenloom.kernels.ops.experts import COMBINE, GROUPED_LINEAR, TOKEN_EXPERTS, CombineCase, Experts, ExpertsCase
-from tokenloom.kernels.ops.quantized import QUANTIZE_ROWS, RoundingCase
+from tokenloom.kernels.ops.quantized import QUANTIZE_ROWS, QuantizeRowsCase
 from tokenloom.kernels.ops.routing import SORT_BY_EXPERT, SortCase
 from tokenloom.kernels.registry import Registry
 
@@ -43,7 +43,9 @@ class Pipeline:
         self._inputs_format = case.format.for_inputs if case.format and may_quantize else None
         if self._inputs_format is not None:
             self._quantize_rows = {
-                width: kernels.bind(QUANTIZE_ROWS, RoundingCase(width=width, format=self._inputs_format, dtype=dtype))
+                width: kernels.bind(
+                    QUANTIZE_ROWS, QuantizeRowsCase(width=width, format=self._inputs_format, dtype=dtype)
+                )
                 for width in (case.hidden_size, case.width)
             }
 

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenloom.kernels.gpu.launch import blocks, pdl_kwargs, wait_for_inputs
-from tokenloom.kernels.gpu.rounding import round_blocks
+from tokenloom.kernels.gpu.quantize import quantize_blocks
 from tokenloom.kernels.ops.activation import FP8_GROUP, column_major_scales
 
 _BLOCK = 2048
@@ -43,7 +43,7 @@ def _silu_and_mul(
     up = tl.load(x + row * 2 * WIDTH + WIDTH + columns, inside, 0.0).to(tl.float32)
     y = apply_gate(gate, up, 1.0, None, 0.0)
     if scales is not None:
-        y, scale = round_blocks(tl.reshape(y, (BLOCK // GROUP, GROUP)), out.dtype.element_ty)
+        y, scale = quantize_blocks(tl.reshape(y, (BLOCK // GROUP, GROUP)), out.dtype.element_ty)
         y = tl.reshape(y, (BLOCK,))
         groups = tl.program_id(0) % tl.cdiv(WIDTH, BLOCK) * (BLOCK // GROUP) + tl.arange(0, BLOCK // GROUP)
         tl.store(scales + groups * scales_stride + row, scale, groups * GROUP < WIDTH)

@@ -13,11 +13,11 @@ from tokenloom.kernels.matrix import (
     Format,
     Matrix,
     dequantize,
+    gemm_format_refusal,
+    gemv_format_refusal,
     quantize,
     random_matrix,
     stored_bytes,
-    tiles_refuse,
-    vectors_refuse,
 )
 from tokenloom.kernels.op import Case, Cost, Inputs, Kernel, Op, Platform, Random
 from tokenloom.kernels.ops.activation import SILU, Gate
@@ -39,7 +39,7 @@ class GroupedCase(Case):
     rows: int  # of one expert's weight: twice the output's width if gated
     columns: int
     format: Format | None = None
-    rounded_inputs: bool = False
+    quantized_inputs: bool = False
     bias: bool = False
     gate: Gate | None = None
     running_totals: bool = False
@@ -85,7 +85,7 @@ def _grouped_inputs(case: GroupedCase, random: Random) -> Inputs:
     x = random.normal(case.tokens * (1 if case.gate else case.choices), case.columns, dtype=case.dtype)
     weight = random_matrix(random, case.experts, case.rows, case.columns, dtype=case.dtype, format=case.format)
     return {
-        "x": quantize(x, case.format.for_inputs if case.format and case.rounded_inputs else None),
+        "x": quantize(x, case.format.for_inputs if case.format and case.quantized_inputs else None),
         "weight": weight._replace(values=weight.values.mT.contiguous().mT) if case.transposed else weight,
         "bias": random.normal(case.experts, case.rows, dtype=case.dtype) if case.bias else None,
         "order": order,
@@ -106,7 +106,7 @@ def _grouped_cost(case: GroupedCase) -> Cost:
 
 
 def _grouped_refuses(platform: Platform, case: GroupedCase) -> str | None:
-    return tiles_refuse(platform, case.format, case.dtype, case.rounded_inputs)
+    return gemm_format_refusal(platform, case.format, case.dtype, case.quantized_inputs)
 
 
 _SMALL = GroupedCase(tokens=9, experts=3, choices=2, rows=72, columns=160)
@@ -120,8 +120,8 @@ GROUPED_LINEAR = Op(
     ],
     checks=[
         GroupedCase(tokens=2, experts=9, choices=2, rows=7, columns=33, bias=True, running_totals=True),
-        replace(_SMALL, format=Format("int8"), rounded_inputs=True, bias=True, gate=SILU, transposed=True),
-        replace(_SMALL, format=_FP8_BLOCKS, rounded_inputs=True, rows=136),
+        replace(_SMALL, format=Format("int8"), quantized_inputs=True, bias=True, gate=SILU, transposed=True),
+        replace(_SMALL, format=_FP8_BLOCKS, quantized_inputs=True, rows=136),
         replace(_SMALL, format=Format("fp8", 4, 64), gate=SILU),
         replace(_SMALL, tokens=150, experts=2, gate=SILU),
         replace(_SMALL, tokens=40, experts=2, format=MXFP4),
@@ -205,12 +205,12 @@ class ExpertsCase(Case):
     transposed: bool = False
     adds: bool = False
 
-    def products(self, rounded_inputs: bool = False) -> tuple[GroupedCase, GroupedCase]:
+    def products(self, quantized_inputs: bool = False) -> tuple[GroupedCase, GroupedCase]:
         alike = ("tokens", "dtype", "experts", "choices", "format", "bias", "transposed")
         down = GroupedCase(
             rows=self.hidden_size,
             columns=self.width,
-            rounded_inputs=rounded_inputs,
+            quantized_inputs=quantized_inputs,
             **{name: getattr(self, name) for name in alike},
         )
         return replace(down, rows=2 * self.width, columns=self.hidden_size, gate=self.gate), down
@@ -252,7 +252,7 @@ def _token_refuses(platform: Platform, case: ExpertsCase) -> str | None:
         return "takes one token"
     if not case.experts * case.width:
         return "there are no weights"
-    return "reads weights along their rows" if case.transposed else vectors_refuse(case.format)
+    return "reads weights along their rows" if case.transposed else gemv_format_refusal(case.format)
 
 
 TOKEN_EXPERTS = Op(

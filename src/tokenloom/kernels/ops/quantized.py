@@ -1,4 +1,4 @@
-"""Products with quantised weights, and the rounding of activations that lets 8-bit matrix units do them."""
+"""Products with quantised weights, and the quantisation of activations for 8-bit tensor cores (W8A8)."""
 
 from dataclasses import dataclass, replace
 
@@ -9,12 +9,12 @@ from tokenloom.kernels.matrix import (
     Format,
     Matrix,
     dequantize,
+    gemm_format_refusal,
+    gemv_format_refusal,
     needs_e4m3,
     quantize,
     random_matrix,
     stored_bytes,
-    tiles_refuse,
-    vectors_refuse,
 )
 from tokenloom.kernels.op import Case, Cost, Inputs, Kernel, Op, Platform, Random
 from tokenloom.kernels.ops.linear import LINEAR, LinearCase, gemv_refuses, linear
@@ -23,7 +23,7 @@ _FP8, _FP8_BLOCKS, _INT8 = Format("fp8"), Format("fp8", 128, 128), Format("int8"
 
 
 @dataclass(frozen=True, kw_only=True)
-class RoundingCase(Case):
+class QuantizeRowsCase(Case):
     width: int
     format: Format
 
@@ -33,7 +33,7 @@ def quantize_rows(x: Tensor, format: Format) -> tuple[Tensor, Tensor | None]:
     return quantize(x, format)[:2]
 
 
-def _rounding_refuses(platform: Platform, case: RoundingCase) -> str | None:
+def _quantize_refuses(platform: Platform, case: QuantizeRowsCase) -> str | None:
     return needs_e4m3(platform) if case.format.kind == "fp8" else None
 
 
@@ -42,13 +42,13 @@ QUANTIZE_ROWS = Op(
     reference=quantize_rows,
     inputs=lambda case, random: {"x": random.normal(case.tokens, case.width, dtype=case.dtype), "format": case.format},
     cost=lambda case: Cost(activation_bytes=case.tokens * case.width * (case.dtype.itemsize + 1)),
-    kernels=[Kernel("triton", "tokenloom.kernels.gpu.rounding:quantize_rows", refuses=_rounding_refuses)],
+    kernels=[Kernel("triton", "tokenloom.kernels.gpu.quantize:quantize_rows", refuses=_quantize_refuses)],
     checks=[
-        RoundingCase(tokens=3, width=7, format=_FP8),
-        RoundingCase(tokens=2, width=576, format=_INT8),
-        RoundingCase(tokens=5, width=2880, format=Format("fp8", 1, 128)),
+        QuantizeRowsCase(tokens=3, width=7, format=_FP8),
+        QuantizeRowsCase(tokens=2, width=576, format=_INT8),
+        QuantizeRowsCase(tokens=5, width=2880, format=Format("fp8", 1, 128)),
     ],
-    benchmarks=[RoundingCase(tokens=8192, width=4096, format=format) for format in (_FP8, Format("fp8", 1, 128))],
+    benchmarks=[QuantizeRowsCase(tokens=8192, width=4096, format=format) for format in (_FP8, Format("fp8", 1, 128))],
 )
 
 
@@ -67,7 +67,7 @@ def quantized_linear(
     multiplier: float = 1.0,
     residual: Tensor | None = None,
 ) -> Tensor:
-    """The op `linear`, on weights that are widened on the way. The activations keep their precision."""
+    """The op `linear`, on weights that are dequantised on the way. The activations keep their precision."""
     return linear(x, dequantize(weight, x.dtype), bias, norm_weight, eps, gated, multiplier, residual)
 
 
@@ -102,7 +102,7 @@ def _cost(case: QuantizedCase) -> Cost:
 
 
 def _gemv_refuses(platform: Platform, case: QuantizedCase) -> str | None:
-    return gemv_refuses(platform, case) or vectors_refuse(case.format)
+    return gemv_refuses(platform, case) or gemv_format_refusal(case.format)
 
 
 def _tiles_refuse(platform: Platform, case: QuantizedCase) -> str | None:
@@ -110,13 +110,13 @@ def _tiles_refuse(platform: Platform, case: QuantizedCase) -> str | None:
         return "the matrix is empty"
     if case.norm:
         return "every program would repeat the norm"
-    return tiles_refuse(platform, case.format, case.dtype, rounded_inputs=False)
+    return gemm_format_refusal(platform, case.format, case.dtype, quantized_inputs=False)
 
 
 def _scaled_refuses(platform: Platform, case: QuantizedCase) -> str | None:
     if case.tokens <= 64:
         return "up to 64 tokens the time is that of reading the weights"
-    return tiles_refuse(platform, case.format, case.dtype, rounded_inputs=True)
+    return gemm_format_refusal(platform, case.format, case.dtype, quantized_inputs=True)
 
 
 def _cublas_refuses(platform: Platform, case: QuantizedCase) -> str | None:

@@ -1,4 +1,4 @@
-"""Rounding of activations to 8 bits."""
+"""Quantisation of activations to 8 bits."""
 
 import torch
 import triton
@@ -14,7 +14,7 @@ _TO_WHOLE = tl.constexpr(1.5 * 2.0**23)  # adding this to a float32 leaves no fr
 
 
 @triton.jit
-def round_blocks(x: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def quantize_blocks(x: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The int8 or e4m3 values of x [blocks, width], and each block's scale."""
     absmax = tl.maximum(tl.max(tl.abs(x), 1), _LEAST_ABSMAX)
     if tl.int8 == DTYPE:
@@ -37,7 +37,9 @@ def _quantize_rows(
     columns = block[:, None] * BLOCK + within
     inside = (within < BLOCK) & (columns < WIDTH)
     wait_for_inputs(PDL)
-    values, scale = round_blocks(tl.load(x + row * WIDTH + columns, inside, 0.0).to(tl.float32), out.dtype.element_ty)
+    values, scale = quantize_blocks(
+        tl.load(x + row * WIDTH + columns, inside, 0.0).to(tl.float32), out.dtype.element_ty
+    )
     tl.store(out + row * WIDTH + columns, values, inside)
     tl.store(scales + row * tl.cdiv(WIDTH, BLOCK) + block, scale, block * BLOCK < WIDTH)
 
