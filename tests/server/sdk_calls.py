@@ -36,8 +36,8 @@ def run_agent(server, stream, api, function, question):
             tools = [agents.function_tool(function)]
             agent = agents.Agent(name="Guide", tools=tools, model=api("toy", client), model_settings=settings)
             if not stream:
-                return await agents.ModelRunner.run(agent, question)
-            result = agents.ModelRunner.run_streamed(agent, question)
+                return await agents.Runner.run(agent, question)
+            result = agents.Runner.run_streamed(agent, question)
             async for _ in result.stream_events():
                 pass
             return result
