@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+import msgspec
 import torch
 
 from tokenloom.bench.ceilings import Ceilings, measure_ceilings
@@ -44,7 +45,7 @@ class Benchmark:
 
     def run_in_process(self, workloads: Sequence[Workload], trace: Path | None) -> None:
         self._measure_ceilings()
-        with command_session(self._options) as session:
+        with command_session(msgspec.structs.replace(self._options, count_expert_hits=True)) as session:
             longest, context = max(workload.context for workload in workloads), session.engine.info.max_model_len
             if longest > context:
                 raise ConfigError(f"The workload needs a context of {longest} tokens, and the engine has {context}.")
