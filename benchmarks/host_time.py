@@ -8,19 +8,20 @@ import time
 
 from tokenloom.core.protocol import EngineRequest
 from tokenloom.scheduler.paging import Paging
-from tokenloom.scheduler.scheduler import Limits, Scheduler
+from tokenloom.scheduler.scheduler import Scheduler, SchedulerConfig
+from tokenloom.scheduler.step_plan import StepOutput
 
 STEPS = 512
 
 
 def step(scheduler: Scheduler) -> None:
     plan = scheduler.plan_step()
-    scheduler.commit(plan, [[1]] * len(plan.draws))
+    scheduler.commit(plan, StepOutput([[1]] * len(plan.sample_rows)))
 
 
 def microseconds(batch: int, context: int, cached_pages: int) -> float:
     pages = cached_pages + batch * (context + 2 * STEPS) // 16
-    scheduler = Scheduler(Limits(pages, max_num_seqs=batch, max_step_tokens=2**30, paging=Paging(16)))
+    scheduler = Scheduler(SchedulerConfig(pages, max_num_seqs=batch, max_num_batched_tokens=2**30, paging=Paging(16)))
 
     def add(name: str, tokens: int, replies: int) -> None:
         prompt = random.choices(range(100_000), k=tokens)

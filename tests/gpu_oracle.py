@@ -40,7 +40,8 @@ def assert_matches_in_16_bits(model, folder, dtype=torch.bfloat16, **settings):
     with load(folder, **settings) as llm:
         batches = [(3,), (700,), (40, 900, 5)]
         batches += [
-            [5 + row % 37 for row in range(max(1, size - 1))] for size in llm.session.engine.engine.runner.buckets
+            [5 + row % 37 for row in range(max(1, size - 1))]
+            for size in llm.session.engine.engine.runner.decode_steps.buckets
         ]
         for seed, lengths in enumerate(batches):
             prompts = random_prompts(*lengths, seed=seed, vocab_size=vocab_size)

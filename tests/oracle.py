@@ -94,7 +94,7 @@ def assert_matches_in_every_regime(model, folder, tolerance=1e-4, **settings):
         [again] = generate(llm, [prompts[2] + batch[2].outputs[0].token_ids + [5, 6]])
         assert again.num_cached_tokens == 44  # of 40 prompt tokens and the 7 generated ones that were fed back
         assert_matches(model, [again], tolerance)
-        groups = len(llm.session.engine.engine.scheduler.limits.paging.windows)
+        groups = len(llm.session.engine.engine.scheduler.config.paging.windows)
     with load(folder, block_size=4, max_num_batched_tokens=7, num_gpu_blocks_override=16 * groups, **settings) as llm:
         assert_matches(model, generate(llm, prompts, prompt_logprobs=1, max_tokens=4), tolerance)
         assert_matches(model, generate(llm, random_prompts(*[3] * 7, seed=1), max_tokens=30), tolerance)

@@ -15,7 +15,7 @@ from tokenloom.kernels.op import Random
 from tokenloom.kernels.ops.attention import AttentionCase
 from tokenloom.kernels.registry import Registry, detect_platform
 from tokenloom.parallel.collectives import Communicator
-from tokenloom.runner.cuda_graphs import Graphs
+from tokenloom.runner.cuda_graphs import CudaGraphs
 
 pytestmark = pytest.mark.gpu
 
@@ -64,7 +64,7 @@ def test_drafts_are_verified_under_graphs(tmp_path, name):
     for device in ("cpu", "cuda"):
         with load(tmp_path, device=device, speculative_config=config, max_num_seqs=4, **SMALL_POOL) as llm:
             assert_matches(target, generate(llm, prompts, max_tokens=60, min_tokens=1), 3e-4)
-            assert bool(llm.session.engine.engine.runner._replays) == (device == "cuda")
+            assert llm.session.engine.engine.runner.decode_steps.has_graphs == (device == "cuda")
             accepted.append(llm.session.engine.stats.accepted_tokens)
     assert accepted[0] == accepted[1] > 0
 
@@ -163,7 +163,7 @@ def test_nccl_collectives_replay_in_a_cuda_graph(tmp_path, monkeypatch):
         gathered = group.all_gather(group.reduce_scatter(group.all_reduce(x * 2)) + 1)
         return group.all_gather_columns(gathered, [8])
 
-    replay = Graphs().capture(collectives)
+    replay = CudaGraphs().capture(collectives)
     for _ in range(3):
         x.normal_()
         assert torch.equal(replay(), x * 2 + 1)

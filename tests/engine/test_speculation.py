@@ -58,18 +58,18 @@ def test_output_is_the_same_with_and_without_drafts(tmp_path, name):
 def record_drafts(llm):
     """For every draft: the request's token list, how many were confirmed, the earlier drafts, its logits, its id."""
     engine, records = llm.session.engine.engine, []
-    drafter, slots = engine.runner._drafter, engine.runner.slots
-    draft, choose, logits = drafter._draft, drafter._model.choose, []
-    drafter._model.choose = lambda rows: logits.append(rows) or choose(rows)
+    drafter, slots = engine.runner.drafter, engine.runner.slots
+    draft, choose, logits = drafter.draft, drafter.model.choose, []
+    drafter.model.choose = lambda rows: logits.append(rows) or choose(rows)
 
     def draft_and_record(batch, rows, own, column):
         draft(batch, rows, own, column)
         running = {sequence.slot: sequence for sequence in engine.scheduler.sequences.values()}
         for row, slot in enumerate(own.tolist()):
-            _, *earlier, token = slots.tokens[slot, : column + 1].tolist()
-            records.append((running[slot].tokens, int(slots.positions[slot]) + 1, earlier, logits[-1][row], token))
+            _, *earlier, token = slots.token_ids[slot, : column + 1].tolist()
+            records.append((running[slot].token_ids, int(slots.positions[slot]) + 1, earlier, logits[-1][row], token))
 
-    drafter._draft = draft_and_record
+    drafter.draft = draft_and_record
     return records
 
 
@@ -156,7 +156,7 @@ def test_sampling_keeps_the_targets_distribution_and_a_biased_verifier_does_not(
 def script(llm, reply, prompt_length):
     """The model says this, whatever its logits."""
     tokens = torch.tensor([0] * (prompt_length - 1) + reply + [0] * 16, dtype=torch.int32)
-    llm.session.engine.engine._sampler.sample = lambda draws, logits, slots, positions, allowed: tokens[positions]
+    llm.session.engine.engine.runner.sampler.sample = lambda rows, logits, slots, positions, allowed: tokens[positions]
 
 
 def test_the_draft_length_follows_acceptance_down_to_none_and_up_again(tmp_path):

@@ -79,7 +79,7 @@ def test_a_sharded_16_bit_checkpoint_with_a_bom_loads(tmp_path, dtype):
 def test_nan_in_unused_cache_slots_has_no_effect(tmp_path):
     model = save_random_model(tmp_path, "mistral", sliding_window=4)
     with load(tmp_path, num_gpu_blocks_override=32) as llm:
-        layers = [m for m in llm.session.engine.engine.runner._executor.model.modules() if isinstance(m, CachingLayer)]
+        layers = [m for m in llm.session.engine.engine.runner.model.modules() if isinstance(m, CachingLayer)]
         for layer in layers:
             layer.cache.fill_(torch.nan)
         assert_matches(model, generate(llm, random_prompts(12, 1, 37)))

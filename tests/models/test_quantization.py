@@ -29,7 +29,7 @@ from tokenloom.models.meta_model import MetaModel
 
 
 def loaded_model(llm):
-    return llm.session.engine.engine.runner._executor.model
+    return llm.session.engine.engine.runner.model
 
 
 def meta_model(folder, **settings):

@@ -20,7 +20,7 @@ def llm(tmp_path_factory):
 
 
 def first_layer(llm):
-    return llm.session.engine.engine.runner._executor.model.model.layers[0].mlp
+    return llm.session.engine.engine.runner.model.model.layers[0].mlp
 
 
 def test_the_limit_counts_the_experts_that_were_really_hit(llm):

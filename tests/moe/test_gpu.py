@@ -37,7 +37,7 @@ def test_a_family_matches_in_bf16(tmp_path, family):
 def test_routing_matches_in_float32_under_graphs(tmp_path, family):
     model = save_random_model(tmp_path, family, **FAMILIES[family])
     with load(tmp_path, **SMALL_STEPS) as llm:
-        assert llm.session.engine.engine.runner._replays
+        assert llm.session.engine.engine.runner.decode_steps.has_graphs
         for lengths in ((5,), (40, 9, 2)):
             assert_matches(model, generate(llm, random_prompts(*lengths), max_tokens=20))
 
@@ -46,7 +46,7 @@ def test_routing_matches_in_float32_under_graphs(tmp_path, family):
 def test_a_quantised_checkpoint_matches_its_dequantised_reference_under_graphs(tmp_path, name):
     meant = save(tmp_path, name)
     with load(tmp_path, **SMALL_STEPS) as llm:
-        assert llm.session.engine.engine.runner._replays
+        assert llm.session.engine.engine.runner.decode_steps.has_graphs
         for lengths in ((5,), (40, 9, 2)):
             assert_matches(meant, generate(llm, random_prompts(*lengths), max_tokens=20))
 

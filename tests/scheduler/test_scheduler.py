@@ -1,18 +1,33 @@
 import random
+import subprocess
+import sys
 from collections import Counter, defaultdict
 
+import msgspec
 import pytest
 
 from tokenloom.core.pages import NULL_PAGE
 from tokenloom.core.protocol import EngineRequest
 from tokenloom.scheduler.paging import Paging
-from tokenloom.scheduler.scheduler import Limits, Scheduler
+from tokenloom.scheduler.scheduler import Scheduler, SchedulerConfig
+from tokenloom.scheduler.sequence import SequenceState
+from tokenloom.scheduler.step_plan import StepOutput, StepPlan
 
 STOP = 0
 
 
-def make_scheduler(pages=64, paging=Paging(4), seqs=8, tokens=64, **limits):  # noqa: B008
-    return Scheduler(Limits(pages=pages, max_num_seqs=seqs, max_step_tokens=tokens, paging=paging, **limits))
+def make_scheduler(pages=64, paging=Paging(4), seqs=8, tokens=64, query_lens=None, **settings):  # noqa: B008
+    return Scheduler(SchedulerConfig(pages, seqs, tokens, paging, **settings), query_lens and ScriptedPacer(query_lens))
+
+
+class ScriptedPacer:
+    def __init__(self, query_lens):
+        self.query_len = lambda slots: query_lens()
+        self.admit = self.record = lambda *arguments: None
+
+
+def commit_nines(scheduler, plan):
+    return scheduler.commit(plan, StepOutput([[9]] * len(plan.sample_rows)))
 
 
 def request(name, prompt, max_tokens=4, **settings):
@@ -31,20 +46,21 @@ class Device:
         self.tables = defaultdict(dict)
         self.memory, self.states, self.tokens = {}, {}, {}
 
-    def run(self, plan, width):
-        for update in plan.page_updates:
+    def run(self, plan, query_len):
+        for update in plan.block_table_updates:
             self.tables[update.group, update.slot].update(enumerate(update.pages, update.first))
-        for sequence in plan.admitted:
-            self.tokens[sequence.slot] = [sequence.request.cache_salt, *sequence.tokens]
+        for admission in plan.admitted:
+            self.tokens[admission.slot] = [admission.request.cache_salt, *admission.token_ids]
         spans, results = [], []
-        for _, slot, most in plan.decodes:
-            assert width <= most
-            start, kept = len(self.tokens[slot]) - 2, self.draw.randint(1, width)
+        for _, slot, most, _ in plan.decodes:
+            assert query_len <= most
+            start, kept = len(self.tokens[slot]) - 2, self.draw.randint(1, query_len)
             if interval := self.paging.state_interval:
                 kept = min(kept, interval - start % interval)
-            spans.append((slot, start, start + kept, start + width, start))
+            spans.append((slot, start, start + kept, start + query_len, start))
             results.append(self.sample(slot, kept))
         for chunk in plan.chunks:
+            assert chunk.token_ids == self.tokens[chunk.slot][1 + chunk.start : 1 + chunk.end]
             spans.append((chunk.slot, chunk.start, chunk.end, chunk.end, chunk.end - 1))
             results += [self.sample(chunk.slot, 1)] if chunk.samples else []
         written = Counter(self.locate(*at) for slot, start, _, end, _ in spans for at in self.cells(slot, start, end))
@@ -57,7 +73,7 @@ class Device:
                 assert self.memory[self.locate(*cell)] == self.content(*cell)
         if self.paging.state_interval:
             self.advance_states(spans)
-        return results
+        return StepOutput(results, query_len, draft_matches=[0] * len(results))
 
     def sample(self, slot, count):
         for _ in range(count):
@@ -89,10 +105,10 @@ class Device:
         self.states |= after
 
 
-def assert_holders_add_up(scheduler):
+def assert_ref_counts_add_up(scheduler):
     sequences = scheduler.sequences.values()
-    held = Counter(page for s in sequences for pages in s.pages for page in pages if page != NULL_PAGE)
-    assert all(scheduler.pool.holders(page) == held[page] for page in range(1, scheduler.pool.total + 1))
+    held = Counter(page for s in sequences for pages in s.block_tables for page in pages if page != NULL_PAGE)
+    assert all(scheduler.pool.ref_count(page) == held[page] for page in range(1, scheduler.pool.total + 1))
     assert scheduler.pool.available == scheduler.pool.total - len(held)
 
 
@@ -108,8 +124,10 @@ def test_no_page_or_state_is_leaked_or_shared_wrongly_and_every_request_ends(see
     )
     seqs, step = draw.randint(1, 6), draw.choice([3, 16, 64])
     pages = paging.most_held(70 + most - 1, max(step, 2 * most)) + draw.choice([0, 5, 100])
-    states = (2 * seqs + draw.choice([0, 20])) * bool(paging.state_interval)
-    scheduler = make_scheduler(pages, paging, seqs, step, states=states, prefix_caching=seed % 10 > 0)
+    states = 2 * seqs + draw.choice([0, 20]) if paging.state_interval else 0
+    scheduler = make_scheduler(
+        pages, paging, seqs, step, lambda: draw.randint(1, most), num_states=states, prefix_caching=seed % 10 > 0
+    )
     device, histories = Device(paging, draw), [[1]]
     requests, outputs, ended, launched = {}, defaultdict(list), set(), None
     for _ in range(20_000):
@@ -126,20 +144,19 @@ def test_no_page_or_state_is_leaked_or_shared_wrongly_and_every_request_ends(see
             name = draw.choice(sorted(scheduler.sequences))
             scheduler.cancel(name)
             ended.add(name)
-        width = draw.randint(1, most)
-        plan = scheduler.plan_step(width)
-        width = 1 if plan.chunks else width
-        assert plan.rows <= step
-        before, launched = launched, (plan, device.run(plan, width), width)  # the step before is still under way
-        for sequence, _, token_ids, reason in scheduler.commit(*before) if before else ():
-            name = sequence.request.id
+        plan = scheduler.plan_step()
+        query_len = 1 if plan.chunks else plan.max_query_len
+        assert plan.num_tokens <= step
+        before, launched = launched, (plan, device.run(plan, query_len))  # the step before is still under way
+        for event in scheduler.commit(*before) if before else ():
+            name, reason = event.request_id, event.finish_reason
             assert name not in ended
-            outputs[name] += token_ids
+            outputs[name] += event.token_ids
             if reason:
                 ended.add(name)
-                histories.append(sequence.tokens)
+                histories.append(requests[name].prompt_token_ids + outputs[name])
                 assert reason == "stop" or len(outputs[name]) == requests[name].max_tokens
-        assert_holders_add_up(scheduler)
+        assert_ref_counts_add_up(scheduler)
         if len(ended) == 40:
             break
     assert ended == set(requests)
@@ -153,14 +170,14 @@ def test_no_page_or_state_is_leaked_or_shared_wrongly_and_every_request_ends(see
 def run_to_the_end(scheduler):
     while scheduler.sequences:
         plan = scheduler.plan_step()
-        scheduler.commit(plan, [[9]] * len(plan.draws))
+        commit_nines(scheduler, plan)
 
 
 def hit_of(scheduler, prompt, **settings):
     scheduler.add(request("a", prompt, **settings))
     sequence = scheduler.sequences["a"]
     run_to_the_end(scheduler)
-    return sequence.cached_tokens
+    return sequence.num_cached_tokens
 
 
 def test_a_cancelled_request_returns_its_pages():
@@ -187,11 +204,11 @@ def test_a_window_frees_what_has_left_it():
     while scheduler.sequences:
         plan = scheduler.plan_step()
         assert scheduler.stats().used_pages <= 4
-        scheduler.commit(plan, [[9]] * len(plan.draws))
+        commit_nines(scheduler, plan)
 
 
 def test_states_are_kept_where_a_later_request_will_resume():
-    scheduler = make_scheduler(pages=500, paging=Paging(4, state_interval=4), states=32)
+    scheduler = make_scheduler(pages=500, paging=Paging(4, state_interval=4), num_states=32)
     system = list(range(100, 150))
     assert hit_of(scheduler, [*system, *[1] * 60], resume_points=(81,), max_tokens=30) == 0
     assert hit_of(scheduler, [*system, *[1] * 35, 2, 2]) == 80  # where the front end said
@@ -203,48 +220,78 @@ def test_states_are_kept_where_a_later_request_will_resume():
 
 def test_a_reply_that_ends_just_short_of_a_checkpoint_resumes_from_the_one_before():
     for length in range(58, 70):
-        scheduler = make_scheduler(paging=Paging(4, state_interval=32), states=4)
+        scheduler = make_scheduler(paging=Paging(4, state_interval=32), num_states=4)
+        scheduler.pacer = ScriptedPacer(lambda: 5)
         scheduler.add(request("first", [1], max_tokens=200, stop_token_ids=[STOP]))
         sequence, before = scheduler.sequences["first"], None
         while scheduler.sequences:
-            plan, before = before, scheduler.plan_step(5)
+            plan, before = before, scheduler.plan_step()
             if plan:
-                scheduler.commit(plan, [[9 if len(sequence.tokens) < length else STOP]])
-        assert hit_of(scheduler, [*sequence.tokens, 2]) == length // 32 * 32
+                scheduler.commit(plan, StepOutput([[9 if len(sequence.token_ids) < length else STOP]], 1, [0]))
+        scheduler.pacer = None
+        assert hit_of(scheduler, [*sequence.token_ids, 2]) == length // 32 * 32
 
 
 def test_waiting_prompts_are_looked_up_once_and_hold_up_no_short_one(monkeypatch):
     scheduler, lookups = make_scheduler(pages=5000, seqs=32), Counter()
-    find_hit = scheduler._find_hit
-    monkeypatch.setattr(scheduler, "_find_hit", lambda s: lookups.update([s.request.id]) or find_hit(s))
+    find = SequenceState.find_prefix
+    monkeypatch.setattr(SequenceState, "find_prefix", lambda s, limit: lookups.update([s.request.id]) or find(s, limit))
     for name in range(12):
         scheduler.add(request(str(name), [name] * 1000))
     for _ in range(5):
-        scheduler.commit(scheduler.plan_step(), [])
+        commit_nines(scheduler, scheduler.plan_step())
     assert set(lookups.values()) == {1}
     scheduler.add(request("short", [5, 6]))
-    assert [draw.sequence.request.id for draw in scheduler.plan_step().draws] == ["short"]
+    assert [row.request_id for row in scheduler.plan_step().sample_rows] == ["short"]
 
 
 def test_a_prompt_takes_shorter_steps_while_another_group_streams():
     scheduler = make_scheduler(pages=5000, tokens=8192)
     scheduler.add(request("long", range(15_000)))
-    assert [scheduler.plan_step(others_decode=others).rows for others in (True, False)] == [4096, 8192]
+    assert [scheduler.plan_step(others_decode=others).num_tokens for others in (True, False)] == [4096, 8192]
 
 
 def test_a_long_prompt_leaves_room_for_streams_and_short_prompts():
     scheduler = make_scheduler(pages=20_000, tokens=8192, costly_context=16384)
     scheduler.add(request("stream", range(5), max_tokens=1000))
-    scheduler.commit(scheduler.plan_step(), [[9]])
+    commit_nines(scheduler, scheduler.plan_step())
     scheduler.add(request("long", range(50_000)))
     lengths = []
-    while not scheduler.sequences["long"].decoding:
+    while not scheduler.sequences["long"].is_decoding:
         scheduler.add(request(f"short {len(lengths)}", [len(lengths)] * 30, max_tokens=1))
         plan = scheduler.plan_step()
-        drawn = {draw.sequence.request.id for draw in plan.draws}
+        drawn = {row.request_id for row in plan.sample_rows}
         assert "stream" in drawn
         assert not lengths or f"short {len(lengths)}" in drawn
-        lengths.append(plan.rows)
-        scheduler.commit(plan, [[9]] * len(plan.draws))
+        lengths.append(plan.num_tokens)
+        commit_nines(scheduler, plan)
     assert max(lengths) <= 4096
     assert lengths[-2] < lengths[0] / 3  # attention makes late tokens dear
+
+
+def test_a_plan_is_plain_data():
+    scheduler = make_scheduler(tokens=8)
+    for name, length in (("short", 2), ("long", 30)):
+        scheduler.add(request(name, range(length), prompt_logprobs=1))
+    for _ in range(3):
+        plan = scheduler.plan_step()
+        saved = msgspec.msgpack.encode(plan)
+        commit_nines(scheduler, plan)
+        assert msgspec.msgpack.decode(saved, type=StepPlan).chunks == plan.chunks != []
+        assert msgspec.msgpack.encode(plan) == saved
+
+
+def test_a_step_under_way_gives_nothing_to_a_later_request_of_the_same_id():
+    scheduler = make_scheduler()
+    scheduler.add(request("a", [1, 2]))
+    earlier = scheduler.plan_step()
+    scheduler.cancel("a")
+    scheduler.add(request("a", [3, 4]))
+    later = scheduler.plan_step()
+    assert commit_nines(scheduler, earlier) == []
+    assert [event.token_ids for event in commit_nines(scheduler, later)] == [[9]]
+
+
+def test_the_scheduler_imports_no_torch():
+    program = "import sys, tokenloom.scheduler.scheduler; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0

@@ -25,7 +25,7 @@ class ExpertsHit:
         """None for a dense model, and where the layers are in other processes."""
         if not isinstance(session.engine, LocalEngine):
             return None
-        layers = [layer for layer in session.engine.engine.runner._executor.model.modules() if isinstance(layer, MoE)]
+        layers = [layer for layer in session.engine.engine.runner.model.modules() if isinstance(layer, MoE)]
         return cls(layers) if layers else None
 
     @torch.inference_mode()

@@ -21,7 +21,7 @@ from tokenloom.parallel.compiler import compile_plan
 from tokenloom.parallel.layout import Layout
 from tokenloom.parallel.placement import Call, Group, ModuleSpec, Placement
 from tokenloom.parallel.plan import AddNorm, Move, Run, stages_of
-from tokenloom.runner.kv_store import CacheLayout
+from tokenloom.runner.kv_layout import KVLayout
 
 CONTEXT = 4096  # of every request, for the estimates
 _MOST_REQUESTS = 256
@@ -134,7 +134,7 @@ class LayoutStudy:
         for rank in range(self.layout.world_size):
             meta_model = MetaModel(self._description, self._options, "cuda", rank)
             token_bytes = sum(cache.token_bytes for cache in meta_model.caches if isinstance(cache, PagedCache))
-            yield meta_model.weight_bytes, token_bytes, CacheLayout(meta_model.caches, 1).state_bytes
+            yield meta_model.weight_bytes, token_bytes, KVLayout(meta_model.caches, 1).state_bytes
 
     @property
     def dynamic_from(self) -> int | None:
@@ -174,7 +174,7 @@ class LayoutStudy:
 
     def estimate(self, card: Card) -> Estimate:
         weight_bytes = sum(cut.weight_bytes(group) for group, cut in self._cuts.items())
-        cache = CacheLayout(self._outline.caches, self._options.block_size)
+        cache = KVLayout(self._outline.caches, self._options.block_size)
         room = card.memory_gib * 2**30 * self._options.gpu_memory_utilization - weight_bytes - _WORKING_BYTES
         context = min(CONTEXT, self._description.max_context)
         requests = max(0, int(room // (cache.paging.most_held(context, 1) * cache.page_bytes + 2 * cache.state_bytes)))

@@ -30,7 +30,7 @@ def profile_steps(session: Session, workload: Workload, trace: Path) -> list[Ker
     engine = session.engine
     if not isinstance(engine, LocalEngine):
         raise ConfigError("--profile needs the engine in this process, so it works with one rank only.")
-    on_gpu = engine.engine.device.type == "cuda"
+    on_gpu = engine.engine.runner.device.type == "cuda"
     wait = torch.cuda.synchronize if on_gpu else time.perf_counter
     decodes = workload.output_tokens > 1
     if decodes:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tokenloom.runner.cuda_graphs import Graphs
+from tokenloom.runner.cuda_graphs import CudaGraphs
 
 _SAMPLES = 100
 
@@ -44,7 +44,7 @@ def _host_timer(run: Callable[[], None]) -> Callable[[], float]:
 
 
 def _graph_timer(run: Callable[[], None], device: torch.device) -> Callable[[], float]:
-    replay = Graphs().capture(run)
+    replay = CudaGraphs().capture(run)
     # Read, not written: dirty lines would be written back during the timed work.
     other = torch.ones(2 * torch.cuda.get_device_properties(device).L2_cache_size, device=device)
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))

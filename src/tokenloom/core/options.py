@@ -87,7 +87,7 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def num_speculative_tokens(self) -> int:
-        """How far past a request's last token a step may write: the drafts that it verifies."""
+        """The most drafts that a step verifies, and so how far past a request's last token it may write."""
         return self.speculative_config.num_speculative_tokens if self.speculative_config else 0
 
 

@@ -96,6 +96,7 @@ class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):
     eos_token_ids: list[int] = []
     default_sampling: Sampling = Sampling()
     keeps_states: bool = False  # its prefix cache can resume only where it kept a recurrent state
+    start_up: dict[str, float] = {}  # the seconds of each phase of the first rank's build, in order
 
 
 class EngineClient(Protocol):

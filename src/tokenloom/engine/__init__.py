@@ -1,1 +1,1 @@
-"""Scheduling, the page pool, the step runner, sampling and worker processes."""
+"""Building one rank, and its step loop."""

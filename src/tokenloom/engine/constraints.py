@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tokenloom.core.errors import InvalidRequestError
-from tokenloom.core.protocol import EngineRequest, Vocabulary
-from tokenloom.scheduler.scheduler import Draw
+from tokenloom.core.protocol import EngineRequest, RequestEvent, Vocabulary
+from tokenloom.scheduler.step_plan import SampleRow
 
 if TYPE_CHECKING:
     from tokenloom.engine.grammar import Grammars, Matcher
@@ -39,24 +39,27 @@ class Constraints:
         self._matchers.pop(request_id, None)
         self.failures.pop(request_id, None)
 
-    def apply_to(self, draws: Sequence[Draw]) -> bool:
-        return bool(self._matchers) and any(draw.sequence.request.id in self._matchers for draw in draws)
+    def apply_to(self, rows: Sequence[SampleRow]) -> bool:
+        return bool(self._matchers) and any(row.request_id in self._matchers for row in rows)
 
-    def accept(self, request_id: str, token_ids: Sequence[int]) -> None:
-        try:
-            for token_id in token_ids if request_id in self._matchers else ():
-                self._matchers[request_id].accept(token_id)
-        except InvalidRequestError as error:
-            self.failures[request_id] = str(error)
+    def observe(self, events: Sequence[RequestEvent]) -> None:
+        for event in events if self._matchers else ():
+            if event.finish_reason:
+                self.remove(event.request_id)
+            elif (matcher := self._matchers.get(event.request_id)) is not None:
+                try:
+                    for token_id in event.token_ids:
+                        matcher.accept(token_id)
+                except InvalidRequestError as error:
+                    self.failures[event.request_id] = str(error)
 
-    def masks(self, draws: Sequence[Draw], drafts: Sequence[Sequence[int]]) -> np.ndarray:
-        """A bit for each token, set where it is allowed: a row for each draw, and one after each of its drafts."""
-        masks = np.full((len(draws), 1 + len(drafts[0]), -(-self._vocab_size // 32)), -1, np.int32)
-        for rows, draw, guesses in zip(masks, draws, drafts, strict=True):
-            request_id = draw.sequence.request.id
+    def masks(self, rows: Sequence[SampleRow], drafts: Sequence[Sequence[int]]) -> np.ndarray:
+        """A bit for each token, set where it is allowed: a mask for each row, and one after each of its drafts."""
+        masks = np.full((len(rows), 1 + len(drafts[0]), -(-self._vocab_size // 32)), -1, np.int32)
+        for own, (request_id, *_), guesses in zip(masks, rows, drafts, strict=True):
             try:
                 if request_id in self._matchers:
-                    self._matchers[request_id].fill_masks(rows, guesses)
+                    self._matchers[request_id].fill_masks(own, guesses)
             except InvalidRequestError as error:
                 self.failures[request_id] = str(error)
         return masks.reshape(-1, masks.shape[2])

@@ -1,8 +1,9 @@
 """Everything that one forward step needs to know, as one explicit argument."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -51,6 +52,10 @@ class AttentionMetadata:
         """A memo for indexes that one op or layer builds, so that the group's other layers reuse them."""
         return {}
 
+    # The names that plug-in kernels were released with.
+    page_table = property(attrgetter("block_table"))
+    locations = property(attrgetter("slot_mapping"))
+
     def locate(self, slots: Tensor, positions: Tensor) -> Tensor:
         """The cache locations of these positions, by the block table."""
         pages = self.block_table[slots, positions // self.page_size]
@@ -68,6 +73,7 @@ class DecodeMetadata(AttentionMetadata):
     """`query_len` consecutive tokens of each request."""
 
     query_len: int = 1
+    step = property(attrgetter("query_len"))  # as released
 
     @cached_property
     def state_indices(self) -> StateIndices:
@@ -99,21 +105,19 @@ def query_tiles(spans: Sequence[Span]) -> list[Span]:
     return sorted(tiles, key=lambda tile: -tile.first_position)
 
 
-# Keeps `call(batch, *tensors)` out of the graph that is being captured, for each replay to make with its own batch.
-Gap = Callable[[Callable[..., None], Sequence[Tensor]], None]
+# Ends one piece of a piecewise graph and begins the next. Each replay makes `call(batch, *tensors)` between the two,
+# eagerly and with its own batch.
+SplitPoint = Callable[[Callable[..., None], Sequence[Tensor]], None]
 
 
 @dataclass
 class Batch:
-    """One attention group's tokens: those that decode first, then the prompts' chunks."""
+    """One attention group's tokens: those that decode first, then the prefill chunks."""
 
     token_ids: Tensor
     decode: Sequence[DecodeMetadata]  # one for each cache group, or none
     prefill: Sequence[PrefillMetadata]
     group_tokens: Sequence[int]  # the tokens of every data-parallel group, padding included
     token_mask: Tensor | None = None  # bool over all groups' tokens, false for padding; None where there is none
-    # Where decode rows hold drafts, a layer leaves its states alone and adds a function here. After verification
-    # each is called with [requests] int32: over how many of a request's tokens, from 1 on, to advance its state.
-    unsettled: list[Callable[[Tensor], object]] = field(default_factory=list)
     target_hidden: Tensor | None = None  # for a drafter: the hidden state that each of the tokens was chosen from
-    gap: Gap | None = None  # while a step with prompts is captured; it then has no rows
+    split_point: SplitPoint | None = None  # only while a piecewise graph is captured; there is then no metadata

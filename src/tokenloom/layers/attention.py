@@ -86,7 +86,7 @@ class Attention(CachingLayer):
             self._rotation = Rotation(self._rotation.table, self.q_norm.weight, self.k_norm.weight, self.q_norm.eps)
         self._scale = size**-0.5 if shape.scale is None else float(shape.scale)
         self.declared_cache = PagedCache((2, len(kv_heads), size), site.cache_dtype, shape.window)
-        self.mixed_shape = (len(heads), size)
+        self.attn_output_shape = (len(heads), size)
 
         self._case = AttentionCase(
             heads=len(heads),
@@ -109,15 +109,12 @@ class Attention(CachingLayer):
     def forward(self, x: Tensor, batch: Batch, norm: RMSNorm | None, residual: Tensor | None) -> Tensor:
         qkv = self.qkv_proj.forward(x, norm).view(x.shape[0], -1, self._case.head_size)
         if self._gate is None:
-            return self.o_proj.forward(self.attend(qkv, batch).flatten(1), residual=residual)
+            return self.o_proj.forward(self.attend(batch, qkv).flatten(1), residual=residual)
         gate, qkv = qkv.tensor_split([self._case.heads], 1)
-        mixed = self._gate[x.shape[0]](self.attend(qkv.contiguous(), batch).flatten(1), gate.flatten(1))
+        mixed = self._gate[x.shape[0]](self.attend(batch, qkv.contiguous()).flatten(1), gate.flatten(1))
         return self.o_proj.forward(mixed, residual=residual)
 
-    def attend(self, qkv: Tensor, batch: Batch) -> Tensor:
-        return self.mix(batch, qkv)
-
-    def _mix(self, batch: Batch, *projected: Tensor) -> list[Tensor]:
+    def _attend(self, batch: Batch, *projected: Tensor) -> list[Tensor]:
         [qkv], outputs = projected, []
         if batch.decode:
             rows = batch.decode[self.cache_group]

@@ -1,4 +1,4 @@
-"""Layers that keep something from step to step. They declare it, and the engine gives them the storage."""
+"""Layers that keep something from step to step. They declare it, and the runner's `KVStore` gives them the storage."""
 
 from collections.abc import Sequence
 
@@ -12,30 +12,40 @@ from tokenloom.layers.base import Layer
 
 
 class CachingLayer(Layer):
+    """Attention in the wide sense: a layer in which a token meets those before it, through a KV cache or a state."""
+
     declared_cache: PagedCache | StateCache
     cache: Tensor  # for a PagedCache
     states: Sequence[Tensor]  # for a StateCache, one for each of its parts
-    cache_group: int  # which of a batch's rows index that storage
-    mixed_shape: tuple[int, ...]  # of one token's result
+    cache_group: int  # which of a batch's metadata indexes that storage
+    attn_output_shape: tuple[int, ...]  # of one token
 
-    def mix(self, batch: Batch, *projected: Tensor) -> Tensor:
-        """[tokens, *mixed_shape]: the part of the layer in which tokens meet each other and the cache.
+    def attend(self, batch: Batch, *projected: Tensor) -> Tensor:
+        """[tokens, *attn_output_shape]: the part of the layer that reads and writes the cache.
 
-        Its launches depend on the prompts' lengths, so it is what a graph of a step with prompts leaves out.
+        Its launches depend on the prompts' lengths, so it is where piecewise graphs are split.
         """
-        if batch.gap is None:
-            outputs = self._mix(batch, *projected)
+        if batch.split_point is None:
+            outputs = self._attend(batch, *projected)
             return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
-        out = projected[0].new_zeros(len(projected[0]), *self.mixed_shape)
-        batch.gap(self._mix_unpadded, (out, *projected))
-        return out
+        attn_output = projected[0].new_zeros(len(projected[0]), *self.attn_output_shape)
+        batch.split_point(self._attend_unpadded, (attn_output, *projected))
+        return attn_output
 
-    def _mix_unpadded(self, batch: Batch, out: Tensor, *projected: Tensor) -> None:
+    def commit_state(self, batch: Batch, num_accepted: Tensor) -> None:
+        """For a StateCache. A step with drafts leaves the states alone; this advances each over its accepted tokens.
+
+        `num_accepted` is [requests] int32, from 1 on. What the layer needs for it, it has left in `derived` of its
+        decode metadata.
+        """
+        raise NotImplementedError
+
+    def _attend_unpadded(self, batch: Batch, attn_output: Tensor, *projected: Tensor) -> None:
         tokens = batch.token_ids.shape[0]
-        out[:tokens] = self.mix(batch, *(x[:tokens] for x in projected))
+        attn_output[:tokens] = self.attend(batch, *(x[:tokens] for x in projected))
 
-    def _mix(self, batch: Batch, *projected: Tensor) -> list[Tensor]:
-        """The results of the rows that decode, then of the prompts' chunks; either may be missing."""
+    def _attend(self, batch: Batch, *projected: Tensor) -> list[Tensor]:
+        """The results of the tokens that decode, then of the prefill chunks; either may be missing."""
         raise NotImplementedError
 
 

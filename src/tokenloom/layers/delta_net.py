@@ -1,7 +1,6 @@
 """Gated delta-net: linear attention, whose cache is a state of fixed size."""
 
 from dataclasses import dataclass, replace
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -74,7 +73,7 @@ class GatedDeltaNet(CachingLayer):
         )
         history, memory = (len(heads), shape.taps - 1, channels), (len(heads), shape.key_size, shape.value_size)
         self.declared_cache = StateCache(((history, site.dtype), (memory, torch.float32)))
-        self.mixed_shape = (len(values),)
+        self.attn_output_shape = (len(values),)
 
         self._case = DeltaCase(
             heads=len(heads),
@@ -84,7 +83,7 @@ class GatedDeltaNet(CachingLayer):
             taps=shape.taps,
             dtype=site.dtype,
         )
-        self._prefill, self._decode, self._settle = (
+        self._prefill, self._decode, self._commit = (
             site.kernels.bind(op, self._case) for op in (DELTA_PREFILL, DELTA_DECODE, DELTA_COMMIT)
         )
         gate = OutputGateCase(heads=len(heads), head_size=shape.value_size, norm=True, dtype=site.dtype)
@@ -95,9 +94,9 @@ class GatedDeltaNet(CachingLayer):
             mixed, gates = self.in_proj.forward(x, norm).split(self._widths, 1)
         else:
             mixed, gates = self.in_proj.forward(x, norm), self.gates_proj.forward(x, norm)
-        return self.out_proj.forward(self.mix(batch, mixed, gates), residual=residual)
+        return self.out_proj.forward(self.attend(batch, mixed, gates), residual=residual)
 
-    def _mix(self, batch: Batch, *projected: Tensor) -> list[Tensor]:
+    def _attend(self, batch: Batch, *projected: Tensor) -> list[Tensor]:
         (mixed, gates), outputs = projected, []
         if batch.decode:
             rows = batch.decode[self.cache_group]
@@ -105,7 +104,7 @@ class GatedDeltaNet(CachingLayer):
             arguments = (mixed[:tokens], gates[:tokens], self._weights, *self.states, rows.state_indices)
             outputs.append(self._decode[tokens](*arguments))
             if rows.query_len > 1:
-                batch.unsettled.append(partial(self._settle[tokens], *arguments))
+                rows.derived[self] = arguments
         if batch.prefill:
             chunks = batch.prefill[self.cache_group]
             tokens = chunks.positions.shape[0]
@@ -116,6 +115,10 @@ class GatedDeltaNet(CachingLayer):
             gate = mixed[:, -read_out.shape[1] :]
             outputs.append(self._gate[tokens](read_out, gate, self.norm.weight, self.norm.eps))
         return outputs
+
+    def commit_state(self, batch: Batch, num_accepted: Tensor) -> None:
+        metadata = batch.decode[self.cache_group]
+        self._commit[len(metadata.positions)](*metadata.derived[self], num_accepted)
 
     def load(self, weights: Weights, name: str) -> None:
         case = self._case

@@ -81,7 +81,7 @@ class LatentAttention(CachingLayer):
         self.o_proj = Linear(site, self._heads.times(value), shape.hidden_size)
         self._table = shared_rotary_table(site, shape.rotary_size, shape.rope)
         self.declared_cache = PagedCache((self._entry_size,), site.cache_dtype)
-        self.mixed_shape = (heads, value)
+        self.attn_output_shape = (heads, value)
 
         self._case = LatentCase(
             heads=heads,
@@ -105,9 +105,9 @@ class LatentAttention(CachingLayer):
         q, latents = self.in_proj.forward(x, norm).tensor_split([-self._entry_size], 1)
         if self.q_b_proj is not None:
             q = self.q_b_proj.forward(q, self.q_a_layernorm)
-        return self.o_proj.forward(self.mix(batch, q, latents).flatten(1), residual=residual)
+        return self.o_proj.forward(self.attend(batch, q, latents).flatten(1), residual=residual)
 
-    def _mix(self, batch: Batch, *projected: Tensor) -> list[Tensor]:
+    def _attend(self, batch: Batch, *projected: Tensor) -> list[Tensor]:
         q, latents = projected
         q, q_rotary = q.unflatten(1, (self._case.heads, -1)).tensor_split([self._case.qk_nope_head_dim], 2)
         rotation = (self._table, self.kv_a_layernorm.weight, _NORM_EPS, self._shape.interleaved)

@@ -1,25 +1,29 @@
-"""CUDA graphs: whole ones for decode steps, and ones with gaps for short steps with prompts."""
+"""Graph capture: full CUDA graphs for decode steps, and piecewise ones for short steps with prompts."""
 
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from tokenloom.kernels.batch import Batch, Gap
+from tokenloom.kernels.batch import Batch, SplitPoint
 
 Result = TypeVar("Result")
 
 
-def decode_buckets(most: int) -> list[int]:
-    """The batch sizes that decode steps are padded to. Below the GEMMs' ridge, padding rows cost almost nothing."""
-    sizes = (1, 2, 4, 8, 16, 32, 48, 64, 96, *range(128, most, 32 if most <= 256 else 64))
-    return [size for size in sizes if size < most] + [most]
+class GraphCapture(Protocol):
+    """Records launches for replay. `CudaGraphs` does it on a GPU; the tests bring one that works on a CPU."""
+
+    def capture(self, run: Callable[[], Result]) -> Callable[[], Result]:
+        """A full graph of `run`, which may read only tensors that stay where they are."""
+
+    def capture_piecewise(self, run: Callable[[SplitPoint], Result]) -> Callable[[Batch], Result]:
+        """A graph between each two split points. Each replay makes the split points' calls anew, with its batch."""
 
 
-class Graphs:
-    """Graphs that share their memory. Capture the largest first, and the others fit in what it took.
+class CudaGraphs:
+    """CUDA graphs that share one memory pool. Capture the largest first, and the others fit in what it took.
 
     A replay's result holds until a graph that was captured before it is replayed.
     """
@@ -29,7 +33,7 @@ class Graphs:
         self._stream = torch.cuda.Stream()
 
     def capture(self, run: Callable[[], Result]) -> Callable[[], Result]:
-        [graph], _, result = self._capture(lambda gap: run())
+        [graph], _, result = self._capture(lambda split_point: run())
 
         def replay() -> Result:
             graph.replay()
@@ -37,30 +41,29 @@ class Graphs:
 
         return replay
 
-    def capture_with_gaps(self, run: Callable[[Gap], Result]) -> Callable[[Batch], Result]:
-        """The calls that `run` hands to its argument are left out, and made anew in each replay, with its batch."""
-        (first, *graphs), gaps, result = self._capture(run)
+    def capture_piecewise(self, run: Callable[[SplitPoint], Result]) -> Callable[[Batch], Result]:
+        (first, *graphs), eager_calls, result = self._capture(run)
 
         def replay(batch: Batch) -> Result:
             first.replay()
-            for (call, tensors), graph in zip(gaps, graphs, strict=True):
+            for (call, tensors), graph in zip(eager_calls, graphs, strict=True):
                 call(batch, *tensors)
                 graph.replay()
             return result
 
         return replay
 
-    def _capture(self, run: Callable[[Gap], Result]) -> tuple[list[torch.cuda.CUDAGraph], list[Any], Result]:
-        graphs, gaps = [], []
+    def _capture(self, run: Callable[[SplitPoint], Result]) -> tuple[list[torch.cuda.CUDAGraph], list[Any], Result]:
+        graphs, eager_calls = [], []
 
         def begin() -> None:
             # Not torch.cuda.graph(): it collects garbage each time, which would be most of the start-up.
             graphs.append(torch.cuda.CUDAGraph())
             graphs[-1].capture_begin(self._pool, capture_error_mode="thread_local")
 
-        def leave_gap(call: Callable[..., None], tensors: Sequence[Tensor]) -> None:
+        def split_point(call: Callable[..., None], tensors: Sequence[Tensor]) -> None:
             graphs[-1].capture_end()
-            gaps.append((call, [_borrow(tensor) for tensor in tensors]))
+            eager_calls.append((call, [_weak_ref_tensor(tensor) for tensor in tensors]))
             begin()
 
         torch.cuda.synchronize()
@@ -69,14 +72,18 @@ class Graphs:
             self._stream.synchronize()
             begin()
             try:
-                result = run(leave_gap)
+                result = run(split_point)
             finally:
                 graphs[-1].capture_end()
-        return graphs, gaps, result
+        return graphs, eager_calls, result
 
 
-def _borrow(tensor: Tensor) -> Tensor:
-    """The same memory, without keeping it from later layers. The pool holds it for as long as the graphs live."""
+def _weak_ref_tensor(tensor: Tensor) -> Tensor:
+    """A view of the tensor's memory that does not own it, so that later layers of the capture can reuse that memory.
+
+    The graphs' pool keeps the address valid for as long as they live. The content is the tensor's only at the point of
+    a replay at which the tensor was alive in the capture: at its split point.
+    """
     storage = tensor.untyped_storage()
     interface = {"shape": (storage.nbytes(),), "typestr": "|u1", "data": (storage.data_ptr(), False), "version": 2}
     memory = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=tensor.device)

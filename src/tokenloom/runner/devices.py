@@ -4,12 +4,28 @@ import os
 import shutil
 import sysconfig
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
 
 from tokenloom.core.errors import ConfigError
 from tokenloom.parallel.launch import RankInfo
+
+
+class DeviceShare(NamedTuple):
+    """A rank's device, and how many ranks divide its memory."""
+
+    device: torch.device
+    ranks: int
+
+    @property
+    def is_own_gpu(self) -> bool:
+        return self.device.type == "cuda" and self.ranks == 1
+
+    @property
+    def free_bytes(self) -> int:
+        return free_bytes(self.device) // self.ranks
 
 
 def choose_device(asked: str, rank_info: RankInfo) -> torch.device:
@@ -22,15 +38,22 @@ def choose_device(asked: str, rank_info: RankInfo) -> torch.device:
     cards = torch.cuda.device_count() if torch.cuda.is_available() else 0
     needed = int(index) + 1 if index else rank_info.local_size
     if cards < needed:
+        noun = "devices" if needed > 1 else "device"
         raise ConfigError(
-            f"This needs {needed} CUDA device{'s' * (needed > 1)}, and PyTorch {torch.__version__} sees {cards}. "
+            f"This needs {needed} CUDA {noun}, and PyTorch {torch.__version__} sees {cards}. "
             "See `tokenloom env`, or use --device cpu."
         )
     return torch.device("cuda", int(index) if index else rank_info.local_rank)
 
 
-def ranks_sharing(asked: str, device: torch.device, rank_info: RankInfo) -> int:
-    return rank_info.local_size if device.type == "cpu" or ":" in asked else 1
+def claim_device(asked: str, rank_info: RankInfo) -> DeviceShare:
+    """Chooses this rank's device, makes it the current one, and checks that Triton can build for it."""
+    device = choose_device(asked, rank_info)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        if problem := missing_build_tool():
+            raise ConfigError(problem)
+    return DeviceShare(device, rank_info.local_size if device.type == "cpu" or ":" in asked else 1)
 
 
 def free_bytes(device: torch.device) -> int:

@@ -6,8 +6,8 @@ import torch
 
 from tokenloom.core.errors import NotEnoughMemoryError
 from tokenloom.core.options import EngineOptions
-from tokenloom.runner.devices import free_bytes
-from tokenloom.runner.kv_store import CacheLayout
+from tokenloom.runner.devices import DeviceShare
+from tokenloom.runner.kv_layout import KVLayout
 
 logger = logging.getLogger(__name__)
 
@@ -18,8 +18,8 @@ _USUAL_CPU_CACHE_BYTES = 2 * GIB
 _SPARE_STATES = 256  # snapshots that stay cached even while every slot runs
 
 
-def check_weights_fit(options: EngineOptions, needed: int, device: torch.device, sharers: int) -> None:
-    free = free_bytes(device) // sharers
+def check_weights_fit(options: EngineOptions, needed: int, share: DeviceShare) -> None:
+    device, free = share.device, share.free_bytes
     if needed < free:
         return
     gpus = options.tensor_parallel_size * 2
@@ -36,25 +36,24 @@ def check_weights_fit(options: EngineOptions, needed: int, device: torch.device,
 
 def affordable_pools(
     options: EngineOptions,
-    layout: CacheLayout,
-    device: torch.device,
-    sharers: int,
+    layout: KVLayout,
+    share: DeviceShare,
     slots: int,
     one_request: int,
-    still_to_come: int,
+    graph_bytes: int,
 ) -> tuple[int, int]:
     """How many pages and recurrent states. Call it after the largest step has run, so that its memory is taken."""
-    free = free_bytes(device) // sharers
+    device, free = share.device, share.free_bytes
     if device.type == "cpu":
         budget = min(free / 2, max(_USUAL_CPU_CACHE_BYTES, one_request * layout.page_bytes))
     else:
-        allowed = options.gpu_memory_utilization * torch.cuda.mem_get_info(device)[1] / sharers
+        allowed = options.gpu_memory_utilization * torch.cuda.mem_get_info(device)[1] / share.ranks
         taken = torch.cuda.memory_reserved(device) + _CUDA_CONTEXT_BYTES
-        budget = min(allowed - taken, free - _CUDA_SLACK_BYTES) - still_to_come
-    states = 0
+        budget = min(allowed - taken, free - _CUDA_SLACK_BYTES) - graph_bytes
+    states = state_bytes = 0
     if layout.state_bytes:
         states = min(2 * slots + _SPARE_STATES, max(2, int(budget / 2 // layout.state_bytes)))
-    state_bytes = states and (states + 1) * layout.state_bytes
+        state_bytes = (states + 1) * layout.state_bytes
     if options.num_gpu_blocks_override is None:
         return max(0, int((budget - state_bytes) // layout.page_bytes)), states
     needed = options.num_gpu_blocks_override * layout.page_bytes + state_bytes
@@ -66,7 +65,7 @@ def affordable_pools(
     return options.num_gpu_blocks_override, states
 
 
-def settle_context(options: EngineOptions, wanted: int, fitting: int, announce: bool) -> int:
+def choose_context(options: EngineOptions, wanted: int, fitting: int, announce: bool) -> int:
     """The context shrinks to what the pool holds, unless the user asked for it and memory is what stands in the way."""
     if fitting == wanted:
         return wanted

@@ -1,191 +1,150 @@
-"""Launches a step's forward pass, and moves its slots on once its tokens are sampled."""
+"""The model runner: turns a `StepPlan` into launches on the device."""
 
-from bisect import bisect_left
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Iterable
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tokenloom.kernels.batch import Batch
 from tokenloom.parallel.executor import Executor
-from tokenloom.runner.cuda_graphs import Graphs, decode_buckets
+from tokenloom.runner.cuda_graphs import GraphCapture
+from tokenloom.runner.decode_steps import DecodeSteps
+from tokenloom.runner.forward_output import ForwardOutput
+from tokenloom.runner.kv_store import KVStore
 from tokenloom.runner.logprobs import pack_logprobs
-from tokenloom.runner.piecewise import ShortSteps
+from tokenloom.runner.pending_step import PendingStep
+from tokenloom.runner.piecewise_steps import PiecewiseSteps
+from tokenloom.runner.sampler import Sampler
 from tokenloom.runner.slots import Slots
-from tokenloom.runner.speculation import verifier
-from tokenloom.runner.speculation.drafter import Computed, Drafter
-from tokenloom.runner.transfer import Download
-from tokenloom.scheduler.scheduler import Chunk, StepPlan
+from tokenloom.runner.speculation.drafter import Drafter
+from tokenloom.runner.speculation.verifier import Verifier
+from tokenloom.scheduler.step_plan import PrefillChunk, StepPlan, StepShape
 
 _SCORED_AT_ONCE = 128  # prompt positions; the logits of a whole chunk would take gigabytes
 
 
-class StepShape(NamedTuple):
-    """What the data-parallel groups agree on before a step."""
-
-    group_rows: Sequence[int]  # a prompt token, or a request that decodes, is one
-    prefills: bool  # in any group
-    width: int = 1  # the tokens of a request that decodes; 1 beside prompts
-
-
-class Forward(NamedTuple):
-    """`width` rows for each of the plan's draws."""
-
-    logits: Tensor
-    slots: Tensor
-    positions: Tensor
-    settle: Callable[[Tensor], Tensor]  # takes the rows' tokens; returns them by draw, as `verifier.settle` if drafting
-    drafts: Download | None = None  # [draws, width - 1], if asked for
-    prompt_scores: Sequence[tuple[Chunk, Download]] = ()
-
-
-class _DecodeStep(NamedTuple):
-    """The launches of one batch size and width, as they are or as replays."""
-
-    propose: Callable[[], None] | None
-    compute: Callable[[], Computed]
-    settle: Callable[[], Tensor] | None = None  # a replay, which reads its tokens from `Runner._sampled`
-
-
 class ModelRunner:
-    def __init__(self, executor: Executor, slots: Slots, drafter: Drafter | None = None) -> None:
+    """One rank's model on its device. A step is `forward`, then `sample`; neither waits for the device."""
+
+    def __init__(
+        self, executor: Executor, kv_store: KVStore, slots: Slots, sampler: Sampler, drafter: Drafter | None = None
+    ) -> None:
+        self.executor = executor
+        self.kv_store = kv_store
         self.slots = slots
-        self.buckets = decode_buckets(slots.count)
-        self._executor = executor
-        self._drafter = drafter
+        self.sampler = sampler
+        self.drafter = drafter
+        self.device = slots.transfers.device
+        self._verifier = None if drafter is None else Verifier(slots, kv_store, drafter)
+        self.decode_steps = DecodeSteps(executor, slots, self._verifier)
+        self._piecewise_steps: PiecewiseSteps | None = None
         self._transfers = slots.transfers
-        self._groups = executor.plan.layout.data_parallel
-        self._replays: dict[tuple[int, int], _DecodeStep] = {}
-        self._short_steps: ShortSteps | None = None
 
-        # A decode step's only inputs, and what they hold now. Most steps change neither.
-        self._decode_slots = torch.full((slots.count,), slots.null, device=self._transfers.device)
-        self._token_mask = torch.ones(self._groups * slots.count, dtype=torch.bool, device=self._transfers.device)
-        self._staged: tuple[list[int], Sequence[int]] = ([], ())
-        self._sampled = torch.zeros_like(slots.tokens).view(-1)
+    @property
+    def model(self) -> nn.Module:
+        return self.executor.model
 
-    def capture_graphs(self, shapes: Iterable[tuple[int, int]], short_sizes: list[int]) -> None:
-        """For each batch size and width of a decode step, and each size of a short step with prompts."""
-        graphs = Graphs()
-        if short_sizes:
-            self._short_steps = ShortSteps(self._executor, short_sizes, graphs, self._transfers)
-        self._stage([], [0] * self._groups, self.buckets[-1])
-        for requests, width in sorted(shapes, key=lambda shape: -shape[0] * shape[1]):
-            step = self._decode_step(requests, width, padded=True)
-            propose, compute, settle = step.propose and graphs.capture(step.propose), graphs.capture(step.compute), None
-            if self._drafter is not None:
-                settle = graphs.capture(partial(self._settle, compute(), self._sampled[: requests * width]))
-            self._replays[requests, width] = _DecodeStep(propose, compute, settle)
+    @torch.inference_mode()
+    def capture_graphs(
+        self, graphs: GraphCapture, decode_shapes: Iterable[tuple[int, int]], piecewise_sizes: list[int]
+    ) -> None:
+        """For each batch size and query length of a decode step, and each token count of a short step with prompts."""
+        if piecewise_sizes:
+            self._piecewise_steps = PiecewiseSteps(self.executor, piecewise_sizes, graphs, self.device)
+        self.decode_steps.capture(graphs, decode_shapes)
 
-    def forward(self, plan: StepPlan, shape: StepShape, wants_drafts: bool = False) -> Forward:
-        self.slots.update_block_tables(plan.page_updates)
-        if self._drafter is not None:
-            self._drafter.admit(plan.admitted)
-        if shape.prefills:
-            return self._prefill(plan, shape)
-        slots, width = [draw.slot for draw in plan.decodes], shape.width
-        padded = bool(self._replays) or self._groups > 1
-        requests = self.buckets[bisect_left(self.buckets, max(shape.group_rows))] if padded else len(slots)
-        self._stage(slots, shape.group_rows, requests)
-        step = self._replays[requests, width] if self._replays else self._decode_step(requests, width, padded)
-        if step.propose is not None:
-            step.propose()
-        drafts = None
-        if wants_drafts and width > 1:
-            drafts = self._transfers.download(self.slots.tokens[self._decode_slots[: len(slots)], 1:width])
-        computed, rows = step.compute(), len(slots) * width
+    def forward(self, plan: StepPlan, shape: StepShape, fetch_drafts: bool = False) -> PendingStep:
+        """Launches the model, up to the logits. `fetch_drafts` sends the drafts to the host, for the masks."""
+        self.sampler.admit(plan.admitted)
+        self.slots.block_tables.update(plan.block_table_updates)
+        if self.drafter is not None:
+            self.drafter.admit(plan.admitted)
+        step = PendingStep(plan, shape)
+        if shape.has_prefill:
+            self._forward_with_prompts(step)
+            return step
+        self.decode_steps.prepare([row.slot for row in plan.decodes], shape)
+        if fetch_drafts and shape.query_len > 1:
+            step.drafts = self._transfers.download(self.decode_steps.drafts(len(plan.decodes), shape.query_len))
+        step.forward = self.decode_steps.forward()
+        return step
 
-        def settle(token_ids: Tensor) -> Tensor:
-            if self._drafter is None:
-                return self._settle(computed, token_ids)
-            self._sampled[:rows] = token_ids
-            outcome = step.settle() if step.settle else self._settle(computed, self._sampled[: requests * width])
-            return outcome[: len(slots)].clone()
+    def sample(self, step: PendingStep, masks: np.ndarray | None = None) -> None:
+        """Launches sampling, moves the slots on, and starts the results' copy to the host.
 
-        return Forward(computed.logits[:rows], computed.slots[:rows], computed.positions[:rows], settle, drafts)
+        `masks` has a row for each row of logits, with a bit for each token that is allowed.
+        """
+        forward, rows = step.forward, step.plan.sample_rows
+        assert forward is not None
+        step.forward = None  # or its activations would stay through the next step
+        count = len(rows) * forward.query_len
+        logits, slots, positions = forward.logits[:count], forward.slots[:count], forward.positions[:count]
+        if not rows:  # a drafter must see the prompts all the same, and join the collectives
+            self._advance(step, forward, positions.new_empty(0))
+            return
+        allowed = None if masks is None else self._transfers.upload(masks, np.int32)
+        token_ids = self.sampler.sample(rows, logits, slots, positions, allowed)
+        accepted = self._advance(step, forward, token_ids)
+        step.sampled = self._transfers.download(accepted)
+        if forward.query_len > 1:
+            self.sampler.uncount_rejected(rows, slots, token_ids, accepted[:, : forward.query_len])
+        if wanted := [row.logprobs for row in rows if row.logprobs is not None]:
+            step.logprobs = self._transfers.download(pack_logprobs(logits, token_ids, max(wanted)))
 
-    def _settle(self, computed: Computed, token_ids: Tensor) -> Tensor:
-        if self._drafter is not None:
-            return verifier.settle(self.slots, self._drafter, computed, token_ids)
-        draws = len(token_ids)
-        self.slots.advance(computed.slots[:draws], token_ids, computed.positions[:draws] + 1)
-        return token_ids[:, None]
+    def _advance(self, step: PendingStep, forward: ForwardOutput, token_ids: Tensor) -> Tensor:
+        """Makes the tokens their slots' next inputs. Returns them as `PendingStep.sampled` holds them."""
+        if self._verifier is None:
+            count = len(token_ids)
+            self.slots.advance(forward.slots[:count], token_ids, forward.positions[:count] + 1)
+            return token_ids[:, None]
+        step.is_verified = True
+        if step.shape.has_prefill:
+            return self._verifier.verify(forward, token_ids)
+        return self.decode_steps.verify(token_ids)
 
-    def _stage(self, slots: list[int], group_rows: Sequence[int], requests: int) -> None:
-        if (slots, group_rows) != self._staged:
-            self._staged = slots, group_rows
-            self._decode_slots[:requests] = self._transfers.upload(slots + [self.slots.null] * (requests - len(slots)))
-            token_mask = np.arange(requests) < np.array(group_rows)[:, None]
-            self._token_mask[: token_mask.size] = self._transfers.upload(token_mask.ravel(), np.bool_)
-
-    def _decode_step(self, requests: int, width: int, padded: bool) -> _DecodeStep:
-        slots, token_mask = (
-            self._decode_slots[:requests],
-            self._token_mask[: self._groups * requests] if padded else None,
-        )
-
-        def compute() -> Computed:
-            token_ids, rows = self.slots.decode_inputs(slots, width)
-            live_rows = (
-                token_mask if token_mask is None else token_mask[:, None].expand(-1, width).contiguous().view(-1)
-            )
-            batch = Batch(token_ids, rows, (), [requests * width] * self._groups, live_rows)
-            hidden, aux = self._executor.body(batch)
-            return Computed(batch, aux, self._executor.head(hidden, batch), rows[0].slots, rows[0].positions, width)
-
-        if self._drafter is None or not self._drafter.drafts_in_passes or width <= 2:
-            return _DecodeStep(None, compute)
-        return _DecodeStep(
-            partial(self._drafter.propose, slots, width - 1, [requests] * self._groups, token_mask), compute
-        )
-
-    def _prefill(self, plan: StepPlan, shape: StepShape) -> Forward:
-        """Prompt chunks, behind one token of each request that decodes."""
-        upload, decodes = self._transfers.upload, len(plan.decodes)
-        slots = upload([draw.slot for draw in plan.draws])
+    def _forward_with_prompts(self, step: PendingStep) -> None:
+        """Prefill chunks, behind one token of each request that decodes."""
+        plan, upload, decodes = step.plan, self._transfers.upload, len(step.plan.decodes)
+        slots = upload([row.slot for row in plan.sample_rows])
         token_ids, decode = self.slots.decode_inputs(slots[:decodes])
         positions = decode[0].positions
-        batch = Batch(token_ids, decode if decodes else (), (), shape.group_rows)
+        batch = Batch(token_ids, decode if decodes else (), (), step.shape.group_tokens)
         if plan.chunks:
-            prompt_ids, batch.prefill = self.slots.prefill_inputs(plan.chunks)
+            batch.prefill = self.slots.block_tables.prefill_metadata(plan.chunks)
+            prompt_ids = upload(np.concatenate([chunk.token_ids for chunk in plan.chunks]), np.int32)
             batch.token_ids = torch.cat([token_ids, prompt_ids])
             positions = torch.cat([positions, batch.prefill[0].positions])
-        short = self._short_steps
-        hidden, aux = (short if short and plan.rows <= short.most_tokens else self._executor).body(batch)
+        if self._piecewise_steps is not None and plan.num_tokens <= self._piecewise_steps.max_tokens:
+            hidden, aux = self._piecewise_steps.body(batch)
+        else:
+            hidden, aux = self.executor.body(batch)
 
-        drawn_rows, scores, first = list(range(decodes)), [], decodes
+        sampled_tokens, first = list(range(decodes)), decodes
         for chunk in plan.chunks:
-            end = first + chunk.end - chunk.start
-            drawn_rows += [end - 1] * chunk.samples
-            if chunk.sequence.request.prompt_logprobs is not None and not chunk.sequence.generated:
-                scores += self._score_prompt(chunk, hidden[first:end], batch)
+            end = first + len(chunk.token_ids)
+            if chunk.samples:
+                sampled_tokens.append(end - 1)
+            if chunk.prompt_logprobs is not None and chunk.next_token_ids:
+                packed = self._prompt_logprobs(chunk, hidden[first:end], batch)
+                step.prompt_logprobs.append((chunk, self._transfers.download(packed)))
             first = end
-        rows = upload(drawn_rows)
-        hidden, positions = hidden.index_select(0, rows), positions.index_select(0, rows)
-        logits = self._executor.head(hidden, batch) if drawn_rows else hidden
-        following = None if self._drafter is None else upload(_following_tokens(plan), np.int32)
-        computed = Computed(batch, aux, logits, slots, positions, 1, rows, following)
-        return Forward(logits, slots, positions, partial(self._settle, computed), prompt_scores=scores)
+        indices = upload(sampled_tokens)
+        hidden, positions = hidden.index_select(0, indices), positions.index_select(0, indices)
+        logits = self.executor.head(hidden, batch) if sampled_tokens else hidden
+        next_token_ids = None if self.drafter is None else upload(_next_token_ids(plan), np.int32)
+        step.forward = ForwardOutput(batch, aux, logits, slots, positions, 1, indices, next_token_ids)
 
-    def _score_prompt(self, chunk: Chunk, hidden: Tensor, batch: Batch) -> list[tuple[Chunk, Download]]:
-        request = chunk.sequence.request
-        following = request.prompt_token_ids[chunk.start + 1 : chunk.end + 1]
-        if not following:
-            return []
-        targets = self._transfers.upload(following).split(_SCORED_AT_ONCE)
-        packed = [
-            pack_logprobs(self._executor.head(rows, batch), target, request.prompt_logprobs or 0)
-            for rows, target in zip(hidden[: len(following)].split(_SCORED_AT_ONCE), targets, strict=True)
-        ]
-        return [(chunk, self._transfers.download(torch.cat(packed)))]
+    def _prompt_logprobs(self, chunk: PrefillChunk, hidden: Tensor, batch: Batch) -> Tensor:
+        targets = self._transfers.upload(chunk.next_token_ids)
+        pieces = zip(hidden[: len(targets)].split(_SCORED_AT_ONCE), targets.split(_SCORED_AT_ONCE), strict=True)
+        top = chunk.prompt_logprobs or 0
+        return torch.cat([pack_logprobs(self.executor.head(rows, batch), target, top) for rows, target in pieces])
 
 
-def _following_tokens(plan: StepPlan) -> list[int]:
-    """The token after each of a step's rows; 0 where that is still to be sampled."""
-    following = [0] * len(plan.decodes)
-    for sequence, _, start, end, _ in plan.chunks:
-        following += sequence.tokens[start + 1 : end + 1] + [0] * (end == len(sequence.tokens))
-    return following
+def _next_token_ids(plan: StepPlan) -> list[int]:
+    """The token after each of a step's tokens; 0 where that is still to be sampled."""
+    token_ids = [0] * len(plan.decodes)
+    for chunk in plan.chunks:
+        token_ids += [*chunk.token_ids[1:], chunk.next_token_id or 0]
+    return token_ids

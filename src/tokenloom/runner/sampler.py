@@ -1,11 +1,9 @@
-"""Each slot's sampling settings, on the device, and the launch that turns logits into tokens."""
+"""The sampler: from logits to tokens."""
 
-import random
 from collections.abc import Sequence
 
 import numpy as np
 import torch
-from msgspec.structs import replace
 from torch import Tensor
 
 from tokenloom.core.protocol import EngineRequest
@@ -22,8 +20,7 @@ from tokenloom.kernels.ops.sampling import (
 )
 from tokenloom.kernels.registry import Registry
 from tokenloom.runner.transfer import Transfers
-from tokenloom.scheduler.scheduler import Draw
-from tokenloom.scheduler.sequence import SequenceState
+from tokenloom.scheduler.step_plan import Admission, SampleRow
 
 
 def _needs_penalties(request: EngineRequest) -> bool:
@@ -34,13 +31,15 @@ def _needs_penalties(request: EngineRequest) -> bool:
 
 
 class Sampler:
+    """Applies penalties, masks and filters, and draws. Each slot's settings and token counts stay on the device."""
+
     def __init__(
-        self, slots: int, vocab_size: int, dtype: torch.dtype, kernels: Registry, transfers: Transfers, seed: int
+        self, slots: int, vocab_size: int, dtype: torch.dtype, kernels: Registry, transfers: Transfers
     ) -> None:
         device = transfers.device
+        self.vocab_size = vocab_size
         self._transfers = transfers
-        self._seeds = random.Random(seed)
-        self._draws = SamplingTensors(
+        self._settings = SamplingTensors(
             torch.zeros(slots, 4, device=device), torch.zeros(slots, dtype=torch.int64, device=device)
         )
         self._penalties = Penalties(
@@ -53,73 +52,64 @@ class Sampler:
         self._penalize = kernels.bind(PENALIZE, PenaltyCase(vocabulary=vocab_size, dtype=dtype))
         self._sample = kernels.bind(SAMPLE, SampleCase(vocabulary=vocab_size, dtype=dtype))
 
-    def seeded(self, request: EngineRequest) -> EngineRequest:
-        """With a seed for good, so that its draws are the same after preemption."""
-        if request.sampling.seed is not None:
-            return request
-        return replace(request, sampling=replace(request.sampling, seed=self._seeds.getrandbits(63)))
-
-    def admit(self, sequences: Sequence[SequenceState]) -> None:
-        if not sequences:
+    def admit(self, admitted: Sequence[Admission]) -> None:
+        if not admitted:
             return
         upload = self._transfers.upload
         settings, seeds = [], []
-        for sequence in sequences:
-            s, slot = sequence.request.sampling, sequence.slot
-            assert slot is not None
-            self._is_penalized[slot] = _needs_penalties(sequence.request)
+        for admission in admitted:
+            s, slot = admission.request.sampling, admission.slot
+            self._is_penalized[slot] = _needs_penalties(admission.request)
             if self._is_penalized[slot]:
-                self._reset_penalties(sequence, slot)
+                self._reset_penalties(admission)
             temperature = 0.0 if s.top_k == 1 else s.temperature  # top-k keeps ties, and greedy does not
             penalties = (self._is_penalized[slot], s.repetition_penalty, s.presence_penalty, s.frequency_penalty)
             settings.append(((temperature, s.top_k, s.top_p, s.min_p), penalties))
             seeds.append(s.seed or 0)
-        slots = upload([sequence.slot for sequence in sequences])
-        self._draws.filters[slots], self._penalties.strengths[slots] = upload(settings, np.float32).unbind(1)
-        self._draws.seeds[slots] = upload(seeds)
+        slots = upload([admission.slot for admission in admitted])
+        self._settings.filters[slots], self._penalties.strengths[slots] = upload(settings, np.float32).unbind(1)
+        self._settings.seeds[slots] = upload(seeds)
 
     def sample(
-        self, draws: Sequence[Draw], logits: Tensor, slots: Tensor, positions: Tensor, allowed: Tensor | None
+        self, rows: Sequence[SampleRow], logits: Tensor, slots: Tensor, positions: Tensor, allowed: Tensor | None
     ) -> Tensor:
-        """A token for each row. Each draw has equally many rows."""
-        width = len(logits) // len(draws)
-        if not self._penalizes(draws):
-            return self._sample_rows(logits, slots, positions, allowed, penalize=allowed is not None)
-        # A draw's rows go in turn, since each is penalised for the tokens before it.
+        """A token for each row of logits. Each of `rows` has equally many: one, and one after each of its drafts."""
+        query_len = len(logits) // len(rows)
+        if not self._penalizes(rows):
+            return self._draw(logits, slots, positions, allowed, penalize=allowed is not None)
+        # A request's positions go in turn, since each is penalised for the tokens before it.
         columns = []
-        for column in range(width):
-            rows, own, at = (x[column::width].contiguous() for x in (logits, slots, positions))
-            masks = None if allowed is None else allowed[column::width].contiguous()
-            columns.append(self._sample_rows(rows, own, at, masks, penalize=True))
-            self._penalties.counts[own, columns[-1]] += GENERATED
-        return torch.stack(columns, 1).view(-1) if width > 1 else columns[0]
+        for column in range(query_len):
+            own_logits, own_slots, at = (x[column::query_len].contiguous() for x in (logits, slots, positions))
+            masks = None if allowed is None else allowed[column::query_len].contiguous()
+            columns.append(self._draw(own_logits, own_slots, at, masks, penalize=True))
+            self._penalties.counts[own_slots, columns[-1]] += GENERATED
+        return torch.stack(columns, 1).view(-1) if query_len > 1 else columns[0]
 
-    def forget(self, draws: Sequence[Draw], slots: Tensor, token_ids: Tensor, kept: Tensor) -> None:
-        """Stop counting the rows' tokens that `kept` [draws, width] no longer has."""
-        if self._penalizes(draws):
+    def uncount_rejected(self, rows: Sequence[SampleRow], slots: Tensor, token_ids: Tensor, accepted: Tensor) -> None:
+        """Takes the tokens that `accepted` [rows, query length] no longer has out of the penalties' counts."""
+        if self._penalizes(rows):
             counts = self._penalties.counts
-            dropped = (kept.flatten() != token_ids).int()
-            counts.view(-1).index_add_(0, slots * counts.shape[1] + token_ids, dropped, alpha=-GENERATED)
+            rejected = (accepted.flatten() != token_ids).int()
+            counts.view(-1).index_add_(0, slots * counts.shape[1] + token_ids, rejected, alpha=-GENERATED)
 
-    def _penalizes(self, draws: Sequence[Draw]) -> bool:
-        return any(self._is_penalized[draw.slot] for draw in draws)
+    def _penalizes(self, rows: Sequence[SampleRow]) -> bool:
+        return any(self._is_penalized[row.slot] for row in rows)
 
-    def _sample_rows(
-        self, logits: Tensor, slots: Tensor, positions: Tensor, allowed: Tensor | None, penalize: bool
-    ) -> Tensor:
+    def _draw(self, logits: Tensor, slots: Tensor, positions: Tensor, allowed: Tensor | None, penalize: bool) -> Tensor:
         if penalize:
             logits = self._penalize[len(logits)](logits, slots, positions, self._penalties, allowed)
-        return self._sample[len(logits)](logits, slots, positions, self._draws)
+        return self._sample[len(logits)](logits, slots, positions, self._settings)
 
-    def _reset_penalties(self, sequence: SequenceState, slot: int) -> None:
+    def _reset_penalties(self, admission: Admission) -> None:
         """From all its tokens so far, since it may be coming back from preemption."""
-        request, upload = sequence.request, self._transfers.upload
-        sizes = [sequence.prompt_length, sequence.generated, len(sequence.stop_token_ids)]
-        prompt, generated, stops = upload([*sequence.tokens, *sequence.stop_token_ids]).split(sizes)
+        slot, request, upload = admission.slot, admission.request, self._transfers.upload
+        sizes = [len(request.prompt_token_ids), len(admission.output_token_ids), len(request.stop_token_ids)]
+        prompt, generated, stops = upload([*admission.token_ids, *request.stop_token_ids]).split(sizes)
         counts = self._penalties.counts[slot].zero_().index_fill_(0, prompt, IN_PROMPT)
         for token_ids, mark in ((generated, GENERATED), (stops, STOPS)):
             counts.index_add_(0, token_ids, counts.new_full(token_ids.shape, mark))
-        self._penalties.stop_from[slot].fill_(sequence.prompt_length - 1 + request.min_tokens)
+        self._penalties.stop_from[slot].fill_(len(prompt) - 1 + request.min_tokens)
         row, bias = self._penalties.bias[slot].zero_(), request.sampling.logit_bias
         if bias:
             row[upload(list(bias))] = upload(list(bias.values()), np.float32)

@@ -1,4 +1,4 @@
-"""Decides what each step computes. A pure state machine: no tensors, clocks or I/O.
+"""The scheduler. A pure state machine: no tensors, clocks or I/O.
 
 Step N+1 is planned before step N is committed, so a plan never depends on the tokens that are still on their way.
 Pages and slots can be handed on at once all the same, because the device runs the steps in order.
@@ -6,80 +6,48 @@ Pages and slots can be handed on at once all the same, because the device runs t
 
 import math
 from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import islice
-from typing import NamedTuple
 
 import msgspec
 
-from tokenloom.core.protocol import EngineRequest, EngineStats, FinishReason
-from tokenloom.scheduler.paging import PageUpdate, Paging
-from tokenloom.scheduler.pool import PagePool
-from tokenloom.scheduler.sequence import Hit, SequenceState
+from tokenloom.core.protocol import EngineRequest, EngineStats, FinishReason, RequestEvent
+from tokenloom.scheduler.pacer import Pacer
+from tokenloom.scheduler.page_pool import PagePool
+from tokenloom.scheduler.paging import Paging
+from tokenloom.scheduler.sequence import PrefixHit, SequenceState
+from tokenloom.scheduler.step_plan import Admission, PrefillChunk, SampleRow, StepOutput, StepPlan
 
-_BUDGET_BESIDE_STREAMS = 4096  # every running stream waits for the step's prompt tokens
-_OVERTAKERS = 256  # how far into the queue to look for short prompts
-_LOOKED_UP = 65536  # and, roughly, for how many of their tokens a step searches the prefix cache
+_BUDGET_BESIDE_DECODES = 4096  # every running stream waits for the step's prompt tokens
+_SHORT_PROMPT_SEARCH = 256  # how far into the queue to look for short prompts
+_MOST_TOKENS_LOOKED_UP = 65536  # and, roughly, for how many of their tokens a step searches the prefix cache
 
 
 @dataclass(frozen=True)
-class Limits:
-    pages: int
+class SchedulerConfig:
+    num_pages: int
     max_num_seqs: int
-    max_step_tokens: int
+    max_num_batched_tokens: int
     paging: Paging
-    states: int = 0  # recurrent ones; at least two for each request that may run
+    num_states: int = 0  # recurrent ones; at least two for each request that may run
     prefix_caching: bool = True
     costly_context: float = math.inf  # the context at which attention doubles what a prompt token costs
 
 
-class Chunk(NamedTuple):
-    sequence: SequenceState
-    slot: int
-    start: int
-    end: int
-    samples: bool
-
-
-class Draw(NamedTuple):
-    """A request that samples in this step."""
-
-    sequence: SequenceState
-    slot: int
-    most: int = 1  # the tokens that it has room for
-
-
-@dataclass
-class StepPlan:
-    admitted: list[SequenceState] = field(default_factory=list)
-    page_updates: list[PageUpdate] = field(default_factory=list)
-    decodes: list[Draw] = field(default_factory=list)
-    chunks: list[Chunk] = field(default_factory=list)
-    draws: list[Draw] = field(default_factory=list)  # the decodes, then the chunks that sample
-
-    @property
-    def rows(self) -> int:
-        return len(self.decodes) + sum(chunk.end - chunk.start for chunk in self.chunks)
-
-
-class Progress(NamedTuple):
-    sequence: SequenceState
-    draw: int | None  # its index in the plan's draws
-    token_ids: list[int]
-    finish_reason: FinishReason | None
-
-
 class Scheduler:
-    def __init__(self, limits: Limits) -> None:
-        self.limits = limits
-        self.pool = PagePool(limits.pages)
-        self.state_pool = PagePool(limits.states)
+    """Continuous batching: picks the requests and the prefill chunks of each step, and preempts when pages run out."""
+
+    def __init__(self, config: SchedulerConfig, pacer: Pacer | None = None) -> None:
+        self.config = config
+        self.pacer = pacer
+        self.pool = PagePool(config.num_pages)
+        self.state_pool = PagePool(config.num_states)
         self.sequences: dict[str, SequenceState] = {}
         self._waiting: deque[SequenceState] = deque()
         self._running: list[SequenceState] = []  # the oldest first
-        self._free_slots = list(reversed(range(limits.max_num_seqs)))
-        self._counts = EngineStats(total_pages=limits.pages)
+        self._free_slots = list(reversed(range(config.max_num_seqs)))
+        self._counts = EngineStats(total_pages=config.num_pages)
+        self._next_step = 0
         self._short_of_pages = False  # in the step being planned
         self._refused: tuple[SequenceState, int] | None = None  # who last found too few pages, and how many there were
 
@@ -91,27 +59,29 @@ class Scheduler:
 
     def add(self, request: EngineRequest) -> None:
         assert request.id not in self.sequences
-        self.sequences[request.id] = SequenceState(request, self.pool, self.state_pool, self.limits.paging)
-        self._waiting.append(self.sequences[request.id])
+        sequence = SequenceState(request, self._next_step, self.pool, self.state_pool, self.config.paging)
+        self.sequences[request.id] = sequence
+        self._waiting.append(sequence)
 
     def cancel(self, request_id: str) -> None:
         if request_id in self.sequences:
-            self._end(self.sequences[request_id])
+            self._finish(self.sequences[request_id])
 
-    def decoding_slots(self) -> list[int]:
-        return [sequence.slot for sequence in self._running if sequence.decoding and sequence.slot is not None]
+    def plan_step(self, others_decode: bool = False) -> StepPlan:
+        """Every request that decodes, then prefill chunks up to the token budget.
 
-    def plan_step(self, width: int = 1, others_decode: bool = False) -> StepPlan:
-        """A request that decodes gets room for `width` tokens. Other data-parallel groups wait for this step too."""
-        plan = StepPlan()
+        `others_decode` says that streams of other data-parallel groups wait for this step too.
+        """
+        plan = StepPlan(self._next_step, max_query_len=self._query_len())
+        self._next_step += 1
         self._short_of_pages = False
-        self._plan_decodes(plan, width)
-        budget = float(self.limits.max_step_tokens - len(plan.decodes))
+        self._plan_decodes(plan)
+        budget = float(self.config.max_num_batched_tokens - len(plan.decodes))
         if plan.decodes or others_decode:
-            budget = min(budget, _BUDGET_BESIDE_STREAMS)
-        prefilling = [s for s in self._running if not s.decoding and s.scheduled < len(s.tokens)]
-        if prefilling:
-            prefilling.sort(key=lambda s: len(s.tokens) - s.scheduled > budget / 2)  # what is nearly done goes first
+            budget = min(budget, _BUDGET_BESIDE_DECODES)
+        prefilling = [s for s in self._running if not s.is_decoding and s.num_computed_tokens < len(s.token_ids)]
+        if prefilling:  # what is nearly done goes first
+            prefilling.sort(key=lambda s: len(s.token_ids) - s.num_computed_tokens > budget / 2)
             budget -= self._admit_short_prompts(plan, budget / 2)
         for sequence in prefilling:
             if sequence.slot is not None and budget >= 1:
@@ -120,89 +90,124 @@ class Scheduler:
             budget -= spent
         return plan
 
-    def commit(self, plan: StepPlan, token_ids: Sequence[list[int]], width: int = 1) -> list[Progress]:
-        """Take in a step's results: for each draw, from one to `width` tokens."""
-        progress = []
-        for index, (draw, tokens) in enumerate(zip(plan.draws, token_ids, strict=True)):
-            sequence = draw.sequence
-            if sequence.ended:
+    def commit(self, plan: StepPlan, output: StepOutput) -> list[RequestEvent]:
+        """Take in a step's results. Those of requests that have ended meanwhile are dropped."""
+        only_scored = self._commit_chunks(plan, output)
+        events = []
+        for index, (row, token_ids) in enumerate(zip(plan.sample_rows, output.token_ids, strict=True)):
+            if (sequence := self._find(row.request_id, plan)) is None:
                 continue
-            sequence.unconfirmed -= draw.most
-            tokens, reason = sequence.extend(tokens)
-            if sequence.slot is not None and self.limits.prefix_caching:
-                sequence.publish(len(sequence.tokens) - 1)
-            progress.append(Progress(sequence, index, tokens, reason))
-        generated = sum(len(item.token_ids) for item in progress)
-        self._counts.generated_tokens += generated
-        if width > 1:
-            self._counts.draft_steps += len(progress)
-            self._counts.drafted_tokens += len(progress) * (width - 1)
-            self._counts.accepted_tokens += generated - len(progress)
-        for chunk in plan.chunks:
-            if chunk.end == chunk.sequence.max_length and not chunk.sequence.ended:  # max_tokens is 0
-                progress.append(Progress(chunk.sequence, None, [], "length"))
-        for item in progress:
-            if item.finish_reason:
-                self._end(item.sequence)
-        return progress
+            if self.pacer and sequence.slot is not None and index < len(plan.decodes):
+                self.pacer.record(row.slot, output.query_len, output.draft_matches[index])
+            sequence.num_pending_tokens -= row.max_new_tokens
+            token_ids, finish_reason = sequence.extend(token_ids)
+            if sequence.slot is not None and self.config.prefix_caching:
+                sequence.cache_pages(len(sequence.token_ids) - 1)
+            events.append(_event(sequence, token_ids, finish_reason, output))
+        self._count_tokens(events, output.query_len)
+        events += [_event(sequence, [], "length", output) for sequence in only_scored]
+        for event in events:
+            if event.finish_reason:
+                self._finish(self.sequences[event.request_id])
+        return events
 
-    def _plan_decodes(self, plan: StepPlan, width: int) -> None:
-        for sequence in self._running:  # preemption only shortens the list behind this one
-            if not sequence.decoding or len(sequence.tokens) + sequence.unconfirmed >= sequence.max_length:
+    def _find(self, request_id: str, plan: StepPlan) -> SequenceState | None:
+        sequence = self.sequences.get(request_id)
+        return sequence if sequence is not None and sequence.first_step <= plan.number else None
+
+    def _commit_chunks(self, plan: StepPlan, output: StepOutput) -> list[SequenceState]:
+        """Keeps the chunks' logprobs. Returns the requests that end with their prompt, since max_tokens is 0."""
+        only_scored = []
+        for chunk in plan.chunks:
+            if (sequence := self._find(chunk.request_id, plan)) is None:
                 continue
-            if len(plan.decodes) == self.limits.max_step_tokens:
+            if sequence.prompt_logprobs is not None:  # by position, since preemption repeats chunks
+                sequence.prompt_logprobs[chunk.start :] = output.prompt_logprobs.get(chunk.request_id, [])
+            if chunk.end == sequence.max_length:
+                only_scored.append(sequence)
+        return only_scored
+
+    def _count_tokens(self, events: list[RequestEvent], query_len: int) -> None:
+        generated = sum(len(event.token_ids) for event in events)
+        self._counts.generated_tokens += generated
+        if query_len > 1:
+            self._counts.draft_steps += len(events)
+            self._counts.drafted_tokens += len(events) * (query_len - 1)
+            self._counts.accepted_tokens += generated - len(events)
+
+    def _query_len(self) -> int:
+        if self.pacer is None:
+            return 1
+        return self.pacer.query_len([s.slot for s in self._running if s.is_decoding and s.slot is not None])
+
+    def _plan_decodes(self, plan: StepPlan) -> None:
+        for sequence in self._running:  # preemption only shortens the list behind this one
+            length = len(sequence.token_ids) + sequence.num_pending_tokens
+            if not sequence.is_decoding or length >= sequence.max_length:
+                continue
+            if len(plan.decodes) == self.config.max_num_batched_tokens:
                 return
-            end = len(sequence.tokens) - 1 + sequence.unconfirmed + width
+            end = length - 1 + plan.max_query_len
             if sequence.has_room(end) or self._reserve(plan, sequence, end):
-                sequence.scheduled = end
-                plan.decodes.append(self._draw(plan, sequence, width))
+                sequence.num_computed_tokens = end
+                plan.decodes.append(self._plan_sample(plan, sequence, plan.max_query_len))
 
     def _plan_chunk(self, plan: StepPlan, sequence: SequenceState, budget: float) -> float:
-        """Returns the budget that it spent."""
-        start = sequence.scheduled
+        """Chunked prefill: the next piece of a prompt. Returns the budget that it spent."""
+        start, known = sequence.num_computed_tokens, sequence.token_ids
         end = self._chunk_end(sequence, start, budget)
         end = sequence.states.chunk_end(start, end) if sequence.states else end
         if not self._reserve(plan, sequence, end):
             return 0.0
-        sequence.scheduled = end
-        if self.limits.prefix_caching:
-            sequence.publish(end)  # already now: a step writes all its keys before it reads any
-        sequence.decoding = end == len(sequence.tokens) < sequence.max_length
+        sequence.num_computed_tokens = end
+        if self.config.prefix_caching:
+            sequence.cache_pages(end)  # already now: a step writes all its keys before it reads any
+        sequence.is_decoding = end == len(known) < sequence.max_length
         assert sequence.slot is not None
-        plan.chunks.append(Chunk(sequence, sequence.slot, start, end, sequence.decoding))
-        if sequence.decoding:
-            self._draw(plan, sequence)
+        chunk = PrefillChunk(
+            sequence.request.id,
+            sequence.slot,
+            start,
+            known[start:end],
+            next_token_id=known[end] if end < len(known) else None,
+            samples=sequence.is_decoding,
+            prompt_logprobs=None if sequence.prompt_logprobs is None else sequence.request.prompt_logprobs,
+        )
+        plan.chunks.append(chunk)
+        if chunk.samples:
+            self._plan_sample(plan, sequence, 1)
         return (end - start) * self._token_cost(start)
 
-    def _draw(self, plan: StepPlan, sequence: SequenceState, most: int = 1) -> Draw:
+    def _plan_sample(self, plan: StepPlan, sequence: SequenceState, max_new_tokens: int) -> SampleRow:
         assert sequence.slot is not None
-        plan.draws.append(Draw(sequence, sequence.slot, most))
-        sequence.unconfirmed += most
-        return plan.draws[-1]
+        row = SampleRow(sequence.request.id, sequence.slot, max_new_tokens, sequence.request.logprobs)
+        plan.sample_rows.append(row)
+        sequence.num_pending_tokens += max_new_tokens
+        return row
 
     def _token_cost(self, position: int) -> float:
-        return 1 + position / self.limits.costly_context
+        return 1 + position / self.config.costly_context
 
     def _chunk_end(self, sequence: SequenceState, start: int, budget: float) -> int:
         affordable = budget / self._token_cost(start)
         # A chunk is a little shorter than the budget allows rather than ragged: kernels work in tiles.
         length = int(affordable) // 128 * 128 if affordable >= 512 else max(1, int(affordable))
-        return len(sequence.tokens) if len(sequence.tokens) - start <= affordable else start + length
+        return len(sequence.token_ids) if len(sequence.token_ids) - start <= affordable else start + length
 
     def _admit_short_prompts(self, plan: StepPlan, budget: float) -> float:
         """While a long prompt prefills, those that this step can finish go ahead of it."""
         spent, looked_up = 0.0, 0
-        for sequence in list(islice(self._waiting, _OVERTAKERS)):
-            if sequence.least_cost > budget - spent or not self._may_admit(sequence):
+        for sequence in list(islice(self._waiting, _SHORT_PROMPT_SEARCH)):
+            if sequence.prefill_cost > budget - spent or not self._may_admit(sequence):
                 continue
-            if looked_up > _LOOKED_UP:
+            if looked_up > _MOST_TOKENS_LOOKED_UP:
                 break
-            looked_up += len(sequence.tokens)
-            hit = self._find_hit(sequence)
-            sequence.least_cost = (len(sequence.tokens) - hit.tokens) * self._token_cost(hit.tokens)
-            if sequence.least_cost <= budget - spent:
+            looked_up += len(sequence.token_ids)
+            hit = self._find_prefix(sequence)
+            sequence.prefill_cost = (len(sequence.token_ids) - hit.num_tokens) * self._token_cost(hit.num_tokens)
+            if sequence.prefill_cost <= budget - spent:
                 if not (cost := self._admit(plan, sequence, hit, budget - spent)):
-                    sequence.least_cost = math.inf  # too few pages: it waits for its turn
+                    sequence.prefill_cost = math.inf  # too few pages: it waits for its turn
                 spent += cost
         return spent
 
@@ -213,56 +218,73 @@ class Scheduler:
         # Looking up a long prefix in every step would make steps slow, so wait for something to change.
         if self._refused and self._refused[0] is sequence and self.pool.available <= self._refused[1] and self._running:
             return 0.0
-        spent = self._admit(plan, sequence, self._find_hit(sequence), budget)
+        spent = self._admit(plan, sequence, self._find_prefix(sequence), budget)
         self._refused = None if spent else (sequence, self.pool.available)
         return spent
 
     def _may_admit(self, sequence: SequenceState) -> bool:
-        return bool(self._free_slots) and not self._short_of_pages and not sequence.unconfirmed
+        return bool(self._free_slots) and not self._short_of_pages and not sequence.num_pending_tokens
 
-    def _find_hit(self, sequence: SequenceState) -> Hit:
-        owes_prompt_logprobs = sequence.request.prompt_logprobs is not None and not sequence.generated
-        usable = self.limits.prefix_caching and not owes_prompt_logprobs
-        return sequence.find_hit(len(sequence.tokens) - 1 if usable else 0)  # the last token must give logits
+    def _find_prefix(self, sequence: SequenceState) -> PrefixHit:
+        """The last token is always computed, for its logits; and so is all of a prompt that is to be scored."""
+        usable = self.config.prefix_caching and sequence.prompt_logprobs is None
+        return sequence.find_prefix(len(sequence.token_ids) - 1 if usable else 0)
 
-    def _admit(self, plan: StepPlan, sequence: SequenceState, hit: Hit, budget: float) -> float:
-        headroom = len(self._running) * len(self.limits.paging.windows)  # or the newcomer is preempted at once
-        needed = sequence.pages_to_start(hit, self._chunk_end(sequence, hit.tokens, budget))
+    def _admit(self, plan: StepPlan, sequence: SequenceState, hit: PrefixHit, budget: float) -> float:
+        headroom = len(self._running) * len(self.config.paging.windows)  # or the newcomer is preempted at once
+        needed = sequence.pages_to_start(hit, self._chunk_end(sequence, hit.num_tokens, budget))
         if needed + headroom > self.pool.available:
             return 0.0
         self._waiting.remove(sequence)
         self._running.append(sequence)
-        sequence.start(self._free_slots.pop(), hit, keeps_snapshots=self.limits.prefix_caching)
-        plan.admitted.append(sequence)
-        if sequence.cached_tokens is None:
-            sequence.cached_tokens = hit.tokens
+        slot = self._free_slots.pop()
+        sequence.start(slot, hit, takes_snapshots=self.config.prefix_caching)
+        plan.admitted.append(Admission(slot, sequence.request, sequence.token_ids[sequence.prompt_length :]))
+        if self.pacer:
+            self.pacer.admit(slot)
+        if sequence.num_cached_tokens is None:
+            sequence.num_cached_tokens = hit.num_tokens
             self._counts.prompt_tokens += sequence.prompt_length
-            self._counts.cached_tokens += hit.tokens
+            self._counts.cached_tokens += hit.num_tokens
         return self._plan_chunk(plan, sequence, budget)
 
     def _reserve(self, plan: StepPlan, sequence: SequenceState, end: int) -> bool:
-        """Newer requests give way to older ones. One that finds none newer sits this step out."""
+        """Pages up to `end`, for which newer requests are preempted. One that finds none newer sits this step out."""
         while not sequence.reserve(end):
             self._short_of_pages = True
-            planned = {draw.sequence for draw in plan.draws} | {chunk.sequence for chunk in plan.chunks}
-            newer = [s for s in self._running[self._running.index(sequence) + 1 :] if s not in planned]
+            planned = {row.slot for row in plan.decodes} | {chunk.slot for chunk in plan.chunks}
+            newer = [s for s in self._running[self._running.index(sequence) + 1 :] if s.slot not in planned]
             if not newer:
                 return False
-            self._stop_running(newer[-1])
-            self._waiting.appendleft(newer[-1])
-            self._counts.preemptions += 1
-        plan.page_updates += sequence.take_page_updates()
+            self._preempt(newer[-1])
+        plan.block_table_updates += sequence.take_block_table_updates()
         return True
+
+    def _preempt(self, sequence: SequenceState) -> None:
+        """Preemption by recomputation: it gives up its pages, and resumes from what the prefix cache still has."""
+        self._stop_running(sequence)
+        self._waiting.appendleft(sequence)
+        self._counts.preemptions += 1
 
     def _stop_running(self, sequence: SequenceState) -> None:
         self._running.remove(sequence)
         self._free_slots.append(sequence.release())
         self._refused = None
 
-    def _end(self, sequence: SequenceState) -> None:
+    def _finish(self, sequence: SequenceState) -> None:
         if sequence.slot is None:
             self._waiting.remove(sequence)
         else:
             self._stop_running(sequence)
-        sequence.ended = True
         del self.sequences[sequence.request.id]
+
+
+def _event(
+    sequence: SequenceState, token_ids: list[int], finish_reason: FinishReason | None, output: StepOutput
+) -> RequestEvent:
+    request = sequence.request
+    event = RequestEvent(request.id, token_ids, sequence.num_cached_tokens or 0, finish_reason)
+    if request.logprobs is not None:
+        event.logprobs = output.logprobs.get(request.id, [])[: len(token_ids)]
+    event.prompt_logprobs, sequence.prompt_logprobs = sequence.prompt_logprobs, None
+    return event

@@ -15,15 +15,12 @@ from tokenloom.parallel.launch import RankInfo
 
 
 class LocalEngine:
-    """Each poll runs one step."""
+    """An `EngineClient` with one rank, in the caller's process. Each poll runs one step."""
 
     def __init__(self, options: EngineOptions, files: ConfigFiles) -> None:
-        self._engine: Engine | None = build_engine(options, files, RankInfo())[0]
+        self._engine: Engine | None = build_engine(options, files, RankInfo())
         self.info = self.engine.info
         self.stats: EngineStats = self.engine.scheduler.stats()
-        if self.engine.device.type == "cuda":
-            gc.collect()
-            gc.freeze()  # a full collection walks all of torch, and would stall dozens of steps
 
     @property
     def engine(self) -> Engine:
@@ -43,10 +40,10 @@ class LocalEngine:
     def poll(self) -> list[RequestEvent]:
         engine = self.engine
         try:
-            with torch.cuda.device(engine.device) if engine.device.type == "cuda" else nullcontext():
+            with torch.cuda.device(engine.runner.device) if engine.runner.device.type == "cuda" else nullcontext():
                 events = engine.step()
         except BaseException:
-            # Ctrl-C can land anywhere in a step, and leave pages that are published but were never written.
+            # Ctrl-C can land anywhere in a step, and leave pages that are in the prefix cache but were never written.
             engine.reset()
             raise
         self.stats = engine.scheduler.stats()
@@ -54,9 +51,8 @@ class LocalEngine:
 
     def close(self) -> None:
         if self._engine is not None:
-            on_gpu = self._engine.device.type == "cuda"
+            on_gpu = self._engine.runner.device.type == "cuda"
             self._engine = None
             if on_gpu:
-                gc.unfreeze()
                 gc.collect()
                 torch.cuda.empty_cache()

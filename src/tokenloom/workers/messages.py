@@ -49,7 +49,7 @@ class Failure(msgspec.Struct):
     message: str
 
 
-class Mailbox:
+class RankFolder:
     """The files and sockets in the ranks' private folder."""
 
     def __init__(self, folder: Path) -> None:

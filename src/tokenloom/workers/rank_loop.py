@@ -12,7 +12,7 @@ from tokenloom.engine.engine import Engine
 from tokenloom.loading.config_files import ConfigFiles
 from tokenloom.parallel.launch import RankInfo
 from tokenloom.parallel.world import World, share_cores
-from tokenloom.workers.messages import Cancel, Command, Mailbox, Ready, SetVocabulary, Stop, Submit, Update
+from tokenloom.workers.messages import Cancel, Command, RankFolder, Ready, SetVocabulary, Stop, Submit, Update
 
 _HEARTBEAT_MS = 500
 
@@ -29,15 +29,15 @@ class _Round(msgspec.Struct, array_like=True):
 class _FrontEnd:
     """Rank 0's link. Under torchrun every rank has a parent of its own, which gets the heartbeat."""
 
-    def __init__(self, mailbox: Mailbox, rank: int, reports: bool) -> None:
+    def __init__(self, rank_folder: RankFolder, rank: int, reports: bool) -> None:
         context = zmq.Context()
         self._commands = context.socket(zmq.PULL) if rank == 0 else None
         self._reports = context.socket(zmq.PUSH) if reports else None
         if self._commands is not None:
-            self._commands.bind(mailbox.commands)
+            self._commands.bind(rank_folder.commands)
         if self._reports is not None:
             self._reports.sndhwm = 0
-            self._reports.connect(mailbox.reports)
+            self._reports.connect(rank_folder.reports)
 
     def receive(self, wait: bool) -> list[msgspec.Raw]:
         commands: list[msgspec.Raw] = []
@@ -99,9 +99,9 @@ def _total(rounds: list[_Round]) -> EngineStats:
     return EngineStats(*map(sum, zip(*(msgspec.structs.astuple(item.stats) for item in rounds), strict=True)))
 
 
-def serve(options: EngineOptions, files: ConfigFiles, rank_info: RankInfo, mailbox: Mailbox) -> None:
+def serve(options: EngineOptions, files: ConfigFiles, rank_info: RankInfo, rank_folder: RankFolder) -> None:
     share_cores(rank_info)
-    engine, world = build_engine(options, files, rank_info)
+    engine = build_engine(options, files, rank_info)
     gc.freeze()  # a full collection would walk all of torch in mid-step
-    front_end = _FrontEnd(mailbox, rank_info.rank, reports=rank_info.rank == 0 or rank_info.store_path is None)
-    _Worker(engine, world, front_end, options.tensor_parallel_size).run()
+    front_end = _FrontEnd(rank_folder, rank_info.rank, reports=rank_info.rank == 0 or rank_info.store_path is None)
+    _Worker(engine, engine.world, front_end, options.tensor_parallel_size).run()

@@ -17,7 +17,7 @@ from tokenloom.workers.messages import (
     Cancel,
     Command,
     Failure,
-    Mailbox,
+    RankFolder,
     Ready,
     Report,
     SetVocabulary,
@@ -43,13 +43,15 @@ class RemoteEngine:
         self._dead: TokenloomError | None = None
         self._decode = msgspec.msgpack.Decoder(Report).decode
         self._ranks = RankProcesses()
-        self._mailbox = Mailbox(self._ranks.folder)
-        self._mailbox.options.write_bytes(msgspec.msgpack.encode(options))
+        self._rank_folder = RankFolder(self._ranks.folder)
+        self._rank_folder.options.write_bytes(msgspec.msgpack.encode(options))
         self._context = zmq.Context()
         self._commands, self._reports = self._context.socket(zmq.PUSH), self._context.socket(zmq.PULL)
         self._commands.sndhwm = 0
-        self._commands.connect(self._mailbox.commands)  # connected, it queues rather than blocks when the rank is gone
-        self._reports.bind(self._mailbox.reports)
+        self._commands.connect(
+            self._rank_folder.commands
+        )  # connected, it queues rather than blocks when the rank is gone
+        self._reports.bind(self._rank_folder.reports)
         try:
             arguments = [os.fspath(self._ranks.folder), str(logger.getEffectiveLevel())]
             rank_infos = [rank_info] if rank_info else self._ranks.local_rank_infos(options.world_size)
@@ -135,7 +137,7 @@ class RemoteEngine:
         raise self._dead
 
     def _cause(self, exit_codes: dict[int, int], starting: bool) -> TokenloomError:
-        paths = {rank: self._mailbox.failure(rank) for rank in exit_codes}
+        paths = {rank: self._rank_folder.failure(rank) for rank in exit_codes}
         for rank, path in paths.items():
             if not path.exists():
                 return EngineDeadError(f"{describe_exit(rank, exit_codes[rank])}, so the engine has stopped.")

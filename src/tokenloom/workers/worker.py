@@ -12,23 +12,23 @@ from tokenloom.core.logs import log_to_stderr
 from tokenloom.core.options import EngineOptions
 from tokenloom.loading.config_files import ConfigFiles
 from tokenloom.parallel.launch import enter_rank
-from tokenloom.workers.messages import Failure, Mailbox
+from tokenloom.workers.messages import Failure, RankFolder
 
 
 def main() -> None:
-    rank_info, mailbox = enter_rank(), Mailbox(Path(sys.argv[1]))
+    rank_info, rank_folder = enter_rank(), RankFolder(Path(sys.argv[1]))
     log_to_stderr(int(sys.argv[2]))
     try:
-        options = msgspec.msgpack.decode(mailbox.options.read_bytes(), type=EngineOptions)
+        options = msgspec.msgpack.decode(rank_folder.options.read_bytes(), type=EngineOptions)
         files = ConfigFiles(options)  # first, so that its work goes on while torch is imported
         from tokenloom.workers.rank_loop import serve
 
-        serve(options, files, rank_info, mailbox)
+        serve(options, files, rank_info, rank_folder)
     except Exception as error:
         failure = Failure(type(error).__name__, str(error))
         if not isinstance(error, TokenloomError):
             failure = Failure("", traceback.format_exc())
-        mailbox.failure(rank_info.rank).write_bytes(msgspec.msgpack.encode(failure))
+        rank_folder.failure(rank_info.rank).write_bytes(msgspec.msgpack.encode(failure))
         os._exit(1)
     os._exit(0)  # tearing down NCCL under live CUDA graphs can hang, and the process holds nothing to save
 

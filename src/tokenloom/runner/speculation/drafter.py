@@ -1,44 +1,31 @@
-"""What a drafter is shown, and what it must do."""
+"""The drafter's interface."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from tokenloom.kernels.batch import Batch
-from tokenloom.scheduler.sequence import SequenceState
-
-
-class Computed(NamedTuple):
-    """A forward pass. Each of its draws has `width` consecutive rows of the batch."""
-
-    batch: Batch
-    aux: list[Tensor]  # the hidden states that the specs capture, for all of the batch's rows
-    logits: Tensor  # [draws * width, vocabulary]
-    slots: Tensor  # [draws * width]
-    positions: Tensor  # [draws * width]
-    width: int = 1
-    rows: Tensor | None = None  # each draw's row of the batch; None where the draws are the whole batch
-    following: Tensor | None = None  # with `rows`, and for a drafter: the token after each row that does not draw
+from tokenloom.runner.forward_output import ForwardOutput
+from tokenloom.scheduler.step_plan import Admission
 
 
 class Verified(NamedTuple):
-    """For each draw: its first position, what was sampled at each of its rows, and how many of those hold."""
+    """The verifier's result, with one row for each request."""
 
     slots: Tensor
-    positions: Tensor
-    sampled: Tensor  # [draws, width]
-    kept: Tensor
+    positions: Tensor  # of its first token in the step
+    sampled: Tensor  # [requests, query length]
+    num_accepted: Tensor  # how many of those hold, from 1 on
 
 
 class Drafter(Protocol):
-    """It writes its guesses into `Slots.tokens`. Only `admit` runs outside CUDA graphs."""
+    """Guesses each request's next tokens, and writes them into `Slots.token_ids`. Only `admit` runs outside graphs."""
 
     drafts_in_passes: bool  # false if `observe` leaves every draft, and `propose` has nothing to launch
 
-    def admit(self, sequences: Sequence[SequenceState]) -> None: ...
+    def admit(self, admitted: Sequence[Admission]) -> None: ...
 
-    def observe(self, computed: Computed, verified: Verified) -> None:
+    def observe(self, forward: ForwardOutput, verified: Verified) -> None:
         """Take in a step, after its slots have advanced. Leave each slot at least its first draft."""
 
     def propose(self, slots: Tensor, drafts: int, group_tokens: Sequence[int], token_mask: Tensor | None) -> None:

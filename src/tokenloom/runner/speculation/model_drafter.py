@@ -9,13 +9,14 @@ from torch import Tensor
 from tokenloom.kernels.batch import Batch
 from tokenloom.models.draft_model import DraftModel
 from tokenloom.parallel.executor import Executor
+from tokenloom.runner.forward_output import ForwardOutput
 from tokenloom.runner.slots import Slots
-from tokenloom.runner.speculation.drafter import Computed, Verified
-from tokenloom.scheduler.sequence import SequenceState
+from tokenloom.runner.speculation.drafter import Verified
+from tokenloom.scheduler.step_plan import Admission
 
 
 class ModelDrafter:
-    """At position p it reads the target's hidden state at p and the token at p + 1, and guesses the one at p + 2.
+    """A draft model. At position p it reads the target's hidden state and the token at p + 1, and guesses the next.
 
     Its keys lie in the request's own pages. Those of further drafts come from its own hidden states, and the next
     step overwrites them with the target's, so only keys of confirmed tokens ever reach the prefix cache.
@@ -25,36 +26,39 @@ class ModelDrafter:
 
     def __init__(self, slots: Slots, model: DraftModel, executor: Executor) -> None:
         self._slots = slots
-        self._model = model
+        self.model = model
         self._executor = executor
-        self._target_hidden = slots.tokens.new_zeros(slots.count + 1, model.hidden_size, dtype=model.dtype)
+        self._target_hidden = slots.token_ids.new_zeros(slots.count + 1, model.hidden_size, dtype=model.dtype)
 
-    def admit(self, sequences: Sequence[SequenceState]) -> None:
+    def admit(self, admitted: Sequence[Admission]) -> None:
         """All that it knows of a request is in the cache."""
 
-    def observe(self, computed: Computed, verified: Verified) -> None:
-        following = verified.sampled.view(-1)
-        if computed.rows is not None and computed.following is not None:
-            rows, following = computed.rows, computed.following.index_copy(0, computed.rows, following)
+    def observe(self, forward: ForwardOutput, verified: Verified) -> None:
+        token_ids = verified.sampled.view(-1)
+        if forward.logits_indices is not None and forward.next_token_ids is not None:
+            rows = forward.logits_indices
+            token_ids = forward.next_token_ids.index_copy(0, rows, token_ids)
         else:
-            rows = torch.arange(0, len(following), computed.width, device=following.device) + verified.kept - 1
-        target_hidden = self._model.from_target(computed.aux) if len(following) else None
-        self._draft(replace(computed.batch, token_ids=following, target_hidden=target_hidden), rows, verified.slots, 1)
+            rows = (
+                torch.arange(0, len(token_ids), forward.query_len, device=token_ids.device) + verified.num_accepted - 1
+            )
+        hidden = self.model.from_target(forward.aux) if len(token_ids) else None
+        self.draft(replace(forward.batch, token_ids=token_ids, target_hidden=hidden), rows, verified.slots, 1)
 
     def propose(self, slots: Tensor, drafts: int, group_tokens: Sequence[int], token_mask: Tensor | None) -> None:
         positions = self._slots.positions.index_select(0, slots)
         for known in range(1, drafts):
-            token_ids = self._slots.tokens[:, known].index_select(0, slots)
-            rows = self._slots.decode_rows(slots, positions + (known - 1))
-            batch = Batch(
-                token_ids, rows, (), group_tokens, token_mask, target_hidden=self._target_hidden.index_select(0, slots)
-            )
-            self._draft(batch, None, slots, known + 1)
+            token_ids = self._slots.token_ids[:, known].index_select(0, slots)
+            metadata = self._slots.block_tables.decode_metadata(slots, positions + (known - 1))
+            hidden = self._target_hidden.index_select(0, slots)
+            batch = Batch(token_ids, metadata, (), group_tokens, token_mask, target_hidden=hidden)
+            self.draft(batch, None, slots, known + 1)
 
-    def _draft(self, batch: Batch, rows: Tensor | None, slots: Tensor, column: int) -> None:
+    def draft(self, batch: Batch, rows: Tensor | None, slots: Tensor, column: int) -> None:
         hidden, [residual] = self._executor.body(batch)
         if len(slots):
             if rows is not None:
                 hidden, residual = hidden.index_select(0, rows), residual.index_select(0, rows)
-            self._slots.tokens[:, column].index_copy_(0, slots, self._model.choose(self._executor.head(hidden, batch)))
-            self._target_hidden.index_copy_(0, slots, self._model.from_self(residual))
+            drafts = self.model.choose(self._executor.head(hidden, batch))
+            self._slots.token_ids[:, column].index_copy_(0, slots, drafts)
+            self._target_hidden.index_copy_(0, slots, self.model.from_self(residual))

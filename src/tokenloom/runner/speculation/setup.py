@@ -1,6 +1,6 @@
 """From --speculative-config to a drafter and a pacer."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 
 import torch
@@ -19,7 +19,7 @@ from tokenloom.runner.slots import Slots
 from tokenloom.runner.speculation.drafter import Drafter
 from tokenloom.runner.speculation.model_drafter import ModelDrafter
 from tokenloom.runner.speculation.ngram import NgramDrafter
-from tokenloom.scheduler.pacer import Pacer
+from tokenloom.scheduler.pacer import Pacer, decode_query_lens
 
 _FLOPS_A_BYTE = {"cuda": 250.0, "cpu": 7.5}  # the arithmetic that takes as long as reading one byte
 _SEVERAL_ROWS = {"cuda": 1.1, "cpu": 1.35}  # what it costs to give up the one-token kernels
@@ -52,12 +52,13 @@ def make_drafter(
 
 def make_pacer(
     options: EngineOptions,
-    widths: Mapping[int, Sequence[int]],
+    buckets: Sequence[int],
+    max_num_batched_tokens: int,
     meta_model: MetaModel,
     model: DraftModel | None,
     ranks: Communicator,
 ) -> Pacer | None:
-    """`widths` has those of each batch size. A step is costed by the slowest rank."""
+    """For decode steps of these batch sizes. A step is costed by the slowest rank."""
     if options.speculative_config is None:
         return None
     device_type = meta_model.site.kernels.platform.device_type
@@ -70,10 +71,13 @@ def make_pacer(
         floor = cost.stored_bytes + cost.flops / _FLOPS_A_BYTE[device_type]
         return floor * (_SEVERAL_ROWS[device_type] if rows > 1 else 1)
 
-    def step_time(size: int, width: int) -> float:
-        verifying = time_of(meta_model.model, size * width) * (_VERIFYING if width > 1 else 1)
-        drafting = time_of(model, size * width) + max(0, width - 2) * time_of(model, size)
+    def step_time(size: int, query_len: int) -> float:
+        verifying = time_of(meta_model.model, size * query_len) * (_VERIFYING if query_len > 1 else 1)
+        drafting = time_of(model, size * query_len) + max(0, query_len - 2) * time_of(model, size)
         return float(ranks.all_reduce(torch.tensor([verifying + drafting]), "max"))
 
-    costs = {size: {width: step_time(size, width) for width in widths[size]} for size in widths}
+    costs = {}
+    for size in buckets:
+        query_lens = decode_query_lens(size, options.num_speculative_tokens, max_num_batched_tokens)
+        costs[size] = {query_len: step_time(size, query_len) for query_len in query_lens}
     return Pacer(costs, options.speculative_config.adaptive)

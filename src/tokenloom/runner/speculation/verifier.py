@@ -1,17 +1,19 @@
-"""Decides on the device how many of a step's tokens hold.
+"""Verifies drafts, on the device.
 
 The sampler's noise depends only on a request's seed and position. So each row draws exactly what plain decoding would
-draw there, and a draft holds if it equals that draw. Output is then the same with any drafter, sampled or greedy, and a
-draft is accepted with the probability that the model gives it, as under rejection sampling.
+draw there, and a draft is accepted if it equals that draw. Output is then the same with any drafter, sampled or greedy,
+and a draft is accepted with the probability that the model gives it, as under rejection sampling.
 """
 
 import torch
 from torch import Tensor
 
+from tokenloom.runner.forward_output import ForwardOutput
+from tokenloom.runner.kv_store import KVStore
 from tokenloom.runner.slots import Slots
-from tokenloom.runner.speculation.drafter import Computed, Drafter, Verified
+from tokenloom.runner.speculation.drafter import Drafter, Verified
 
-DROPPED = -1
+REJECTED = -2
 
 
 def count_matches(sampled: Tensor, drafts: Tensor) -> Tensor:
@@ -19,23 +21,29 @@ def count_matches(sampled: Tensor, drafts: Tensor) -> Tensor:
     return (sampled == drafts).cumprod(1).sum(1, dtype=torch.int32)
 
 
-def settle(slots: Slots, drafter: Drafter, computed: Computed, token_ids: Tensor) -> Tensor:
-    """Advances slots, recurrent states and the drafter over the tokens that hold.
+class Verifier:
+    """Decides how many of a step's tokens are accepted, and moves slots, recurrent states and the drafter over them."""
 
-    Returns [draws, width + 1]: the tokens, DROPPED after the last that holds, then the number of matching drafts. A
-    step with no drafts still says whether the first would have matched, which tells the pacer when to draft again.
-    """
-    width = computed.width
-    own, positions, sampled = computed.slots[::width], computed.positions[::width], token_ids.view(-1, width)
-    compared = max(1, width - 1)
-    matches = count_matches(sampled[:, :compared], slots.tokens[own, 1 : 1 + compared])
-    kept = (matches + 1).clamp_(max=width)
-    if width > 1 and (interval := slots.paging.state_interval):
-        kept = torch.minimum(kept, interval - positions % interval)  # the state at a checkpoint may be left behind
-    for advance_state in computed.batch.unsettled:
-        advance_state(kept)
-    slots.advance(own, sampled.gather(1, kept[:, None].long() - 1)[:, 0], positions + kept)
-    slots.positions[slots.null :].zero_()
-    drafter.observe(computed, Verified(own, positions, sampled, kept))
-    dropped = torch.arange(width, device=kept.device) >= kept[:, None]
-    return torch.cat([sampled.masked_fill(dropped, DROPPED), matches[:, None]], 1)
+    def __init__(self, slots: Slots, kv_store: KVStore, drafter: Drafter) -> None:
+        self.drafter = drafter
+        self._slots = slots
+        self._kv_store = kv_store
+
+    def verify(self, forward: ForwardOutput, token_ids: Tensor) -> Tensor:
+        """[requests, query length + 1]: the accepted tokens, REJECTED after them, then the number of matching drafts.
+
+        A step with no drafts still says whether the first would have matched, so the pacer knows when to draft again.
+        """
+        query_len, slots = forward.query_len, self._slots
+        own, positions = forward.slots[::query_len], forward.positions[::query_len]
+        sampled, compared = token_ids.view(-1, query_len), max(1, query_len - 1)
+        matches = count_matches(sampled[:, :compared], slots.token_ids[own, 1 : 1 + compared])
+        accepted = (matches + 1).clamp_(max=query_len)
+        if query_len > 1 and (interval := slots.block_tables.paging.state_interval):
+            accepted = torch.minimum(accepted, interval - positions % interval)  # a snapshot may be taken there
+            self._kv_store.commit_states(forward.batch, accepted)
+        slots.advance(own, sampled.gather(1, accepted[:, None].long() - 1)[:, 0], positions + accepted)
+        slots.positions[slots.null :].zero_()
+        self.drafter.observe(forward, Verified(own, positions, sampled, accepted))
+        rejected = torch.arange(query_len, device=accepted.device) >= accepted[:, None]
+        return torch.cat([sampled.masked_fill(rejected, REJECTED), matches[:, None]], 1)

@@ -1,0 +1,73 @@
+"""The sizes of the batch and the cache. All ranks must make the same plans, so each size is the least of theirs."""
+
+import logging
+from typing import NamedTuple
+
+import torch
+
+from tokenloom.core.options import EngineOptions
+from tokenloom.layers.base import StepSize
+from tokenloom.models.meta_model import MetaModel
+from tokenloom.parallel.world import World
+from tokenloom.runner import memory
+from tokenloom.runner.devices import DeviceShare
+from tokenloom.runner.model_runner import ModelRunner
+
+logger = logging.getLogger(__name__)
+
+_PROBED_CONTEXT = 16384
+
+
+class CacheSize(NamedTuple):
+    num_pages: int
+    num_states: int
+    bytes: int
+    context: int  # a request of this length always fits
+    max_num_seqs: int  # fewer than were asked for, where memory holds too few recurrent states
+
+
+def least(value: int, world: World) -> int:
+    return int(world.control.all_reduce(torch.tensor([value]), "min"))
+
+
+def batch_limits(options: EngineOptions, device: torch.device, world: World) -> tuple[int, int]:
+    """--max-num-seqs and --max-num-batched-tokens, or this device's defaults."""
+    if device.type == "cpu":
+        sequences, tokens = 64, 512
+    elif least(torch.cuda.mem_get_info(device)[1], world) < 40 * memory.GIB:
+        sequences, tokens = 128, 2048
+    else:
+        sequences, tokens = 256, 8192
+    return options.max_num_seqs or sequences, options.max_num_batched_tokens or tokens
+
+
+def costly_context(meta_model: MetaModel, world: World) -> int:
+    """The context at which attention doubles a prompt token's FLOPs. A small model's steps are short at any context,
+    hence the floor."""
+    near, far = (meta_model.cost(StepSize(1, 128, past)).flops for past in (0, _PROBED_CONTEXT))
+    return least(max(_PROBED_CONTEXT, round(_PROBED_CONTEXT * near / max(far - near, near / 1000))), world)
+
+
+def size_cache(
+    options: EngineOptions,
+    runner: ModelRunner,
+    max_positions: int,
+    max_num_batched_tokens: int,
+    share: DeviceShare,
+    world: World,
+    graph_bytes: int,
+) -> CacheSize:
+    """What the memory that is left holds, less `graph_bytes`."""
+    layout, drafts, slots = runner.kv_store.layout, options.num_speculative_tokens, runner.slots.count
+    announce = world.rank_info.rank == 0
+    longest_step = max(max_num_batched_tokens, 2 * (drafts + 1))  # two decode steps may be under way
+    one_request = layout.paging.most_held(max_positions, longest_step)
+    affordable = memory.affordable_pools(options, layout, share, slots, one_request, graph_bytes)
+    pages, states = (least(count, world) for count in affordable)
+    fitting = layout.longest_context(pages, longest_step, max_positions)
+    context = memory.choose_context(options, max_positions - drafts, fitting - drafts, announce)
+    if 0 < states < 2 * slots:
+        slots = states // 2
+        if options.max_num_seqs is not None and announce:
+            logger.warning("Only %d requests run at once: memory holds no more recurrent states.", slots)
+    return CacheSize(pages, states, pages * layout.page_bytes + states * layout.state_bytes, context, slots)

@@ -1,0 +1,62 @@
+"""The block tables on the device, and the attention metadata that a step's kernels read them through."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tokenloom.kernels.batch import DecodeMetadata, PrefillMetadata, Span, query_tiles
+from tokenloom.runner.transfer import Transfers
+from tokenloom.scheduler.paging import Paging
+from tokenloom.scheduler.step_plan import BlockTableUpdate, PrefillChunk
+
+
+class BlockTables:
+    """One table for each cache group, [slots, pages]: which page holds each stretch of a request's tokens.
+
+    The scheduler owns the pages (`SequenceState.block_tables`), and sends only the entries that are new.
+    """
+
+    def __init__(self, slots: int, max_length: int, paging: Paging, transfers: Transfers) -> None:
+        self.paging = paging
+        self._transfers = transfers
+        shape = len(paging.table_windows), slots, paging.pages_for(max_length)
+        self._tables = torch.zeros(shape, dtype=torch.int32, device=transfers.device)
+
+    def update(self, updates: Sequence[BlockTableUpdate]) -> None:
+        if not updates:
+            return
+        _, slots, columns = self._tables.shape
+        entries: list[int] = []
+        pages: list[int] = []
+        for update in updates:
+            first = (update.group * slots + update.slot) * columns + update.first
+            entries += range(first, first + len(update.pages))
+            pages += update.pages
+        where, what = self._transfers.upload([entries, pages])
+        self._tables.view(-1).index_copy_(0, where, what.int())
+
+    def decode_metadata(self, slots: Tensor, positions: Tensor, query_len: int = 1) -> list[DecodeMetadata]:
+        return [
+            DecodeMetadata(positions, slots, table, self.paging.page_size, window, query_len)
+            for table, window in zip(self._tables, self.paging.table_windows, strict=True)
+        ]
+
+    def prefill_metadata(self, chunks: Sequence[PrefillChunk]) -> list[PrefillMetadata]:
+        spans: list[Span] = []
+        tokens = 0
+        for chunk in chunks:
+            spans.append(Span(chunk.slot, tokens, chunk.start, len(chunk.token_ids)))
+            tokens += len(chunk.token_ids)
+        upload = self._transfers.upload
+        positions = upload(np.concatenate([np.arange(chunk.start, chunk.end) for chunk in chunks]), np.int32)
+        slots = upload(np.repeat([span.slot for span in spans], [span.length for span in spans]))
+        tiles = upload(query_tiles(spans), np.int32)
+        metadata = [
+            PrefillMetadata(positions, slots, table, self.paging.page_size, window, spans, tiles)
+            for table, window in zip(self._tables, self.paging.table_windows, strict=True)
+        ]
+        if self.paging.state_interval:
+            metadata[-1].bounds = upload([*(span.first_row for span in spans), tokens], np.int32)
+        return metadata

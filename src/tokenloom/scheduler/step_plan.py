@@ -1,0 +1,94 @@
+"""What the scheduler and the runner say to each other. It is plain data: it can be logged, hashed, sent or made up."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tokenloom.core.protocol import EngineRequest, TokenLogprobs
+
+
+class Admission(NamedTuple):
+    """A request that takes a slot in this step: a new one, or one that resumes after preemption."""
+
+    slot: int
+    request: EngineRequest
+    output_token_ids: Sequence[int] = ()  # what it generated before it was preempted
+
+    @property
+    def token_ids(self) -> list[int]:
+        return [*self.request.prompt_token_ids, *self.output_token_ids]
+
+
+class BlockTableUpdate(NamedTuple):
+    """New entries for one slot's row of a cache group's block table, from column `first` on."""
+
+    group: int
+    slot: int
+    first: int
+    pages: list[int]
+
+
+class PrefillChunk(NamedTuple):
+    """Consecutive known tokens of one request, from position `start` on."""
+
+    request_id: str
+    slot: int
+    start: int
+    token_ids: list[int]
+    next_token_id: int | None = None  # None at the end of the known tokens
+    samples: bool = False  # its last token's logits are sampled
+    prompt_logprobs: int | None = None  # how many of the likeliest tokens to list at each position, if it is scored
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.token_ids)
+
+    @property
+    def next_token_ids(self) -> list[int]:
+        """The token after each of the chunk's, as far as it is known."""
+        return self.token_ids[1:] if self.next_token_id is None else [*self.token_ids[1:], self.next_token_id]
+
+
+class SampleRow(NamedTuple):
+    """A request that samples in this step."""
+
+    request_id: str
+    slot: int
+    max_new_tokens: int = 1  # its pages have room for this many
+    logprobs: int | None = None
+
+
+@dataclass
+class StepPlan:
+    """One step's work. The batch holds the decodes first, then the chunks."""
+
+    number: int = 0
+    admitted: list[Admission] = field(default_factory=list)
+    block_table_updates: list[BlockTableUpdate] = field(default_factory=list)
+    decodes: list[SampleRow] = field(default_factory=list)
+    chunks: list[PrefillChunk] = field(default_factory=list)
+    sample_rows: list[SampleRow] = field(default_factory=list)  # the decodes, then the chunks that sample
+    max_query_len: int = 1  # of each decode: its last token, and the drafts that it has room for
+
+    @property
+    def num_tokens(self) -> int:
+        """Without drafts."""
+        return len(self.decodes) + sum(len(chunk.token_ids) for chunk in self.chunks)
+
+
+class StepShape(NamedTuple):
+    """What the data-parallel groups agree on before a step."""
+
+    group_tokens: Sequence[int]  # each group's `StepPlan.num_tokens`
+    has_prefill: bool  # in any group
+    query_len: int = 1  # of each decode; 1 beside prompts
+
+
+class StepOutput(NamedTuple):
+    """One step's results, on the host."""
+
+    token_ids: Sequence[list[int]]  # for each sample row, from one to `query_len`
+    query_len: int = 1
+    draft_matches: Sequence[int] = ()  # for each sample row, if there is a drafter: its leading drafts that were right
+    logprobs: Mapping[str, list[TokenLogprobs]] = {}  # by request, for those that asked
+    prompt_logprobs: Mapping[str, list[TokenLogprobs]] = {}  # by request, of its chunk's `next_token_ids`
