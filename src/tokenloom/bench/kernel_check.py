@@ -1,5 +1,6 @@
 """Checks a kernel against its op's reference."""
 
+import inspect
 import os
 import warnings
 from collections.abc import Iterator
@@ -94,8 +95,17 @@ def check_kernel(op: Op[Any], kernel: Kernel[Any], case: Case, device: torch.dev
     return Verdict(op.name, kernel.name, case, sorted(misses, key=lambda miss: -miss.excess)[:3])
 
 
+def arguments_of(op: Op[Any], inputs: Inputs) -> tuple[Any, ...]:
+    """The inputs by position, as the engine passes them: a plug-in's parameters may have other names."""
+    signature = inspect.signature(op.reference)
+    bound = signature.bind(**inputs)
+    last = max(list(signature.parameters).index(name) for name in inputs)
+    bound.apply_defaults()
+    return bound.args[: last + 1]
+
+
 def _results(op: Op[Any], function: Function, inputs: Inputs) -> dict[str, Tensor]:
-    returned = {f"output {index}": x for index, x in enumerate(tree_leaves(function(**inputs)))}
+    returned = {f"output {index}": x for index, x in enumerate(tree_leaves(function(*arguments_of(op, inputs))))}
     return {name: x for name, x in (returned | {name: inputs[name] for name in op.mutates}).items() if x is not None}
 
 

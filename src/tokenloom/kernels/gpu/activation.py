@@ -5,24 +5,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tokenloom.kernels.gpu.epilogue import apply_gate
 from tokenloom.kernels.gpu.launch import blocks, pdl_kwargs, wait_for_inputs
 from tokenloom.kernels.gpu.quantize import quantize_blocks
 from tokenloom.kernels.ops.activation import FP8_GROUP, column_major_scales
 
 _BLOCK = 2048
-
-
-@triton.jit
-def apply_gate(
-    gate: tl.tensor, up: tl.tensor, ALPHA: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr
-) -> tl.tensor:
-    """What `Gate` computes, on float32."""
-    if LIMIT is not None:
-        gate = tl.minimum(gate, LIMIT, tl.PropagateNan.ALL)
-        up = tl.clamp(up, -LIMIT, LIMIT, tl.PropagateNan.ALL)
-    if SHIFT != 0:
-        up += SHIFT
-    return gate * tl.sigmoid(gate * ALPHA) * up
 
 
 @triton.jit
@@ -41,9 +29,9 @@ def _silu_and_mul(
     wait_for_inputs(PDL)
     gate = tl.load(x + row * 2 * WIDTH + columns, inside, 0.0).to(tl.float32)
     up = tl.load(x + row * 2 * WIDTH + WIDTH + columns, inside, 0.0).to(tl.float32)
-    y = apply_gate(gate, up, 1.0, None, 0.0)
+    y = apply_gate(gate, up, ALPHA=1.0, LIMIT=None, SHIFT=0.0)
     if scales is not None:
-        y, scale = quantize_blocks(tl.reshape(y, (BLOCK // GROUP, GROUP)), out.dtype.element_ty)
+        y, scale = quantize_blocks(tl.reshape(y, (BLOCK // GROUP, GROUP)), "fp8")
         y = tl.reshape(y, (BLOCK,))
         groups = tl.program_id(0) % tl.cdiv(WIDTH, BLOCK) * (BLOCK // GROUP) + tl.arange(0, BLOCK // GROUP)
         tl.store(scales + groups * scales_stride + row, scale, groups * GROUP < WIDTH)
@@ -64,13 +52,13 @@ def _swiglu(
 
 
 def silu_and_mul(x: Tensor, fp8_out: bool = False) -> Tensor | tuple[Tensor, Tensor]:
-    """[tokens, 2 * width] to [tokens, width], in one pass over memory, the rounding to fp8 included."""
+    """[tokens, 2 * width] to [tokens, width], in one pass over memory, the quantisation to fp8 included."""
     tokens, width = x.shape[0], x.shape[1] // 2
     out = x.new_empty(tokens, width, dtype=torch.float8_e4m3fn if fp8_out else x.dtype)
     scales = column_major_scales(out) if fp8_out else None
     _silu_and_mul[(tokens * blocks(width, _BLOCK),)](
-        x.contiguous(), out, scales, 0 if scales is None else scales.stride(1), width, _BLOCK, FP8_GROUP,
-        **pdl_kwargs(x.device),
+        x.contiguous(), out, scales, 0 if scales is None else scales.stride(1),
+        WIDTH=width, BLOCK=_BLOCK, GROUP=FP8_GROUP, **pdl_kwargs(x.device),
     )  # fmt: skip
     return out if scales is None else (out, scales)
 
@@ -79,5 +67,7 @@ def swiglu(x: Tensor, alpha: float, limit: float | None) -> Tensor:
     """[tokens, 2 * width] to [tokens, width]. Gate and up are loaded together and parted in registers."""
     tokens, width = x.shape[0], x.shape[1] // 2
     out = x.new_empty(tokens, width)
-    _swiglu[(tokens * blocks(width, _BLOCK),)](x.contiguous(), out, alpha, limit, width, _BLOCK, **pdl_kwargs(x.device))
+    _swiglu[(tokens * blocks(width, _BLOCK),)](
+        x.contiguous(), out, ALPHA=alpha, LIMIT=limit, WIDTH=width, BLOCK=_BLOCK, **pdl_kwargs(x.device)
+    )
     return out

@@ -1,4 +1,6 @@
-"""Reading quantised weights in registers."""
+"""Dequantisation of weights in registers. A kernel's `FORMAT` is the kind of its weights' `Format`, or None."""
+
+from typing import Any
 
 import torch
 import triton
@@ -6,10 +8,17 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenloom.kernels.gpu.launch import card_of
-from tokenloom.kernels.matrix import MXFP4, Matrix
+from tokenloom.kernels.matrix import MXFP4, Format, Matrix
 
 FP4_GAIN = tl.constexpr(2.0**126)
 _EIGHT_BFLOAT16 = tl.constexpr((tl.bfloat16,) * 8)
+
+
+def format_constants(format: Format | None) -> dict[str, Any]:
+    """Launch keywords for a kernel that reads weights of this format."""
+    if format is None:
+        return {"FORMAT": None, "BLOCK_ROWS": 1, "BLOCK_COLUMNS": None}
+    return {"FORMAT": format.kind, "BLOCK_ROWS": format.block_rows, "BLOCK_COLUMNS": format.block_columns}
 
 
 def kernel_values(matrix: Matrix) -> Tensor:
@@ -22,12 +31,14 @@ def kernel_values(matrix: Matrix) -> Tensor:
 
 
 @triton.jit
-def widen(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    if values.dtype == tl.uint8:  # e4m3: in the place of a float16's sign and low exponent bits, 256 times too small
-        bits = values.to(tl.uint16)
-        values = (((bits & 0x80) << 8) | ((bits & 0x7F) << 7)).to(tl.float16, bitcast=True) * 256.0
-    elif values.dtype == tl.float8e4nv:
-        values = values.to(tl.float16)
+def upcast(values: tl.tensor, FORMAT: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """Plain, int8 or fp8 values as DTYPE, without their scales."""
+    if FORMAT == "fp8":
+        if values.dtype.is_int():  # see `kernel_values`; in the place of a float16's bits, they are 256 times too small
+            bits = values.to(tl.uint16)
+            values = (((bits & 0x80) << 8) | ((bits & 0x7F) << 7)).to(tl.float16, bitcast=True) * 256.0
+        else:
+            values = values.to(tl.float16)
     return values.to(DTYPE)
 
 
@@ -39,7 +50,7 @@ def fp4_of(words: tl.tensor, index: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def widen_fp4(words: tl.tensor, exponents: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+def dequantize_fp4(words: tl.tensor, exponents: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """[rows, columns], from blocks of words [rows, blocks, 4] and the blocks' scales [rows, blocks, 1].
 
     In bfloat16 it works on pairs: a product puts a value's bits where `fp4_of` has them, in both halves at once.

@@ -1,4 +1,4 @@
-"""Many tokens times weights of any format, on the matrix units: dense, or in groups by expert."""
+"""GEMM: many tokens times weights of any format, on the tensor cores: dense, or in groups by expert."""
 
 import functools
 import math
@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenloom.kernels.gpu.activation import apply_gate
-from tokenloom.kernels.gpu.formats import kernel_values, widen, widen_fp4
+from tokenloom.kernels.gpu.epilogue import apply_gate, gate_constants, store_result
+from tokenloom.kernels.gpu.formats import dequantize_fp4, format_constants, kernel_values, upcast
 from tokenloom.kernels.gpu.launch import Card, blocks, card_of, pdl_kwargs, power_of_two, prefetch, wait_for_inputs
 from tokenloom.kernels.matrix import MXFP4, Format, Matrix
 from tokenloom.kernels.ops.activation import SILU, Gate
@@ -55,13 +55,13 @@ def _load_columns(
 @triton.jit
 def _multiply(
     y: tl.tensor, inputs: tl.tensor, x_scales: tl.tensor, values: tl.tensor, scales: tl.tensor, start: tl.tensor,
-    DEPTH: tl.constexpr, STRIDE: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr, STRIDE: tl.constexpr, FORMAT: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """y [rows, tokens] plus the product with `inputs` [columns, tokens], which begin at column `start`."""
-    if scales is not None and scales.dtype.element_ty == tl.uint8:
+    if FORMAT == "mxfp4":
         words = _load_columns(values, start // 8, 1, DEPTH // 8, COLUMNS // 8)
         exponents = _load_columns(scales, start // 32, 1, DEPTH // 32, COLUMNS // 32)
-        tile = widen_fp4(tl.reshape(words, (y.shape[0], COLUMNS // 32, 4)), exponents[:, :, None], inputs.dtype)
+        tile = dequantize_fp4(tl.reshape(words, (y.shape[0], COLUMNS // 32, 4)), exponents[:, :, None], inputs.dtype)
         if y.shape[1] < 64:
             y = tl.dot(tile, inputs, y, input_precision="ieee")
         else:  # as wgmma's first operand, the tile would be in registers, and Triton 3.6 then gave NaN at times
@@ -69,13 +69,13 @@ def _multiply(
     else:
         tile = _load_columns(values, start, STRIDE, DEPTH, COLUMNS)
         if x_scales is None:
-            tile = widen(tile, inputs.dtype)
+            tile = upcast(tile, FORMAT, inputs.dtype)
         if BLOCK_COLUMNS is not None:
             scale = tl.load(scales + start // BLOCK_COLUMNS)[:, None]
             if x_scales is not None:
                 scale *= tl.load(x_scales + start // BLOCK_COLUMNS)[None, :]
             y += tl.dot(tile, inputs, input_precision="ieee") * scale
-        elif inputs.dtype == tl.float8e4nv:  # the matrix units keep only some 14 bits of a running fp8 sum
+        elif FORMAT == "fp8" and x_scales is not None:  # the tensor cores keep only some 14 bits of a running fp8 sum
             y = tl.dot(tile, inputs, y, max_num_imprecise_acc=COLUMNS)
         else:
             y = tl.dot(tile, inputs, y, input_precision="ieee", out_dtype=y.dtype)
@@ -102,7 +102,7 @@ def _tiles(
     order: tl.tensor, group_sizes: tl.tensor, tokens: tl.tensor, multiplier: tl.tensor,
     GROUPS: tl.constexpr, TOTALS: tl.constexpr, PAIRS_A_ROW: tl.constexpr,
     WIDTH: tl.constexpr, DEPTH: tl.constexpr, GROUP_STRIDE: tl.constexpr, ROW_STRIDE: tl.constexpr,
-    STRIDE: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
+    STRIDE: tl.constexpr, FORMAT: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
     GATED: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr, ADDS: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -143,25 +143,22 @@ def _tiles(
     up_scales = None if scales is None else scales + (scale_rows + (rows + WIDTH) // BLOCK_ROWS) * ACROSS
     input_scales = None if x_scales is None else x_scales + sources * ACROSS
 
-    SUM: tl.constexpr = tl.int32 if x.dtype.element_ty == tl.int8 and BLOCK_COLUMNS is None else tl.float32
+    SUM: tl.constexpr = tl.int32 if FORMAT == "int8" and x_scales is not None and BLOCK_COLUMNS is None else tl.float32
     y, up = tl.zeros([ROWS, TOKENS], SUM), tl.zeros([ROWS, TOKENS], SUM)
     for step in range(tl.cdiv(DEPTH, COLUMNS)):
         start = step * COLUMNS
         inputs = tl.trans(_load_columns(x + sources * DEPTH, start, 1, DEPTH, COLUMNS))
-        y = _multiply(y, inputs, input_scales, starts, gate_scales, start, DEPTH, STRIDE, BLOCK_COLUMNS, COLUMNS)
+        y = _multiply(y, inputs, input_scales, starts, gate_scales, start, DEPTH, STRIDE, FORMAT, BLOCK_COLUMNS, COLUMNS)
         if GATED:
             ups = starts + WIDTH * ROW_STRIDE
-            up = _multiply(up, inputs, input_scales, ups, up_scales, start, DEPTH, STRIDE, BLOCK_COLUMNS, COLUMNS)
+            up = _multiply(up, inputs, input_scales, ups, up_scales, start, DEPTH, STRIDE, FORMAT, BLOCK_COLUMNS, COLUMNS)
     y = _scale_and_shift(y, input_scales, gate_scales, bias, group * HEIGHT + rows, BLOCK_COLUMNS)
     if GATED:
         up = _scale_and_shift(up, input_scales, up_scales, bias, group * HEIGHT + WIDTH + rows, BLOCK_COLUMNS)
         y = apply_gate(y, up, ALPHA, LIMIT, SHIFT)
-    y *= multiplier
     out += targets.to(tl.int64)[None, :] * WIDTH + columns[:, None]
     inside = (first + tl.arange(0, TOKENS) < end)[None, :] & (columns < WIDTH)[:, None]
-    if ADDS:
-        y += tl.load(out, inside).to(tl.float32)
-    tl.store(out, y, inside)
+    store_result(out, y, inside, multiplier, ADDS)
 
 
 @functools.cache
@@ -219,12 +216,11 @@ def _launch(
     tile = tile_for(card, *load, width, depth, gate is not None, format, x.values.element_size())
     token_tiles = min(pairs, pairs // tile.tokens + count) if groups else blocks(pairs, tile.tokens)
     order, group_sizes, running_totals = groups or (None, None, False)
-    alpha, limit, shift = (gate.alpha, gate.limit, gate.shift) if gate else (1.0, None, 0.0)
     _tiles[(token_tiles * blocks(width, tile.rows),)](
         x.values.contiguous(), x.scales, values, weight.scales, bias, out, order, group_sizes, pairs, multiplier,
-        count, running_totals, pairs // x.values.shape[0], width, depth, group_stride, *values.stride()[-2:],
-        format.block_rows if format else 1, format.block_columns if format else None,
-        gate is not None, alpha, limit, shift, adds, tile.tokens, tile.rows, tile.columns,
+        GROUPS=count, TOTALS=running_totals, PAIRS_A_ROW=pairs // x.values.shape[0], WIDTH=width, DEPTH=depth,
+        GROUP_STRIDE=group_stride, ROW_STRIDE=values.stride(-2), STRIDE=values.stride(-1), ADDS=adds,
+        TOKENS=tile.tokens, ROWS=tile.rows, COLUMNS=tile.columns, **format_constants(format), **gate_constants(gate),
         num_warps=tile.warps, num_stages=tile.stages, **pdl_kwargs(out.device),
     )  # fmt: skip
     return out

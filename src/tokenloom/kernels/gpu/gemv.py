@@ -1,4 +1,4 @@
-"""One token times weights of any format, where the time is that of reading them once."""
+"""GEMV: one token times weights of any format, where the time is that of reading them once."""
 
 import functools
 from typing import Any, NamedTuple
@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenloom.kernels.gpu.activation import apply_gate
-from tokenloom.kernels.gpu.formats import FP4_GAIN, fp4_dot, fp4_of, kernel_values, widen
+from tokenloom.kernels.gpu.epilogue import apply_gate
+from tokenloom.kernels.gpu.formats import FP4_GAIN, fp4_dot, fp4_of, format_constants, kernel_values, upcast
 from tokenloom.kernels.gpu.launch import blocks, pdl_kwargs, power_of_two, wait_for_inputs
 from tokenloom.kernels.gpu.linear import finish_rows, weight_rows
 from tokenloom.kernels.matrix import MXFP4, Format, Matrix
@@ -33,9 +33,9 @@ def _load_runs(pointers: tl.tensor, runs: tl.tensor, DEPTH: tl.constexpr) -> tl.
 @triton.jit
 def _load_weights(
     starts: tl.tensor, scales: tl.tensor, runs: tl.tensor, used: tl.tensor,
-    DEPTH: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr, FORMAT: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    PACKED: tl.constexpr = starts.dtype.element_ty == tl.int32
+    PACKED: tl.constexpr = FORMAT == "mxfp4"
     at = runs if PACKED else runs * _RUN + tl.arange(0, _RUN)
     # Weights must not push x, which every program reads, out of the caches.
     tile = tl.load(starts + at, used & (at < (DEPTH // _RUN if PACKED else DEPTH)), 0.0, eviction_policy="evict_first")
@@ -58,7 +58,7 @@ def _fetch(pointers: tl.tensor, BYTES: tl.constexpr, wanted: tl.tensor) -> None:
 def _products(
     x: tl.tensor, norm_weight: tl.tensor, eps: tl.tensor, values: tl.tensor, scales: tl.tensor,
     matrices: tl.tensor, used: tl.tensor, WIDTH: tl.constexpr, GATED: tl.constexpr,
-    DEPTH: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr, FORMAT: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, PDL: tl.constexpr, WAITS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """[matrices, ROWS]: this program's `weight_rows` of each matrix that is `used`, times its own vector norm(x).
@@ -67,7 +67,7 @@ def _products(
     width, their scales and their inputs meet in the same registers, and each input serves all rows.
     With WAITS, weights are asked for before the kernel that writes x has ended.
     """
-    PACKED: tl.constexpr = values.dtype.element_ty == tl.int32
+    PACKED: tl.constexpr = FORMAT == "mxfp4"
     STRIDE: tl.constexpr = DEPTH // _RUN if PACKED else DEPTH
     SIZE: tl.constexpr = values.dtype.element_ty.itemsize
     HALVES: tl.constexpr = 2 if GATED else 1
@@ -85,7 +85,7 @@ def _products(
         scales += (first % BLOCK_ROWS + below) // BLOCK_ROWS * ACROSS
         if BLOCK_COLUMNS is None:
             row_scales = tl.reshape(tl.load(scales), (matrices.shape[1], ROWS))
-    tile, scale = _load_weights(starts, scales, runs, used, DEPTH, BLOCK_COLUMNS)
+    tile, scale = _load_weights(starts, scales, runs, used, DEPTH, FORMAT, BLOCK_COLUMNS)
     LOADED: tl.constexpr = STRIDE * COLUMNS // DEPTH
     if PDL and DEPTH > COLUMNS and STRIDE * SIZE % 16 == 0:
         _fetch(starts + LOADED, (STRIDE - LOADED) * SIZE, used & (runs == 0))
@@ -96,7 +96,7 @@ def _products(
     for start in tl.static_range(0, DEPTH, COLUMNS):
         at = start // _RUN + runs
         if start > 0:
-            tile, scale = _load_weights(starts, scales, at, used, DEPTH, BLOCK_COLUMNS)
+            tile, scale = _load_weights(starts, scales, at, used, DEPTH, FORMAT, BLOCK_COLUMNS)
         inputs = _load_runs(x, at, DEPTH)
         if norm_weight is not None:
             squares += tl.sum(inputs * inputs, 3)
@@ -107,7 +107,7 @@ def _products(
             part = tl.sum(fp4_of(tile, tl.arange(0, _RUN)) * (inputs * 2.0**96), 3, keep_dims=True)
             part *= FP4_GAIN / 2.0**96
         else:
-            part = tl.sum(widen(tile, tl.float32) * inputs, 3, keep_dims=True)
+            part = tl.sum(upcast(tile, FORMAT, tl.float32) * inputs, 3, keep_dims=True)
         sums += part * scale
     y = tl.sum(tl.sum(sums, 3), 0)
     if scales is not None and BLOCK_COLUMNS is None:
@@ -122,7 +122,7 @@ def _dense(
     x: tl.tensor, norm_weight: tl.tensor, eps: tl.tensor, values: tl.tensor, scales: tl.tensor, bias: tl.tensor,
     out: tl.tensor, normed: tl.tensor, multiplier: tl.tensor,
     WIDTH: tl.constexpr, GATED: tl.constexpr, ADDS: tl.constexpr,
-    DEPTH: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr, FORMAT: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """With `normed`, one more program writes norm(x) there."""
@@ -136,7 +136,7 @@ def _dense(
     only = tl.zeros([1], tl.int32)
     y = _products(
         x + only, norm_weight, eps, values, scales, only, only == 0, WIDTH, GATED,
-        DEPTH, BLOCK_ROWS, BLOCK_COLUMNS, ROWS, COLUMNS, PDL, True,
+        DEPTH, FORMAT, BLOCK_ROWS, BLOCK_COLUMNS, ROWS, COLUMNS, PDL, WAITS=True,
     )  # fmt: skip
     finish_rows(y, weight_rows(WIDTH, ROWS, GATED), bias, out, multiplier, 1, WIDTH, GATED, ADDS)
 
@@ -145,7 +145,7 @@ def _dense(
 def _experts_up(
     x: tl.tensor, values: tl.tensor, scales: tl.tensor, bias: tl.tensor, ids: tl.tensor, out: tl.tensor,
     ALPHA: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr, EXPERTS: tl.constexpr, WIDTH: tl.constexpr,
-    DEPTH: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr, FORMAT: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     if PDL:  # in this order, so that the next kernel may read the ids before its own wait
@@ -157,7 +157,7 @@ def _experts_up(
         shift = 0.0 if bias is None else tl.load(bias + expert * 2 * WIDTH + rows).to(tl.float32)[None, :]
         y = shift + _products(
             x + only, None, 0.0, values, scales, only + expert, only == 0, WIDTH, True,
-            DEPTH, BLOCK_ROWS, BLOCK_COLUMNS, ROWS, COLUMNS, PDL, False,
+            DEPTH, FORMAT, BLOCK_ROWS, BLOCK_COLUMNS, ROWS, COLUMNS, PDL, WAITS=False,
         )  # fmt: skip
         gate, up = tl.split(tl.reshape(y, (ROWS // 2, 2)))
         columns = tl.program_id(0) * (ROWS // 2) + tl.arange(0, ROWS // 2)
@@ -169,7 +169,7 @@ def _experts_down(
     x: tl.tensor, values: tl.tensor, scales: tl.tensor, bias: tl.tensor, weights: tl.tensor, ids: tl.tensor,
     out: tl.tensor, ADDS: tl.constexpr, CHOICES: tl.constexpr, PADDED: tl.constexpr,
     EXPERTS: tl.constexpr, WIDTH: tl.constexpr,
-    DEPTH: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr, FORMAT: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     choices, rows = tl.arange(0, PADDED), weight_rows(WIDTH, ROWS, False)
@@ -183,7 +183,7 @@ def _experts_down(
     before = tl.load(out + columns, columns < WIDTH).to(tl.float32) if ADDS else 0.0
     y = shift + _products(
         x + tl.minimum(choices, CHOICES - 1) * DEPTH, None, 0.0, values, scales, experts, choices < CHOICES,
-        WIDTH, False, DEPTH, BLOCK_ROWS, BLOCK_COLUMNS, ROWS, COLUMNS, PDL, True,
+        WIDTH, False, DEPTH, FORMAT, BLOCK_ROWS, BLOCK_COLUMNS, ROWS, COLUMNS, PDL, WAITS=True,
     )  # fmt: skip
     tl.store(out + columns, before + tl.sum(tl.where(served[:, None], y * shares[:, None], 0.0), 0), columns < WIDTH)
 
@@ -207,8 +207,7 @@ def _shape_of(matrix: Matrix, matrices: int = 1) -> tuple[int, dict[str, Any]]:
     strip = strip_for(format, rows, depth, matrices)
     return blocks(rows, strip.rows), {
         "DEPTH": depth,
-        "BLOCK_ROWS": format.block_rows if format else 1,
-        "BLOCK_COLUMNS": format.block_columns if format else None,
+        **format_constants(format),
         "ROWS": strip.rows,
         "COLUMNS": max(8, strip.columns),
         "num_warps": strip.warps,
@@ -226,13 +225,13 @@ def quantized_linear(
     multiplier: float = 1.0,
     residual: Tensor | None = None,
 ) -> Tensor:
-    """Weights are widened in registers, and a scale multiplies the sum of a run of them, not each one."""
+    """Weights are upcast in registers, and a scale multiplies the sum of a run of them, not each one."""
     width = weight.values.shape[0] // (2 if gated else 1)
     out = x.new_empty(1, width) if residual is None else residual
     programs, shape = _shape_of(weight)
     _dense[(programs,)](
-        x.contiguous(), norm_weight, eps, kernel_values(weight), weight.scales, bias, out, None, multiplier, width,
-        gated, residual is not None, **shape,
+        x.contiguous(), norm_weight, eps, kernel_values(weight), weight.scales, bias, out, None, multiplier,
+        WIDTH=width, GATED=gated, ADDS=residual is not None, **shape,
     )  # fmt: skip
     return out
 
@@ -245,8 +244,9 @@ def router_logits(
     out = x.new_empty(1, rows, dtype=torch.float32)
     programs, shape = _shape_of(Matrix(weight))
     _dense[(programs + (normed is not None),)](
-        x.contiguous(), norm_weight, eps, weight, None, bias, out, normed, 1.0, rows, False, False, **shape
-    )
+        x.contiguous(), norm_weight, eps, weight, None, bias, out, normed, 1.0,
+        WIDTH=rows, GATED=False, ADDS=False, **shape,
+    )  # fmt: skip
     return out, x if normed is None else normed
 
 
@@ -258,12 +258,12 @@ def token_experts(x: Tensor, experts: Experts, weights: Tensor, ids: Tensor, res
     ids, padded = ids.contiguous(), power_of_two(choices)
     programs, shape = _shape_of(up)
     _experts_up[(programs, choices)](
-        x.contiguous(), kernel_values(up), up.scales, up_bias, ids, inner, gate.alpha, gate.limit, gate.shift, count,
-        width, **shape,
+        x.contiguous(), kernel_values(up), up.scales, up_bias, ids, inner,
+        ALPHA=gate.alpha, LIMIT=gate.limit, SHIFT=gate.shift, EXPERTS=count, WIDTH=width, **shape,
     )  # fmt: skip
     programs, shape = _shape_of(down, padded)
     _experts_down[(programs,)](
-        inner, kernel_values(down), down.scales, down_bias, weights, ids, out, residual is not None, choices, padded,
-        count, hidden, **shape,
+        inner, kernel_values(down), down.scales, down_bias, weights, ids, out,
+        ADDS=residual is not None, CHOICES=choices, PADDED=padded, EXPERTS=count, WIDTH=hidden, **shape,
     )  # fmt: skip
     return out

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tokenloom.kernels.gpu.epilogue import apply_gate, store_result
 from tokenloom.kernels.gpu.launch import Card, blocks, card_of, pdl_kwargs, power_of_two, prefetch, wait_for_inputs
 
 _READ_ONCE = tl.constexpr("evict_first")  # weights must not push x, which every program reads, out of the caches
@@ -40,14 +41,10 @@ def finish_rows(
         y += tl.load(bias + rows).to(tl.float32)[None, :]
     if GATED:
         gate, up = tl.split(tl.reshape(y, (y.shape[0], y.shape[1] // 2, 2)))
-        y = gate * tl.sigmoid(gate) * up
+        y = apply_gate(gate, up, ALPHA=1.0, LIMIT=None, SHIFT=0.0)
     token = tl.arange(0, y.shape[0])[:, None]
     column = tl.program_id(0) * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
-    inside = (token < tokens) & (column < WIDTH)
-    y *= multiplier
-    if ADDS:
-        y += tl.load(out + token * WIDTH + column, inside).to(tl.float32)
-    tl.store(out + token * WIDTH + column, y, inside)
+    store_result(out + token * WIDTH + column, y, (token < tokens) & (column < WIDTH), multiplier, ADDS)
 
 
 @triton.jit
@@ -153,8 +150,9 @@ def gemv(
     out = x.new_empty(1, width) if residual is None else residual
     tile = gemv_tile(rows, depth)
     _gemv[(blocks(rows, tile.rows),)](
-        x.contiguous(), weight, bias, norm_weight, out, eps, multiplier, width, depth, gated, residual is not None,
-        tile.rows, tile.columns, num_warps=tile.warps, **pdl_kwargs(x.device),
+        x.contiguous(), weight, bias, norm_weight, out, eps, multiplier,
+        WIDTH=width, DEPTH=depth, GATED=gated, ADDS=residual is not None, ROWS=tile.rows, BLOCK=tile.columns,
+        num_warps=tile.warps, **pdl_kwargs(x.device),
     )  # fmt: skip
     return out
 
@@ -176,8 +174,9 @@ def skinny(
     padded = max(8, power_of_two(tokens))
     tile = skinny_tile(card_of(x.device), padded, rows, depth)
     _skinny[(blocks(rows, tile.rows),)](
-        x.contiguous(), weight, bias, out, multiplier, tokens, width, depth, gated, residual is not None,
-        padded, tile.rows, tile.columns, tile.prefetched,
+        x.contiguous(), weight, bias, out, multiplier, tokens,
+        WIDTH=width, DEPTH=depth, GATED=gated, ADDS=residual is not None,
+        TOKENS=padded, ROWS=tile.rows, BLOCK=tile.columns, PREFETCHED=tile.prefetched,
         num_warps=tile.warps, num_stages=tile.stages, **pdl_kwargs(x.device),
     )  # fmt: skip
     return out

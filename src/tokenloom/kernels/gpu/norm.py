@@ -31,6 +31,7 @@ def add_rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None 
     block = power_of_two(width)
     warps = min(16, max(1, block // 512))
     _add_rms_norm[(tokens,)](
-        x.contiguous(), weight, residual, out, eps, width, block, num_warps=warps, **pdl_kwargs(x.device)
-    )
+        x.contiguous(), weight, residual, out, eps,
+        WIDTH=width, BLOCK=block, num_warps=warps, **pdl_kwargs(x.device),
+    )  # fmt: skip
     return out

@@ -14,10 +14,10 @@ _TO_WHOLE = tl.constexpr(1.5 * 2.0**23)  # adding this to a float32 leaves no fr
 
 
 @triton.jit
-def quantize_blocks(x: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def quantize_blocks(x: tl.tensor, FORMAT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The int8 or e4m3 values of x [blocks, width], and each block's scale."""
     absmax = tl.maximum(tl.max(tl.abs(x), 1), _LEAST_ABSMAX)
-    if tl.int8 == DTYPE:
+    if FORMAT == "int8":
         scale = tl.div_rn(absmax, 127.0)
         values = (tl.div_rn(x, scale[:, None]) + _TO_WHOLE - _TO_WHOLE).to(tl.int8)
     else:
@@ -28,7 +28,7 @@ def quantize_blocks(x: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, tl.te
 
 @triton.jit
 def _quantize_rows(
-    x: tl.tensor, out: tl.tensor, scales: tl.tensor,
+    x: tl.tensor, out: tl.tensor, scales: tl.tensor, FORMAT: tl.constexpr,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, PADDED: tl.constexpr, BLOCKS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
@@ -38,7 +38,7 @@ def _quantize_rows(
     inside = (within < BLOCK) & (columns < WIDTH)
     wait_for_inputs(PDL)
     values, scale = quantize_blocks(
-        tl.load(x + row * WIDTH + columns, inside, 0.0).to(tl.float32), out.dtype.element_ty
+        tl.load(x + row * WIDTH + columns, inside, 0.0).to(tl.float32), FORMAT
     )
     tl.store(out + row * WIDTH + columns, values, inside)
     tl.store(scales + row * tl.cdiv(WIDTH, BLOCK) + block, scale, block * BLOCK < WIDTH)
@@ -53,7 +53,7 @@ def quantize_rows(x: Tensor, format: Format) -> tuple[Tensor, Tensor]:
     out = x.new_empty(tokens, width, dtype=format.dtype)
     scales = x.new_empty(format.scales_shape(tokens, width), dtype=torch.float32)
     _quantize_rows[(tokens, blocks(width, block * together))](
-        x.contiguous(), out, scales, width, block, padded, together,
+        x.contiguous(), out, scales, FORMAT=format.kind, WIDTH=width, BLOCK=block, PADDED=padded, BLOCKS=together,
         num_warps=min(16, max(1, padded * together // 1024)), **pdl_kwargs(x.device),
     )  # fmt: skip
     return out, scales

@@ -27,7 +27,8 @@ def _in_kept_groups(
 
 @triton.jit
 def _route(
-    logits: tl.tensor, correction: tl.tensor, token_mask: tl.tensor, weights: tl.tensor, ids: tl.tensor, scale: tl.tensor,
+    logits: tl.tensor, correction: tl.tensor, token_mask: tl.tensor, weights: tl.tensor, ids: tl.tensor,
+    scale: tl.tensor,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, SOFTMAX: tl.constexpr, RENORMALIZE: tl.constexpr,
     GROUPS: tl.constexpr, KEPT: tl.constexpr, MODE: tl.constexpr, SHARED: tl.constexpr, SHARED_GATE: tl.constexpr,
     FIRST: tl.constexpr, HELD: tl.constexpr, SET: tl.constexpr, SETS: tl.constexpr,
@@ -81,10 +82,12 @@ def route(
     groups = routing.group_count if routing.k_group < routing.group_count else 1
     _route[shape[:1]](
         logits.contiguous(), correction, token_mask, weights, ids, float(routing.scale),
-        routing.experts, routing.top_k, routing.scoring == "softmax", routing.renormalize,
-        groups, routing.k_group, routing.group_select_mode, routing.shared, int(routing.shared_gate),
-        held.experts.start, len(held.experts), held.index, held.sets,
-        power_of_two(groups), power_of_two(routing.experts // groups), num_warps=1, **pdl_kwargs(logits.device),
+        EXPERTS=routing.experts, TOP_K=routing.top_k, SOFTMAX=routing.scoring == "softmax",
+        RENORMALIZE=routing.renormalize, GROUPS=groups, KEPT=routing.k_group, MODE=routing.group_select_mode,
+        SHARED=routing.shared, SHARED_GATE=int(routing.shared_gate),
+        FIRST=held.experts.start, HELD=len(held.experts), SET=held.index, SETS=held.sets,
+        PADDED_GROUPS=power_of_two(groups), PADDED_SIZE=power_of_two(routing.experts // groups),
+        num_warps=1, **pdl_kwargs(logits.device),
     )  # fmt: skip
     return weights, ids
 
@@ -123,8 +126,9 @@ def sort_by_expert(ids: Tensor, experts: int, tally: Tensor | None = None) -> tu
     order, counts = ids.new_empty(pairs), ids.new_empty(experts)
     block, warps = (512, 4) if ids.shape[0] <= 64 else (4096, 16)
     _sort_by_expert[(experts + 1,)](
-        ids.contiguous(), order, counts, tally, pairs, experts, block, num_warps=warps, **pdl_kwargs(ids.device)
-    )
+        ids.contiguous(), order, counts, tally, pairs,
+        EXPERTS=experts, BLOCK=block, num_warps=warps, **pdl_kwargs(ids.device),
+    )  # fmt: skip
     return order, counts
 
 
@@ -153,7 +157,7 @@ def combine(rows: Tensor, weights: Tensor, ids: Tensor, experts: int, residual: 
     (tokens, choices), width = ids.shape, rows.shape[1]
     out = rows.new_empty(tokens, width) if residual is None else residual
     _combine[(tokens, blocks(width, 1024))](
-        rows, weights.contiguous(), ids.contiguous(), out, experts, choices, width, residual is not None, 1024,
-        **pdl_kwargs(rows.device),
+        rows, weights.contiguous(), ids.contiguous(), out,
+        EXPERTS=experts, CHOICES=choices, WIDTH=width, ADDS=residual is not None, BLOCK=1024, **pdl_kwargs(rows.device),
     )  # fmt: skip
     return out
