@@ -49,6 +49,12 @@ class LatentCase(Case):
     past: int = 0  # cached tokens of the longest request
     ragged: bool = False  # each further request has a seventh of the past of the one before
 
+    # The names under which these sizes were released, for plug-ins' `refuses`.
+    rank = property(lambda self: self.kv_lora_rank)
+    rotary_size = property(lambda self: self.qk_rope_head_dim)
+    plain_size = property(lambda self: self.qk_nope_head_dim)
+    value_size = property(lambda self: self.v_head_dim)
+
 
 def cache_latents(
     q: Tensor,
