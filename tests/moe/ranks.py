@@ -24,7 +24,7 @@ from tokenloom.parallel.executor import Executor
 from tokenloom.parallel.launch import enter_rank
 from tokenloom.parallel.layout import Layout, cut
 from tokenloom.parallel.placement import Group, ModuleKind, ModuleSpec, Partial, Replicate
-from tokenloom.parallel.plan import stages_of
+from tokenloom.parallel.reader import equations_of
 from tokenloom.parallel.world import World
 
 CPU, VOCABULARY, SHARED_WIDTH = torch.device("cpu"), 50, 27
@@ -162,7 +162,7 @@ def check_layer(world):
         for routing, favoured in cases:
             case = f"{layout}, {routing}"
             model = build(layout, rank, routing, favoured)
-            executor = Executor(compile_plan(list(stages_of(model)), layout), model, world, HIDDEN, torch.float32)
+            executor = Executor(compile_plan(equations_of(model), layout), model, world, HIDDEN, torch.float32)
             exchanges, exchange = [], model[4].exchange
             model[4].exchange = lambda *given, seen=exchanges, exchange=exchange: seen.append(1) or exchange(*given)
             token_mask = (torch.arange(8) < torch.tensor(counts)[:, None]).flatten()

@@ -1,4 +1,4 @@
-"""Models as lists of specs: all that the compiler sees."""
+"""Models as equations over specs: all that the compiler sees."""
 
 from dataclasses import replace
 
@@ -6,9 +6,9 @@ from tokenloom.layers.attention import Attention
 from tokenloom.layers.embedding import Embedding, Head
 from tokenloom.layers.mlp import GatedMLP
 from tokenloom.layers.norm import RMSNorm
+from tokenloom.parallel.equations import Branch, Stage, Sum, from_attribute_order
 from tokenloom.parallel.layout import Layout
 from tokenloom.parallel.placement import Call, Group, ModuleKind, ModuleSpec, Partial, Replicate
-from tokenloom.parallel.plan import Stage
 
 DENSE = GatedMLP.spec
 PLAIN_DENSE = replace(DENSE, call=Call.HIDDEN)
@@ -29,7 +29,42 @@ def decoder(*mlps):
     for layer, mlp in enumerate(mlps):
         parts = {"first_norm": RMSNorm.spec, "attention": Attention.spec, "second_norm": RMSNorm.spec, "mlp": mlp}
         stages += [Stage(f"{layer}.{name}", spec) for name, spec in parts.items()]
-    return [*stages, Stage("norm", RMSNorm.spec), Stage("head", Head.spec)]
+    return from_attribute_order([*stages, Stage("norm", RMSNorm.spec), Stage("head", Head.spec)])
+
+
+def model_of(*terms):
+    return (Stage("embedding", Embedding.spec), *terms, Stage("norm", RMSNorm.spec), Stage("head", Head.spec))
+
+
+def norm(name):
+    return Stage(name, RMSNorm.spec)
+
+
+def parallel_block(name, mlp=DENSE):
+    branches = ((Stage(f"{name}.attention", Attention.spec),), (Stage(f"{name}.mlp", mlp),))
+    return Branch((norm(f"{name}.norm"), Sum(branches)))
+
+
+EVERY_FORM = model_of(
+    norm("embedding_norm"),
+    Branch((Stage("0.attention", Attention.spec), norm("0.post_norm"))),
+    Branch((norm("0.pre_norm"), Stage("0.mlp", DENSE)), scale=0.5),
+    parallel_block("1", PLAIN_DENSE),
+    Branch(
+        (
+            Sum(
+                (
+                    (norm("2.dense_norm"), Stage("2.mlp", DENSE), norm("2.after_dense")),
+                    (Stage("2.experts", experts()),),
+                    (Stage("2.attention", Attention.spec),),
+                )
+            ),
+            norm("2.post_norm"),
+        )
+    ),
+    Stage("2.rescale", ModuleSpec()),
+    Branch((norm("3.norm"), Stage("3.attention", Attention.spec))),
+)
 
 
 def layouts(most_ranks):

@@ -1,25 +1,34 @@
 from dataclasses import replace
 
 import pytest
-from torch import nn
 
-from tests.parallel.stages import DENSE, PLAIN_DENSE, decoder, experts, layouts
+from tests.parallel.stages import (
+    DENSE,
+    EVERY_FORM,
+    PLAIN_DENSE,
+    decoder,
+    experts,
+    layouts,
+    model_of,
+    norm,
+    parallel_block,
+)
 from tokenloom.core.errors import ConfigError, ModelError
-from tokenloom.layers.norm import RMSNorm
 from tokenloom.parallel.checker import check_plan
 from tokenloom.parallel.compiler import compile_plan
+from tokenloom.parallel.equations import Branch, Stage, with_specs
 from tokenloom.parallel.layout import Layout, cut, cut_heads
 from tokenloom.parallel.placement import Group, ModuleSpec, Partial
-from tokenloom.parallel.plan import AddNorm, Capture, Collective, Move, Run, Stage, stages_of
+from tokenloom.parallel.plan import AddNorm, Capture, Collective, Move, Run
 
 
 def collectives(plan):
     return [move.collective.value for move in plan.moves() if move.shards_sent]
 
 
-def test_every_layout_up_to_64_ranks_compiles_and_passes_the_checker():
-    stages = decoder(replace(DENSE, captures_aux=True), experts(), PLAIN_DENSE)
-    exchanging = [Stage(name, spec.exchanging()) for name, spec in stages]
+@pytest.mark.parametrize("stages", [decoder(replace(DENSE, captures_aux=True), experts(), PLAIN_DENSE), EVERY_FORM])
+def test_every_layout_up_to_64_ranks_compiles_and_passes_the_checker(stages):
+    exchanging = with_specs(stages, lambda stage: stage.spec.exchanging())
     for layout in layouts(64):
         plan = compile_plan(stages, replace(layout, dispatcher="dynamic"))
         check_plan(plan, stages)
@@ -33,8 +42,23 @@ def test_every_layout_up_to_64_ranks_compiles_and_passes_the_checker():
 def test_plain_tp_has_two_reductions_a_layer_each_in_one_step_with_a_norm(mlp, ranks):
     plan = compile_plan(decoder(*[mlp] * 5), Layout(ranks))
     assert collectives(plan) == ["all-reduce"] * (1 + 2 * 5) + ["all-gather"]  # the embedding's, and the logits
-    assert sum(isinstance(step, AddNorm) and step.reduction is not None for step in plan.body) == 2 * 5
+    # The last one comes before the final norm, which is the head's.
+    assert sum(isinstance(step, AddNorm) and step.reduction is not None for step in plan.body) == 2 * 5 - 1
     assert plan.dynamic is None
+
+
+def test_parallel_branches_share_one_reduction_and_a_norm_after_a_branch_adds_none():
+    parallel = model_of(parallel_block("0"), parallel_block("1"))
+    post_norm = model_of(*(Branch((Stage(f"{at}.mlp", DENSE), norm(f"{at}.norm"))) for at in range(2)))
+    for equations in (parallel, post_norm):
+        assert collectives(compile_plan(equations, Layout(4))) == ["all-reduce"] * (1 + 2) + ["all-gather"]
+
+
+def test_a_norm_after_experts_sends_no_more_than_one_before_them():
+    layout, moe = Layout(1, 4, dispatcher="static"), Stage("moe", experts())
+    for chain in ((norm("n"), moe), (moe, norm("n"))):
+        plan = compile_plan(model_of(Branch((norm("first"), Stage("mlp", DENSE))), Branch(chain)), layout)
+        assert collectives(plan) == ["all-gather", "reduce-scatter"]
 
 
 @pytest.mark.parametrize("layout", [Layout(), Layout(1, 4)], ids=str)
@@ -60,7 +84,8 @@ def test_an_mlp_on_each_rank_alone_sends_less_than_plain_tp():
 
 
 def test_a_captured_hidden_state_is_gathered_for_its_attention_group():
-    plan = compile_plan(decoder(replace(DENSE, captures_aux=True), DENSE), Layout(2, 2, 4))
+    plan = compile_plan(decoder(DENSE, DENSE), Layout(2, 2, 4), captures=["0"])
+    assert plan == compile_plan(decoder(replace(DENSE, captures_aux=True), DENSE), Layout(2, 2, 4))
     gather = plan.body[plan.body.index(Capture()) + 1]
     assert (gather.value, gather.collective, gather.target.ranks) == ("aux", Collective.ALL_GATHER, 2)
 
@@ -80,7 +105,7 @@ def test_dispatch_is_dynamic_where_it_saves_enough_traffic_or_is_named():
     ("stages", "problem"),
     [
         (decoder(DENSE)[1:], "begin with an embedding"),
-        ([*decoder(DENSE)[:2], Stage("again", RMSNorm.spec), *decoder(DENSE)[2:]], "again follows another norm"),
+        (decoder(DENSE)[:-1], "end with a head"),
         (decoder(ModuleSpec(input_placement=Partial(Group.DENSE))), "only whole rows"),
     ],
 )
@@ -89,9 +114,10 @@ def test_a_model_that_cannot_be_planned_is_refused(stages, problem):
         compile_plan(stages, Layout(2))
 
 
-def test_a_module_without_a_spec_is_refused():
-    with pytest.raises(ModelError, match=r"0 \(ReLU\) has no ModuleSpec"):
-        list(stages_of(nn.Sequential(nn.ReLU())))
+@pytest.mark.parametrize(("name", "problem"), [("7", "no such module"), ("norm", "after the final norm")])
+def test_a_capture_that_cannot_be_made_is_refused(name, problem):
+    with pytest.raises(ModelError, match=problem):
+        compile_plan(decoder(DENSE), Layout(), [name])
 
 
 @pytest.mark.parametrize("flag", ["--dense-tp-size", "--expert-parallel-size"])

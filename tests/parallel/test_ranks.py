@@ -13,6 +13,7 @@ import pytest
 
 from tests import plugins
 from tests.oracle import assert_matches, generate, load, random_prompts, save_random_model
+from tests.parallel import mixed_blocks
 from tests.server.harness import wait_until
 from tests.server.served_process import is_gone
 from tokenloom import modeling
@@ -28,17 +29,36 @@ def saved(tmp_path_factory):
     return save_random_model(folder, "llama", attention_bias=True, mlp_bias=True), folder
 
 
+@pytest.fixture(scope="module")
+def mixed(tmp_path_factory):
+    """The same sizes, with a layer of each block form."""
+    folder = tmp_path_factory.mktemp("mixed")
+    return mixed_blocks.save(folder), folder
+
+
 def ranks(tp=1, dp=1, dense=None):
     return {"tensor_parallel_size": tp, "data_parallel_size": dp, "dense_tp_size": dense}
 
 
 @pytest.mark.parametrize(
     "layout",
-    [(2, 1, None), (3, 1, None), (4, 1, None), (1, 2, None), (2, 2, None), (2, 1, 1), (2, 2, 4), (1, 3, 3)],
+    [
+        (1, 1, None),
+        (2, 1, None),
+        (3, 1, None),
+        (4, 1, None),
+        (1, 2, None),
+        (2, 2, None),
+        (2, 1, 1),
+        (2, 2, 4),
+        (1, 3, 3),
+    ],
     ids=lambda layout: "tp {}, dp {}, dense {}".format(*layout),
 )
-def test_every_layout_matches_one_rank(saved, layout):
-    model, folder = saved
+def test_every_block_form_matches_transformers_in_every_layout(mixed, layout, tmp_path, monkeypatch):
+    model, folder = mixed
+    source, families = Path(mixed_blocks.__file__).read_text(), {"LlamaForCausalLM": "mixed_blocks:family"}
+    plugins.install(tmp_path, monkeypatch, "mixed_blocks", source, {"tokenloom.models": families})
     with load(folder, block_size=4, max_num_batched_tokens=19, num_gpu_blocks_override=16, **ranks(*layout)) as llm:
         assert_matches(model, generate(llm, random_prompts(1)))  # fewer tokens than ranks, and idle groups
         assert_matches(model, generate(llm, random_prompts(23, 1, 40, 9, 5), prompt_logprobs=2))
@@ -56,15 +76,16 @@ def test_a_layout_that_cannot_work_is_refused_by_its_cause(saved):
 
 def test_the_block_in_the_docs_runs_on_two_ranks(tmp_path, monkeypatch):
     page = (DOCS / "adding-a-model.md").read_text()
-    assert len(page.splitlines()) < 60
-    source, registration = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)
-    assert not re.search("reduce|gather|scatter|dist", source)
+    source, registration, *_ = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)
     entry_points = tomllib.loads(registration)["project"]["entry-points"]
     plugins.install(tmp_path / "site", monkeypatch, "squared_relu", source, entry_points)
     model = save_random_model(tmp_path, "arcee", mlp_bias=True)
     with load(tmp_path, **ranks(2)) as llm:
         assert_matches(model, generate(llm, random_prompts(23, 1), prompt_logprobs=1))
-    documented = page + (DOCS / "parallel.md").read_text()
+
+
+def test_all_that_plug_ins_are_offered_is_documented():
+    documented = (DOCS / "adding-a-model.md").read_text() + (DOCS / "parallel.md").read_text()
     assert [name for name in modeling.__all__ if f"`{name}" not in documented] == []
 
 

@@ -1,10 +1,11 @@
-"""Estimates for layouts, from a config alone: the ops' costs on a card's figures, plus the plan's collectives."""
+"""The planner: estimates layouts from a config alone, by the ops' costs on a card and the plan's collectives."""
 
 from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import product
+from typing import NamedTuple
 
 import msgspec
 
@@ -18,9 +19,25 @@ from tokenloom.models.config import ModelDescription
 from tokenloom.models.meta_model import MetaModel
 from tokenloom.moe.layer import MoE
 from tokenloom.parallel.compiler import compile_plan
+from tokenloom.parallel.equations import stages_of, with_specs
 from tokenloom.parallel.layout import Layout
 from tokenloom.parallel.placement import Call, Group, ModuleSpec, Placement
-from tokenloom.parallel.plan import AddNorm, Move, Run, stages_of
+from tokenloom.parallel.plan import (
+    Add,
+    AddNorm,
+    Begin,
+    Capture,
+    End,
+    Merge,
+    Move,
+    Read,
+    Run,
+    Save,
+    Scale,
+    Swap,
+    layer_names,
+)
+from tokenloom.parallel.reader import equations_of
 from tokenloom.runner.kv_layout import KVLayout
 
 CONTEXT = 4096  # of every request, for the estimates
@@ -31,10 +48,22 @@ _COLLECTIVE_SECONDS = 12e-6
 _STAGE_SECONDS = 3e-6  # a module's launches, which more ranks do not shorten
 _HOST_RANKS = 8  # larger groups cross the network
 _NETWORK_BYTES_PER_SECOND = 50e9
+_STEP_WORDS = {
+    Begin: "begin the residual",
+    End: "end the residual",
+    Read: "read the residual",
+    Capture: "capture the residual",
+    Add: "add",
+    Save: "begin parallel branches",
+    Swap: "next branch",
+    Merge: "sum the branches",
+}
 
 
 @dataclass(frozen=True)
 class Card:
+    """A GPU's data-sheet figures."""
+
     memory_gib: float
     bandwidth_gbs: float
     tflops: float  # dense bf16
@@ -55,6 +84,8 @@ CARDS = {
 
 @dataclass(frozen=True)
 class Estimate:
+    """What one layout would hold, and how fast it would decode."""
+
     flags: str
     fits: bool
     weight_bytes: int  # on the fullest rank
@@ -64,28 +95,42 @@ class Estimate:
     requests: int
 
 
+class StepDescription(NamedTuple):
+    """One step of a plan, in words."""
+
+    layer: str
+    step: str
+    placements: str
+    bytes_sent_per_token: float
+
+
 class _Cut:
     """The model as the fullest ranks of one group hold it. Cuts favour a group's first and last ranks."""
 
     def __init__(self, description: ModelDescription, options: EngineOptions) -> None:
         ranks = sorted({0, options.tensor_parallel_size - 1})
-        self.outlines = [MetaModel(description, options, "cuda", rank) for rank in ranks]
-        self.stages = list(stages_of(self.outlines[0].model))
+        self.meta_models = [MetaModel(description, options, "cuda", rank) for rank in ranks]
+        self.equations = equations_of(self.meta_models[0].model)
+        self.specs = dict(stages_of(self.equations))
         self._layers = {
-            name: [[m for m in o.model.get_submodule(name).modules() if isinstance(m, Layer)] for o in self.outlines]
-            for name, _ in self.stages
+            name: [
+                [m for m in meta.model.get_submodule(name).modules() if isinstance(m, Layer)]
+                for meta in self.meta_models
+            ]
+            for name in self.specs
         }
         self._costs: dict[tuple[str, StepSize], list[Cost]] = {}
 
     def weight_bytes(self, group: Group) -> int:
-        """Attention's also counts all that is not cut."""
-        names = [name for name, spec in self.stages if (_group_of(spec) is group) != (group is Group.ATTENTION)]
+        """The bytes of the modules that are cut over the group. Attention's also has all that is not cut."""
+        names = [name for name, spec in self.specs.items() if (_group_of(spec) is group) != (group is Group.ATTENTION)]
         sizes = [
-            sum(p.nbytes for name in names for p in o.model.get_submodule(name).parameters()) for o in self.outlines
+            sum(p.nbytes for name in names for p in meta.model.get_submodule(name).parameters())
+            for meta in self.meta_models
         ]
         if group is Group.ATTENTION:
             return max(
-                meta_model.weight_bytes - others for meta_model, others in zip(self.outlines, sizes, strict=True)
+                meta_model.weight_bytes - others for meta_model, others in zip(self.meta_models, sizes, strict=True)
             )
         return max(sizes)
 
@@ -100,7 +145,7 @@ def _group_of(spec: ModuleSpec) -> Group:
 
 
 def _cost(layer: Layer, work: StepSize) -> Cost:
-    """A step waits for the rank whose experts were chosen most."""
+    """A layer's cost. For experts it is that of the rank chosen most, since a step waits for it."""
     return layer.cost(replace(work, share_hit=layer.busiest_share(work.rows)) if isinstance(layer, MoE) else work)
 
 
@@ -124,10 +169,11 @@ class LayoutStudy:
             if alone not in cuts:
                 cuts[alone] = _Cut(description, _with_layout(options, alone))
             self._cuts[group] = cuts[alone]
-        self._outline = self._cuts[Group.ATTENTION].outlines[0]
-        self.stages = [self._cuts[_group_of(spec)].stages[at] for at, (_, spec) in enumerate(cuts[alone].stages)]
-        self.plan = compile_plan(self.stages, layout)
-        self._row_bytes = description.config.hidden_size * self._outline.site.dtype.itemsize
+        self._meta_model = self._cuts[Group.ATTENTION].meta_models[0]
+        equations = with_specs(cuts[alone].equations, lambda stage: self._cuts[_group_of(stage.spec)].specs[stage.name])
+        self.stages = list(stages_of(equations))
+        self.plan = compile_plan(equations, layout)
+        self._row_bytes = description.config.hidden_size * self._meta_model.site.dtype.itemsize
 
     def memory(self) -> Iterator[tuple[int, int, int]]:
         """For every rank: the bytes of its weights, of one token in its cache, and of one request's recurrent state."""
@@ -144,37 +190,41 @@ class LayoutStudy:
         return sizes[at] if at < len(sizes) else None
 
     def _bytes_sent(self, move: Move) -> float:
-        """By one rank, for each token of its attention group, when all groups hold equally many."""
+        """What one rank sends for each token of its attention group, when all groups hold equally many."""
         config = self._description.config
         width = config.vocab_size / config.hidden_size if move.source.cut_vocabulary else 1
         return move.shards_sent * width * self._row_bytes / self.layout.tensor_parallel
 
-    def describe_steps(self, dynamic: bool = False) -> Iterator[tuple[str, str, float]]:
-        """Each step in words, its placements, and the bytes that it sends."""
+    def describe_steps(self, dynamic: bool = False) -> Iterator[StepDescription]:
         plan = self.plan.dynamic if dynamic and self.plan.dynamic else self.plan
         specs = {name: spec if plan is self.plan else spec.exchanging() for name, spec in self.stages}
-        for step in plan.body + plan.head:
+        steps = plan.body + plan.head
+        for layer, step in zip(layer_names(steps), steps, strict=True):
             move = step.reduction if isinstance(step, AddNorm) else step if isinstance(step, Move) else None
             placements, sent = (f"{move.source} → {move.target}", self._bytes_sent(move)) if move else ("", 0.0)
             match step:
                 case Run(module, norm, adds):
                     spec = specs[module]
-                    text = " + ".join(filter(None, (norm, module, "add" * adds)))
+                    text = " + ".join(filter(None, (norm, module, "add" if adds else "")))
                     placements = f"{_named(spec.input_placement)} → {_named(spec.output_placement)}"
                     if spec.call is Call.EXCHANGE and spec.exchanged_rows:
                         text += " (all-to-all)"
                         sent = spec.exchanged_rows * self._row_bytes / self.layout.tensor_parallel
                 case AddNorm(norm, adds):
-                    text = " + ".join(filter(None, (move.collective.value if move else "", "add" * adds, norm)))
+                    text = " + ".join(
+                        filter(None, (move.collective.value if move else "", "add" if adds else "", norm))
+                    )
                 case Move(value, collective):
                     text = f"{collective.value} {value}"
+                case Scale(factor):
+                    text = f"scale by {factor:g}"
                 case _:
-                    text = f"{type(step).__name__.lower()} the residual"
-            yield text, placements, sent
+                    text = _STEP_WORDS[type(step)]
+            yield StepDescription(layer, text, placements, sent)
 
     def estimate(self, card: Card) -> Estimate:
         weight_bytes = sum(cut.weight_bytes(group) for group, cut in self._cuts.items())
-        cache = KVLayout(self._outline.caches, self._options.block_size)
+        cache = KVLayout(self._meta_model.caches, self._options.block_size)
         room = card.memory_gib * 2**30 * self._options.gpu_memory_utilization - weight_bytes - _WORKING_BYTES
         context = min(CONTEXT, self._description.max_context)
         requests = max(0, int(room // (cache.paging.most_held(context, 1) * cache.page_bytes + 2 * cache.state_bytes)))
@@ -191,7 +241,7 @@ class LayoutStudy:
         )
 
     def _step_seconds(self, work: StepSize, all_requests: int, card: Card) -> float:
-        """`work` is that of one attention group."""
+        """The estimated time of a step. `work` is that of one attention group."""
         ceilings = Ceilings(0.9 * card.bandwidth_gbs * 1e9, 0.75 * card.tflops * 1e12)
         seconds = 0.0
         for name, spec in self.stages:

@@ -59,13 +59,14 @@ def profile_steps(session: Session, workload: Workload, trace: Path) -> list[Ker
 
 
 def _host_times(profiler: profile) -> tuple[Counter[str], Counter[str]]:
-    ops = profiler.key_averages()
+    ops = [op for op in profiler.key_averages() if not op.is_user_annotation]  # not the layers' ranges
     return Counter({op.key: op.count for op in ops}), Counter({op.key: op.self_cpu_time_total for op in ops})
 
 
 def _device_times(profiler: profile) -> tuple[Counter[str], Counter[str]]:
     """Kernels overlap under dependent launch, so each is charged from the end of the one before to its own end."""
-    kernels = sorted((e for e in profiler.events() if e.device_type == DeviceType.CUDA), key=lambda e: e.time_range.end)
+    on_device = (e for e in profiler.events() if e.device_type == DeviceType.CUDA and not e.is_user_annotation)
+    kernels = sorted(on_device, key=lambda e: e.time_range.end)
     calls: Counter[str] = Counter()
     times: Counter[str] = Counter()
     now = kernels[0].time_range.start

@@ -1,6 +1,6 @@
 """`tokenloom plan`: a layout's steps and memory, or the best layout for some cards."""
 
-import re
+import json
 import shlex
 from dataclasses import replace
 from itertools import groupby
@@ -70,8 +70,6 @@ def plan(
 
 
 def _launch_line(model: str, settings: EngineSettings, layout_flags: str) -> str:
-    import json
-
     words = ["tokenloom", "serve", model, *layout_flags.split()]
     for name, value in settings.items():
         words += [f"--{name.replace('_', '-')}", json.dumps(value) if isinstance(value, dict) else str(value)]
@@ -82,7 +80,7 @@ def _describe_layout(study: "LayoutStudy") -> dict[str, Any]:
     steps, start = list(study.describe_steps(dynamic=study.layout.dispatcher == "dynamic")), study.dynamic_from
     sent_dynamically = sum(sent for *_, sent in study.describe_steps(dynamic=True))
     return {
-        "steps": [dict(zip(("step", "placements", "bytes_sent_per_token"), step, strict=True)) for step in steps],
+        "steps": [step._asdict() for step in steps],
         "bytes_sent_per_token": sum(sent for *_, sent in steps),
         "dynamic_dispatch": start and {"from_tokens": start, "bytes_sent_per_token": sent_dynamically},
         "ranks": [
@@ -98,15 +96,14 @@ def _print_layout(
     dynamic_dispatch: dict[str, float] | None,
     ranks: list[dict[str, int]],
 ) -> None:
-    layer, layers = "", {"": []}  # type: tuple[str, dict[str, list[tuple[str, str, str]]]]
+    layers: dict[str, list[tuple[str, str, str]]] = {}
     for step in steps:
-        found = re.search(r"layers\.(\d+)\.", step["step"])
-        layer = found[1] if found else "end" if layer and re.search(r"\.norm\b|head", step["step"]) else layer
+        layer = step["layer"]
         sent = number(step["bytes_sent_per_token"] or None, ",.0f")
-        layers.setdefault(layer, []).append((re.sub(r"\S*layers\.\d+\.", "", step["step"]), step["placements"], sent))
+        layers.setdefault(layer, []).append((step["step"].replace(f"{layer}.", ""), step["placements"], sent))
     rows = []
     for lines, alike in groupby(layers, key=layers.__getitem__):
-        first, *others = alike
+        first, *others = (name.rpartition(".")[2] for name in alike)
         label = "" if not first.isdecimal() else f"{first}-{others[-1]}" if others else first
         rows += [(label if index == 0 else "", *line) for index, line in enumerate(lines)]
     print_table(["layers", "step", "placement", "bytes sent a token"], rows, left=3)

@@ -24,7 +24,7 @@ from tokenloom.models.meta_model import MetaModel, site_for
 from tokenloom.parallel.compiler import compile_plan
 from tokenloom.parallel.executor import Executor
 from tokenloom.parallel.launch import RankInfo
-from tokenloom.parallel.plan import stages_of
+from tokenloom.parallel.reader import equations_of
 from tokenloom.parallel.world import World
 from tokenloom.runner import devices, memory
 from tokenloom.runner.cuda_graphs import CudaGraphs, GraphCapture
@@ -149,8 +149,8 @@ def _make_runner(
     draft_model: DraftModel | None,
     max_num_seqs: int,
 ) -> ModelRunner:
-    def executor_of(module: nn.Module) -> Executor:
-        plan = compile_plan(list(stages_of(module)), site.layout)
+    def executor_of(module: nn.Module, captures: list[str]) -> Executor:
+        plan = compile_plan(equations_of(module), site.layout, captures)
         return Executor(plan, module, world, description.config.hidden_size, site.dtype)
 
     modules = [*model.modules(), *(draft_model.modules() if draft_model else ())]
@@ -159,6 +159,6 @@ def _make_runner(
     layout = KVLayout([layer.declared_cache for layer in layers], site.page_size, drafts, lookahead)
     slots = Slots(max_num_seqs, site.max_positions, drafts, layout.paging, Transfers(site.device))
     sampler = Sampler(max_num_seqs, description.config.vocab_size, site.dtype, site.kernels, slots.transfers)
-    executor = executor_of(model)
+    executor = executor_of(model, draft_model.target_captures if draft_model else [])
     drafter = make_drafter(options, slots, draft_model, executor_of)
     return ModelRunner(executor, KVStore(layers, layout, site.device), slots, sampler, drafter)

@@ -55,6 +55,7 @@ class Attention(CachingLayer):
         input_placement=Replicate(Group.ATTENTION),
         output_placement=Partial(Group.ATTENTION),
         call=Call.FUSED,
+        piecewise_safe=True,
     )
 
     def __init__(self, site: Site, shape: AttentionShape) -> None:

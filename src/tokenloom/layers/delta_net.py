@@ -41,6 +41,7 @@ class GatedDeltaNet(CachingLayer):
         input_placement=Replicate(Group.ATTENTION),
         output_placement=Partial(Group.ATTENTION),
         call=Call.FUSED,
+        piecewise_safe=True,
     )
 
     def __init__(self, site: Site, shape: DeltaShape) -> None:

@@ -50,6 +50,7 @@ class Head(Linear):
         input_placement=Replicate(Group.ATTENTION),
         output_placement=Shard(Group.ATTENTION, over_vocabulary=True),
         call=Call.FUSED,
+        piecewise_safe=True,
     )
 
     def __init__(self, site: Site, embedding: Embedding, *, tied: bool, multiplier: float = 1.0) -> None:

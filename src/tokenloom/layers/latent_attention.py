@@ -63,6 +63,7 @@ class LatentAttention(CachingLayer):
         input_placement=Replicate(Group.ATTENTION),
         output_placement=Partial(Group.ATTENTION),
         call=Call.FUSED,
+        piecewise_safe=True,
     )
 
     def __init__(self, site: Site, shape: LatentShape) -> None:

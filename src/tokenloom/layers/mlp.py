@@ -17,6 +17,7 @@ class GatedMLP(Layer):
         input_placement=Replicate(Group.DENSE),
         output_placement=Partial(Group.DENSE),
         call=Call.FUSED,
+        piecewise_safe=True,
     )
 
     def __init__(

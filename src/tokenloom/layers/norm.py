@@ -12,7 +12,9 @@ from tokenloom.parallel.placement import Fusion, ModuleKind, ModuleSpec
 
 
 class RMSNorm(Layer):
-    spec = ModuleSpec(kind=ModuleKind.NORM, fusion=Fusion.REDUCE_NORM)
+    """x / sqrt(mean(x²) + eps) * weight. With `residual`, x is first added to it in place, and the sum is normed."""
+
+    spec = ModuleSpec(kind=ModuleKind.NORM, fusion=Fusion.RMS_NORM)
 
     def __init__(self, site: Site, width: int, eps: float) -> None:
         super().__init__()
@@ -32,7 +34,7 @@ class RMSNorm(Layer):
 
 
 class ZeroCentredNorm(RMSNorm):
-    """The checkpoint holds each gain minus one. The sum is kept in float32, since 16 bits would round it coarsely."""
+    """An RMS norm whose checkpoint holds each gain minus one. Gains are kept in float32: 16 bits would be coarse."""
 
     def __init__(self, site: Site, width: int, eps: float) -> None:
         super().__init__(site, width, eps)

@@ -1,4 +1,4 @@
-"""The frame that the families share. Modules run in the order in which they are assigned, under transformers' names."""
+"""The decoder and the block that the families share, with transformers' module names, and readers of their configs."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -10,13 +10,14 @@ from tokenloom.layers.attention import AttentionShape
 from tokenloom.layers.base import Site
 from tokenloom.layers.embedding import Embedding, Head
 from tokenloom.layers.norm import RMSNorm
+from tokenloom.parallel.equations import Equation, Residual
 
 Config = Any  # a transformers config; built-in families get only its attributes
 Family = Callable[[Site, Config], nn.Module]
 
 
 class Block(nn.Module):
-    """Attention, then an MLP, each behind a norm and added to the residual."""
+    """The pre-norm transformer block."""
 
     def __init__(
         self,
@@ -30,12 +31,21 @@ class Block(nn.Module):
     ) -> None:
         super().__init__()
         self.input_layernorm = norm(site, config.hidden_size, config.rms_norm_eps)
+        self._attention_name = attention_name
         self.add_module(attention_name, attention)
         self.post_attention_layernorm = norm(site, config.hidden_size, config.rms_norm_eps)
         self.mlp = mlp
 
+    def equations(self) -> Equation:
+        return [
+            Residual(pre_norm=self.input_layernorm, body=self.get_submodule(self._attention_name)),
+            Residual(pre_norm=self.post_attention_layernorm, body=self.mlp),
+        ]
+
 
 class Decoder(nn.Module):
+    """A causal language model: the embedding, the blocks, the final norm and the head, in that order."""
+
     def __init__(
         self,
         site: Site,
@@ -56,6 +66,7 @@ class Decoder(nn.Module):
 
 
 def rope_of(config: Config, may_be_partial: bool = False) -> dict[str, Any]:
+    """The config's rotary parameters, with YaRN's factor filled in."""
     rope = dict(config.rope_parameters)
     if "rope_theta" not in rope:
         raise ModelError("rope_parameters that differ by layer type are not supported.")
@@ -67,7 +78,7 @@ def rope_of(config: Config, may_be_partial: bool = False) -> dict[str, Any]:
 
 
 def attention_shape(config: Config, **options: Any) -> AttentionShape:
-    """The sizes that every config names alike, and the family's own options."""
+    """The shape of a layer's attention: the sizes that every config names alike, and the family's own options."""
     return AttentionShape(
         hidden_size=config.hidden_size,
         heads=config.num_attention_heads,
@@ -79,7 +90,7 @@ def attention_shape(config: Config, **options: Any) -> AttentionShape:
 
 
 def window_of(config: Config, layer: int) -> int | None:
-    """By `layer_types` where the config has them; otherwise every layer has its `sliding_window`."""
+    """A layer's sliding window, by `layer_types`. In a config without them, every layer has `sliding_window`."""
     layer_types = getattr(config, "layer_types", None)
     if not layer_types:
         return config.sliding_window

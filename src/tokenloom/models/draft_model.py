@@ -1,15 +1,12 @@
 """What the models that draft have in common."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
 from tokenloom.layers.base import Site, Weights
 from tokenloom.models.loader import fill
-from tokenloom.parallel.placement import ModuleKind
-from tokenloom.parallel.plan import stages_of
 
 
 class DraftModel(nn.Module):
@@ -19,8 +16,11 @@ class DraftModel(nn.Module):
         super().__init__()
         self.hidden_size, self.dtype = hidden_size, site.dtype
 
-    def set_stages(self, *modules: nn.Module) -> None:
+    def set_stages(self, *modules: nn.Module, capture_after: nn.Module, target_layers: Sequence[int]) -> None:
+        """It needs its own residual after one of `modules`, and the target's after each of `target_layers`."""
         self.stages = nn.ModuleList(modules)
+        self.captures = [str(modules.index(capture_after))]
+        self.target_captures = [f"model.layers.{layer}" for layer in target_layers]
 
     def load(self, weights: Weights, parts: Mapping[str, nn.Module]) -> None:
         """Loads the parts that it does not share with the target, each from under its name."""
@@ -37,9 +37,3 @@ class DraftModel(nn.Module):
     def choose(self, logits: Tensor) -> Tensor:
         """The likeliest tokens, as the target's ids."""
         return logits.argmax(-1).to(torch.int32)
-
-
-def capture_after(block: nn.Module) -> None:
-    """Marks the residual that leaves a decoder block as one to capture."""
-    last = [stage for stage in stages_of(block) if stage.spec.kind is not ModuleKind.NORM][-1]
-    block.get_submodule(last.name).spec = replace(last.spec, captures_aux=True)  # type: ignore[assignment]

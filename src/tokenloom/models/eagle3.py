@@ -18,7 +18,7 @@ from tokenloom.layers.mlp import GatedMLP
 from tokenloom.layers.norm import RMSNorm
 from tokenloom.models.config import ModelDescription
 from tokenloom.models.decoder import attention_shape, require_silu
-from tokenloom.models.draft_model import DraftModel, capture_after
+from tokenloom.models.draft_model import DraftModel
 from tokenloom.models.eagle3_files import Eagle3Config, LoadedTensors, read_config, read_tensors
 from tokenloom.models.weights import RandomWeights
 from tokenloom.parallel.placement import Call, Group
@@ -64,13 +64,11 @@ class Eagle3(DraftModel):
         only_a_shape = Embedding(replace(site, device=torch.device("meta")), config.draft_vocab_size, hidden)
         self.lm_head = Head(site, only_a_shape, tied=False)
         self.target_ids = torch.arange(config.draft_vocab_size, dtype=torch.int32, device=site.device)
-        self.set_stages(self.embed_tokens, self.attention, self.feed_forward, self.norm, self.lm_head)
 
         captured = sorted(set(config.target_layers))
         self._taps = [captured.index(index) for index in config.target_layers]
-        for index in captured:
-            capture_after(target.model.layers[index])
-        capture_after(self.feed_forward)
+        stages = self.embed_tokens, self.attention, self.feed_forward, self.norm, self.lm_head
+        self.set_stages(*stages, capture_after=self.feed_forward, target_layers=captured)
 
     def from_target(self, aux: Sequence[Tensor]) -> Tensor:
         return self.fc.forward(torch.cat([aux[tap] for tap in self._taps], 1), self.input_norm)

@@ -1,4 +1,4 @@
-"""Which function builds which architecture."""
+"""The registry of model families: which function builds which architecture."""
 
 import importlib.metadata
 import pkgutil
@@ -30,7 +30,7 @@ _BUILT_IN = {
 
 
 def plugin_family(architecture: str) -> Family | None:
-    """Another package's, which comes before a built-in one."""
+    """The family that another package registers for the architecture. It comes before a built-in one."""
     plugins = importlib.metadata.entry_points(group=PLUGIN_GROUP)
     return plugins[architecture].load() if architecture in plugins.names else None
 

@@ -12,7 +12,8 @@ from tokenloom.layers.quantization import choose_quantization
 from tokenloom.models.config import ModelDescription
 from tokenloom.parallel.compiler import compile_plan
 from tokenloom.parallel.layout import Layout
-from tokenloom.parallel.plan import Plan, stages_of
+from tokenloom.parallel.plan import Plan
+from tokenloom.parallel.reader import equations_of
 
 
 def site_for(
@@ -45,7 +46,7 @@ class MetaModel:
                 layer.settle(name, None)
 
     def plan(self) -> Plan:
-        return compile_plan(list(stages_of(self.model)), self.site.layout)
+        return compile_plan(equations_of(self.model), self.site.layout)
 
     @property
     def weight_bytes(self) -> int:

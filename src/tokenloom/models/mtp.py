@@ -15,7 +15,7 @@ from tokenloom.layers.norm import RMSNorm
 from tokenloom.models import deepseek_v3, glm4_moe, qwen3_5
 from tokenloom.models.config import ModelDescription
 from tokenloom.models.decoder import Config
-from tokenloom.models.draft_model import DraftModel, capture_after
+from tokenloom.models.draft_model import DraftModel
 from tokenloom.models.loader import open_weights
 from tokenloom.parallel.placement import Call, Group, ModuleSpec, Replicate
 
@@ -70,9 +70,8 @@ class MultiTokenPredictor(DraftModel):
         self.target_norm: RMSNorm = target.model.norm
         self.join = _Join(site, config, type(self.target_norm))
         self.norm = type(self.target_norm)(site, config.hidden_size, config.rms_norm_eps)
-        self.set_stages(target.model.embed_tokens, self.join, block, self.norm, target.lm_head)
-        capture_after(target.model.layers[-1])
-        capture_after(block)
+        stages = target.model.embed_tokens, self.join, block, self.norm, target.lm_head
+        self.set_stages(*stages, capture_after=block, target_layers=[len(target.model.layers) - 1])
 
     def from_target(self, aux: Sequence[Tensor]) -> Tensor:
         return self.target_norm.forward(aux[-1])

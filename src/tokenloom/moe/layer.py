@@ -53,6 +53,7 @@ class MoE(Layer):
             input_placement=Replicate(Group.MOE),
             output_placement=Partial(Group.MOE),
             call=Call.FUSED,
+            piecewise_safe=True,
             exchanged_rows=rows_sent(routing, sets, ranks),
         )
 

@@ -1,26 +1,49 @@
-"""Binds a plan to one rank's modules and communicators, as a flat list of calls."""
+"""The executor: binds a plan to one rank's modules and communicators, as a flat list of calls."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from tokenloom.kernels.batch import Batch
+from tokenloom.parallel.equations import stages_of
 from tokenloom.parallel.layout import Layout, cut
 from tokenloom.parallel.placement import Call
-from tokenloom.parallel.plan import AddNorm, Begin, Capture, Collective, Move, Plan, Run, Step
+from tokenloom.parallel.plan import (
+    Add,
+    AddNorm,
+    Begin,
+    Capture,
+    Collective,
+    End,
+    Merge,
+    Move,
+    Plan,
+    Read,
+    Run,
+    Save,
+    Scale,
+    Step,
+    Swap,
+    layer_names,
+)
+from tokenloom.parallel.reader import equations_of
 from tokenloom.parallel.world import World
 
 
 @dataclass
 class _Values:
+    """What the steps of one forward pass work on."""
+
     batch: Batch
     layout: Layout
     hidden: Tensor
     residual: Tensor
+    saved: list[Tensor] = field(default_factory=list)
     aux: list[Tensor] = field(default_factory=list)
 
     @cached_property
@@ -28,70 +51,127 @@ class _Values:
         """The tokens in each rank's shard."""
         return [len(shard) for tokens in self.batch.group_tokens for shard in cut(tokens, self.layout.tensor_parallel)]
 
+    def swap(self) -> None:
+        self.hidden, self.saved[-1] = self.saved[-1], self.hidden
 
-_Call = Callable[[_Values], None]
+
+_Call = Callable[[_Values], object]
+
+
+class _Program:
+    """Bound steps. Under torch's profiler, or its NVTX mode, each layer's steps run in a range of the layer's name."""
+
+    def __init__(self, steps: Sequence[Step], calls: Sequence[_Call]) -> None:
+        self._calls = calls
+        layers = groupby(zip(layer_names(steps), calls, strict=True), key=lambda named: named[0])
+        self._layers = [(name or "residual", [call for _, call in named]) for name, named in layers]
+
+    def run(self, values: _Values) -> _Values:
+        if not torch.autograd._profiler_enabled():
+            for call in self._calls:
+                call(values)
+            return values
+        for name, calls in self._layers:
+            with torch.profiler.record_function(name):
+                for call in calls:
+                    call(values)
+        return values
 
 
 class Executor:
+    """Runs a model on one rank: the plan's modules, and the collectives between them."""
+
     def __init__(self, plan: Plan, model: nn.Module, world: World, hidden_size: int, dtype: torch.dtype) -> None:
         self.plan = plan
         self.model = model
         self._world = world
+        self._specs = dict(stages_of(equations_of(model)))
         self._idle_output = lambda like: like.new_empty(0, hidden_size, dtype=dtype)
         self._row_bytes = hidden_size * dtype.itemsize
-        self._body = [self._bind(step) for step in plan.body]
-        self._dynamic_body = [self._bind(step, dynamic=True) for step in plan.dynamic.body] if plan.dynamic else []
-        self._head = [self._bind(step) for step in plan.head]
-        self._head_reads_residual = isinstance(plan.head[0], Run) and plan.head[0].norm is not None
+        self._body = self._bind_all(plan.body)
+        self._dynamic_body = self._bind_all(plan.dynamic.body if plan.dynamic else (), dynamic=True)
+        self._head = self._bind_all(plan.head)
+
+    @property
+    def runs_in_piecewise_graphs(self) -> bool:
+        """Whether every module can be captured with a batch that has no attention metadata."""
+        return all(spec.runs_in_piecewise_graphs for spec in self._specs.values())
 
     def body(self, batch: Batch) -> tuple[Tensor, list[Tensor]]:
-        """What `head` takes, for every token; and the hidden states that the specs capture."""
+        """The hidden states before the final norm, and those that the plan captures.
+
+        On any layout each is [tokens, hidden size], with all tokens of this rank's attention group.
+        """
         shard_bytes = sum(batch.group_tokens) * self._row_bytes / self.plan.layout.world_size
         # A padded batch may be in a CUDA graph, where nothing can wait for the counts of an exchange.
         dynamic = batch.token_mask is None and self.plan.dispatches_dynamically(shard_bytes)
-        values = self._run(self._dynamic_body if dynamic else self._body, batch, batch.token_ids)
-        return values.residual if self._head_reads_residual else values.hidden, values.aux
+        program = self._dynamic_body if dynamic else self._body
+        values = program.run(_Values(batch, self.plan.layout, batch.token_ids, batch.token_ids))
+        return values.residual, values.aux
 
     def head(self, rows: Tensor, batch: Batch) -> Tensor:
-        """Logits for any rows of `body`'s result."""
-        return self._run(self._head, batch, rows).hidden
+        """The final norm and the logits, for any rows of `body`'s hidden states."""
+        return self._head.run(_Values(batch, self.plan.layout, rows, rows)).hidden
 
-    def _run(self, calls: Sequence[_Call], batch: Batch, start: Tensor) -> _Values:
-        values = _Values(batch, self.plan.layout, start, start)
-        for call in calls:
-            call(values)
-        return values
+    def _bind_all(self, steps: Sequence[Step], dynamic: bool = False) -> _Program:
+        calls, is_shared = [], False  # whether hidden's memory is also the residual's or a saved value's
+        for step in steps:
+            if isinstance(step, Run):
+                calls.append(self._bind_run(step, dynamic, is_shared))
+                is_shared = False
+            else:
+                calls.append(self._bind(step))
+                is_shared |= isinstance(step, Read | Save | Swap)
+        return _Program(steps, calls)
 
-    def _bind(self, step: Step, dynamic: bool = False) -> _Call:
+    def _bind(self, step: Step) -> _Call:
         match step:
             case Move():
                 return self._bind_move(step)
-            case Run():
-                return self._bind_run(step, dynamic)
             case AddNorm():
                 return self._bind_add_norm(step)
             case Begin():
                 return lambda values: setattr(values, "residual", values.hidden)
-            case Capture():
-                return lambda values: values.aux.append(values.residual.clone())
+            case End() | Read():
+                return lambda values: setattr(values, "hidden", values.residual)
+            case Add():
+                return lambda values: values.residual.add_(values.hidden)
+            case Scale(factor):
+                return lambda values: setattr(values, "hidden", values.hidden * factor)
+            case Save():
+                return lambda values: values.saved.append(values.hidden)
+            case Swap():
+                return _Values.swap
+            case Merge():
+                return lambda values: setattr(values, "hidden", values.saved.pop() + values.hidden)
+        assert isinstance(step, Capture)
+        return lambda values: values.aux.append(values.residual.clone())
 
-    def _bind_run(self, step: Run, dynamic: bool) -> _Call:
+    def _bind_run(self, step: Run, dynamic: bool, input_is_shared: bool) -> _Call:
         module: Any = self.model.get_submodule(step.module)
         norm = None if step.norm is None else self.model.get_submodule(step.norm)
-        spec, layout = module.spec.exchanging() if dynamic else module.spec, self.plan.layout
+        spec, layout = self._specs[step.module], self.plan.layout
+        spec = spec.exchanging() if dynamic else spec
+        assert spec.call is not None
         forward, adds, skips = module.forward, step.adds, spec.skip_on_idle
+        copies = input_is_shared and spec.call in (Call.HIDDEN, Call.WITH_BATCH)  # these may work in place
         if spec.call is Call.EXCHANGE:
+            assert spec.input_placement is not None
             group = self._world.groups(layout.partition(layout.size(spec.input_placement.group)))
         call: Callable[[Tensor, _Values], Tensor] = {
             Call.HIDDEN: lambda x, values: forward(x),
             Call.WITH_BATCH: lambda x, values: forward(x, values.batch),
             Call.FUSED: lambda x, values: forward(x, values.batch, norm, values.residual if adds else None),
+            Call.NORM: lambda x, values: forward(x, None),
             Call.EXCHANGE: lambda x, values: module.exchange(x, values.batch, group),
         }[spec.call]
 
         def run(values: _Values) -> None:
             x = values.hidden if norm is None else values.residual
-            values.hidden = self._idle_output(x) if skips and not x.shape[0] else call(x, values)
+            if skips and not x.shape[0]:
+                values.hidden = self._idle_output(x)
+            else:
+                values.hidden = call(x.clone() if copies else x, values)
 
         return run
 
@@ -108,8 +188,8 @@ class Executor:
 
     def _bind_move(self, step: Move) -> _Call:
         transfer, name = self._transfer(step), step.value
-        if name == "aux":
-            return lambda values: values.aux.append(transfer(values.aux.pop(), values))
+        if name in ("saved", "aux"):
+            return lambda values: getattr(values, name).append(transfer(getattr(values, name).pop(), values))
         return lambda values: setattr(values, name, transfer(getattr(values, name), values))
 
     def _transfer(self, move: Move) -> Callable[[Tensor, _Values], Tensor]:
@@ -127,8 +207,6 @@ class Executor:
         if move.collective is Collective.REDUCE_SCATTER:
             return lambda x, values: group.reduce_scatter(x, values.shards[peers])
         if move.source.cut_vocabulary:
-            head = self.plan.head[0]
-            assert isinstance(head, Run)
-            widths: Any = self.model.get_submodule(head.module).vocabulary_widths
+            [widths] = (part.vocabulary_widths for part in self.model.modules() if hasattr(part, "vocabulary_widths"))
             return lambda x, values: group.all_gather_columns(x, widths)
         return lambda x, values: group.all_gather(x, values.shards[peers])

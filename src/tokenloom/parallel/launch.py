@@ -38,7 +38,7 @@ def torchrun_rank_info(environ: Mapping[str, str]) -> RankInfo | None:
 
 
 def enter_rank() -> RankInfo:
-    """In a process that `RankProcesses` started: its rank. From here on it ends when its parent does."""
+    """The rank of a process that `RankProcesses` started. From this call on, the process ends when its parent does."""
     rank_info = msgspec.json.decode(os.environ[_RANK_VARIABLE], type=RankInfo)
 
     def exit_with_parent() -> None:
@@ -83,7 +83,7 @@ class RankProcesses:
             self._processes[rank_info.rank] = start_module(module, arguments, variables, stdin=subprocess.DEVNULL)
 
     def exit_codes(self) -> dict[int, int]:
-        """By rank, for those that have ended."""
+        """The exit code of each rank that has ended."""
         return {rank: code for rank, process in self._processes.items() if (code := process.poll()) is not None}
 
     def stop(self, grace_seconds: float = 0.0) -> None:

@@ -11,7 +11,7 @@ from tokenloom.parallel.placement import Group
 
 @dataclass(frozen=True)
 class Layout:
-    """Every group is a run of consecutive ranks, so its size says all about it."""
+    """The sizes of the parallel groups. Every group is a run of consecutive ranks, so its size says all about it."""
 
     tensor_parallel: int = 1
     data_parallel: int = 1
@@ -47,21 +47,24 @@ class Layout:
         return self.dense_parallel if group is Group.DENSE and self.dense_parallel else self.tensor_parallel
 
     def partition(self, size: int) -> list[range]:
+        """All groups of that size."""
         return [range(first, first + size) for first in range(0, self.world_size, size)]
 
     def flags(self) -> str:
         """The command-line flags that ask for this layout."""
-        flags = [f"--tensor-parallel-size {self.tensor_parallel}"] * (self.tensor_parallel > 1)
-        flags += [f"--data-parallel-size {self.data_parallel}"] * (self.data_parallel > 1)
-        flags += [f"--dense-tp-size {self.dense_parallel}"] * (self.size(Group.DENSE) != self.tensor_parallel)
-        flags += [f"--expert-parallel-size {self.expert_parallel}"] * (self.expert_parallel > 1)
-        return " ".join(flags)
+        sizes_and_defaults = {
+            "--tensor-parallel-size": (self.tensor_parallel, 1),
+            "--data-parallel-size": (self.data_parallel, 1),
+            "--dense-tp-size": (self.size(Group.DENSE), self.tensor_parallel),
+            "--expert-parallel-size": (self.expert_parallel, 1),
+        }
+        return " ".join(f"{flag} {size}" for flag, (size, default) in sizes_and_defaults.items() if size != default)
 
 
 def cut(total: int, parts: int, block: int = 1) -> list[range]:
     """Consecutive ranges of whole blocks, as even as can be, the longer first. The last ones may be empty."""
     each, extra = divmod(-(-total // block), parts)
-    ends = accumulate((block * (each + (part < extra)) for part in range(parts)), initial=0)
+    ends = accumulate((block * (each + 1 if part < extra else each) for part in range(parts)), initial=0)
     return [range(min(start, total), min(end, total)) for start, end in pairwise(ends)]
 
 

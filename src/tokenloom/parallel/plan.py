@@ -1,15 +1,17 @@
-"""A plan: the flat list of steps that every rank runs. It works on two values, `hidden` and `residual`."""
+"""A plan: the flat list of steps that every rank runs.
 
-from collections.abc import Iterator
+The steps work on two values, `hidden` and `residual`, and on two stacks: `saved` for parallel branches, and `aux` for
+the hidden states that a drafter needs.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import Literal, NamedTuple
+from typing import Literal
 
-from torch import nn
-
-from tokenloom.core.errors import ModelError
 from tokenloom.parallel.layout import Layout
-from tokenloom.parallel.placement import ModuleSpec, Partial, Placement, Shard
+from tokenloom.parallel.placement import Partial, Placement, Shard
 
 # What a rank can send in the time that dynamic dispatch adds to a layer: its launches, and a wait for the counts.
 _EXCHANGE_PRICE_BYTES = 32 * 2**20
@@ -18,22 +20,6 @@ _EXCHANGE_PRICE_BYTES = 32 * 2**20
 def exchange_pays(bytes_saved: float) -> bool:
     """Whether dynamic dispatch is the faster, if it spares each rank that much traffic in a layer."""
     return bytes_saved > _EXCHANGE_PRICE_BYTES
-
-
-class Stage(NamedTuple):
-    name: str
-    spec: ModuleSpec
-
-
-def stages_of(module: nn.Module, prefix: str = "") -> Iterator[Stage]:
-    """The modules that carry a spec, in the order in which they were assigned, which is the order they run in."""
-    for name, child in module.named_children():
-        if isinstance(spec := getattr(child, "spec", None), ModuleSpec):
-            yield Stage(prefix + name, spec)
-        elif next(child.children(), None) is None and not isinstance(child, nn.ModuleList):
-            raise ModelError(f"{prefix}{name} ({type(child).__name__}) has no ModuleSpec, so it would never run.")
-        else:
-            yield from stages_of(child, f"{prefix}{name}.")
 
 
 @dataclass(frozen=True)
@@ -51,6 +37,11 @@ class ResolvedPlacement:
             return cls(size, cut_vocabulary=size > 1) if placement.over_vocabulary else cls(1)
         return cls(size, is_partial=isinstance(placement, Partial) and size > 1)
 
+    @property
+    def whole(self) -> "ResolvedPlacement":
+        """The same tokens, with sums complete and all columns."""
+        return ResolvedPlacement(self.ranks)
+
     def __str__(self) -> str:
         if self.cut_vocabulary:
             return f"Shard(vocabulary, {self.ranks})"
@@ -64,11 +55,13 @@ class Collective(Enum):
     SLICE = "slice"
 
 
-Value = Literal["hidden", "residual", "aux"]
+Value = Literal["hidden", "residual", "saved", "aux"]  # of a stack, its top
 
 
 @dataclass(frozen=True)
 class Move:
+    """A collective, or a local slice, that gives a value another placement."""
+
     value: Value
     collective: Collective
     source: ResolvedPlacement
@@ -81,7 +74,7 @@ class Move:
 
     @property
     def shards_sent(self) -> int:
-        """By each rank, on a ring, in units of one rank's shard."""
+        """What each rank sends on a ring, in units of one rank's shard."""
         rounds = {Collective.ALL_REDUCE: 2, Collective.SLICE: 0}.get(self.collective, 1)
         return rounds * (self.ranks - 1)
 
@@ -97,7 +90,22 @@ class Run:
 
 @dataclass(frozen=True)
 class Begin:
-    """The embedding becomes the residual."""
+    """residual = hidden: the residual stream begins."""
+
+
+@dataclass(frozen=True)
+class End:
+    """hidden = residual: the residual stream ends, for a module that replaces it."""
+
+
+@dataclass(frozen=True)
+class Read:
+    """hidden = residual, which stays: the input of a branch that has no norm before it."""
+
+
+@dataclass(frozen=True)
+class Add:
+    """residual += hidden."""
 
 
 @dataclass(frozen=True)
@@ -110,29 +118,70 @@ class AddNorm:
 
 
 @dataclass(frozen=True)
+class Scale:
+    """hidden *= factor."""
+
+    factor: float
+
+
+@dataclass(frozen=True)
+class Save:
+    """Pushes hidden on `saved`, for a later parallel branch to start from."""
+
+
+@dataclass(frozen=True)
+class Swap:
+    """Exchanges hidden, one branch's result, with the top of `saved`, the next branch's input."""
+
+
+@dataclass(frozen=True)
+class Merge:
+    """hidden += the top of `saved`, which is popped."""
+
+
+@dataclass(frozen=True)
 class Capture:
-    """A copy of the residual becomes the newest aux value."""
+    """Pushes a copy of the residual on `aux`."""
 
 
-Step = Move | Run | Begin | AddNorm | Capture
+Step = Move | Run | Begin | End | Read | Add | AddNorm | Scale | Save | Swap | Merge | Capture
+
+
+def layer_names(steps: Sequence[Step]) -> list[str]:
+    """For each step, the layer that it belongs to, such as "model.layers.3"; outside the layers, its module.
+
+    A step that calls no module goes with the next that does, and has "" after the last.
+    """
+    names, name = [], ""
+    for step in reversed(steps):
+        if isinstance(step, Run | AddNorm):
+            module = step.module if isinstance(step, Run) else step.norm
+            name = layer[0] if (layer := re.match(r".*?\b\d+(?=\.)", module)) else module
+        names.append(name)
+    return names[::-1]
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The steps of one model under one layout.
+
+    `body` takes all token ids, and leaves in `residual` the hidden states before the final norm, whole on each rank
+    of the attention group. `head` takes any rows of that to logits, and involves only the attention group.
+    """
+
     layout: Layout
-    body: tuple[Step, ...]  # over all tokens, from their ids
-    head: tuple[Step, ...]  # over the rows that need logits; it involves only the attention group
-    dynamic: "Plan | None" = (
-        None  # the same model with dynamic dispatch, where that can be of use. Its head is the same.
-    )
+    body: tuple[Step, ...]
+    head: tuple[Step, ...]
+    dynamic: "Plan | None" = None  # the same with dynamic dispatch, where that can be of use; its head is the same
     rows_saved: float = 0.0  # by `dynamic`: in each MoE layer, for each token of a rank's shard
 
     def dispatches_dynamically(self, shard_bytes: float) -> bool:
-        """For a step outside CUDA graphs, whose hidden state has that many bytes for each rank."""
+        """Whether to run `dynamic`, for an eager step whose hidden state has that many bytes for each rank."""
         named = self.layout.dispatcher == "dynamic"
         return self.dynamic is not None and (named or exchange_pays(self.rows_saved * shard_bytes))
 
     def moves(self) -> Iterator[Move]:
+        """Every collective and slice, in order."""
         for step in self.body + self.head:
             if isinstance(step, Move):
                 yield step

@@ -15,7 +15,7 @@ _TIMEOUT = timedelta(hours=1)
 
 
 class World:
-    """All ranks. `control` joins them on the CPU; `groups` makes communicators for tensors on `backend`."""
+    """All ranks of an engine. `control` joins them on the CPU; `groups` makes communicators on `backend`."""
 
     def __init__(self, rank_info: RankInfo, backend: str = "gloo") -> None:
         self.rank_info = rank_info

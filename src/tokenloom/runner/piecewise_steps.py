@@ -9,8 +9,6 @@ from torch import Tensor
 
 from tokenloom.kernels.batch import Batch, SplitPoint
 from tokenloom.parallel.executor import Executor
-from tokenloom.parallel.placement import Call
-from tokenloom.parallel.plan import stages_of
 from tokenloom.runner.cuda_graphs import GraphCapture
 
 _SIZES = (16, 32, 64, 128, 256, 384, 512)  # beyond these, padding can cost a large model more than launches do
@@ -18,9 +16,7 @@ _SIZES = (16, 32, 64, 128, 256, 384, 512)  # beyond these, padding can cost a la
 
 def piecewise_sizes(executor: Executor, max_num_batched_tokens: int) -> list[int]:
     """The token counts to capture. Data-parallel groups get none, since all would be padded to the longest."""
-    stages = [stage for stage in stages_of(executor.model) if stage.spec.call in (Call.WITH_BATCH, Call.FUSED)]
-    homes = {executor.model.get_submodule(stage.name).forward.__module__.partition(".")[0] for stage in stages}
-    if executor.plan.layout.data_parallel > 1 or homes - {"tokenloom"}:
+    if executor.plan.layout.data_parallel > 1 or not executor.runs_in_piecewise_graphs:
         return []
     return sorted({min(size, max_num_batched_tokens) for size in _SIZES})
 

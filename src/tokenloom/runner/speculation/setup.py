@@ -29,7 +29,6 @@ _VERIFYING = 1.03
 def load_draft_model(
     description: ModelDescription, site: Site, options: EngineOptions, target: nn.Module
 ) -> DraftModel | None:
-    """It also marks the hidden states that it needs from the target, so call it before the target's plan is made."""
     match options.speculative_config and options.speculative_config.method:
         case "eagle3":
             return load_eagle3(description, site, options, target)
@@ -39,13 +38,16 @@ def load_draft_model(
 
 
 def make_drafter(
-    options: EngineOptions, slots: Slots, model: DraftModel | None, executor_of: Callable[[nn.Module], Executor]
+    options: EngineOptions,
+    slots: Slots,
+    model: DraftModel | None,
+    executor_of: Callable[[nn.Module, list[str]], Executor],
 ) -> Drafter | None:
     config = options.speculative_config
     if config is None:
         return None
     if model is not None:
-        return ModelDrafter(slots, model, executor_of(model.stages))
+        return ModelDrafter(slots, model, executor_of(model.stages, model.captures))
     shortest = config.prompt_lookup_min or min(2, config.prompt_lookup_max or 2)
     return NgramDrafter(slots, shortest, config.prompt_lookup_max or max(4, shortest))
 
