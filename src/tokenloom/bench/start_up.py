@@ -11,15 +11,15 @@ from typing import Any
 from tokenloom.core.errors import TokenloomError
 
 _PROGRAM = """
-import json, logging, sys
-from tokenloom import LLM, SamplingParams, TokenloomError
-phases = logging.getLogger("tokenloom.engine.build.phases")
-phases.setLevel(logging.DEBUG)
-phases.addFilter(lambda record: print("ended", record.msg, flush=True))
+import json, sys
+from tokenloom import SamplingParams, TokenloomError
+from tokenloom.core.options import engine_options
+from tokenloom.session.session import Request, command_session
 try:
-    with LLM(sys.argv[1], **json.loads(sys.argv[2])) as llm:
-        llm.generate([{"prompt_token_ids": [1, 2, 3]}], SamplingParams(max_tokens=1))
-        print("ended first token", flush=True)
+    with command_session(engine_options(sys.argv[1], **json.loads(sys.argv[2]))) as session:
+        print("loaded", json.dumps(session.engine.info.start_up), flush=True)
+        session.run([session.prepare(Request([[1, 2, 3]], SamplingParams(max_tokens=1)))])
+        print("answered", flush=True)
 except TokenloomError as error:
     print(error)
 """
@@ -28,7 +28,7 @@ except TokenloomError as error:
 def time_start(model: str, settings: dict[str, Any]) -> dict[str, dict[str, float]]:
     """Each phase's seconds, with an empty kernel cache, and then with the cache that this first run left.
 
-    Ranks in other processes report no phases, so there all counts as the first token's.
+    The engine times its own phases. The rest of the time until it has loaded counts as imports.
     """
     with tempfile.TemporaryDirectory() as cache:
         return {state: _launch(model, settings, cache) for state in ("cold", "warm")}
@@ -42,8 +42,12 @@ def _launch(model: str, settings: dict[str, Any], cache: str) -> dict[str, float
         command, env=os.environ | {"TRITON_CACHE_DIR": cache}, stdout=subprocess.PIPE, text=True
     ) as run:
         for line in map(str.strip, run.stdout or ()):
-            if line.startswith("ended "):
-                phases[line.removeprefix("ended ")] = time.perf_counter() - start - sum(phases.values())
+            elapsed = time.perf_counter() - start
+            if line.startswith("loaded {"):
+                phases = {"imports": 0.0} | json.loads(line.removeprefix("loaded "))
+                phases["imports"] += elapsed - sum(phases.values())
+            elif line == "answered":
+                phases["first token"] = elapsed - sum(phases.values())
             else:
                 last_line = line
     if "first token" not in phases:
