@@ -61,7 +61,7 @@ _STEP_WORDS = {
 
 
 @dataclass(frozen=True)
-class Card:
+class GpuFigures:
     """A GPU's data-sheet figures."""
 
     memory_gib: float
@@ -72,13 +72,13 @@ class Card:
 
 # The makers' figures, of which real kernels reach about nine tenths for memory and three quarters for arithmetic.
 CARDS = {
-    "a100": Card(80, 2039, 312, 300),
-    "a100-40gb": Card(40, 1555, 312, 300),
-    "h100": Card(80, 3350, 989, 450),
-    "h200": Card(140, 4800, 989, 450),
-    "b200": Card(179, 8000, 2250, 900),
-    "l40s": Card(45, 864, 362, 25),
-    "rtx4090": Card(24, 1008, 165, 25),
+    "a100": GpuFigures(80, 2039, 312, 300),
+    "a100-40gb": GpuFigures(40, 1555, 312, 300),
+    "h100": GpuFigures(80, 3350, 989, 450),
+    "h200": GpuFigures(140, 4800, 989, 450),
+    "b200": GpuFigures(179, 8000, 2250, 900),
+    "l40s": GpuFigures(45, 864, 362, 25),
+    "rtx4090": GpuFigures(24, 1008, 165, 25),
 }
 
 
@@ -222,7 +222,7 @@ class LayoutStudy:
                     text = _STEP_WORDS[type(step)]
             yield StepDescription(layer, text, placements, sent)
 
-    def estimate(self, card: Card) -> Estimate:
+    def estimate(self, card: GpuFigures) -> Estimate:
         weight_bytes = sum(cut.weight_bytes(group) for group, cut in self._cuts.items())
         cache = KVLayout(self._meta_model.caches, self._options.block_size)
         room = card.memory_gib * 2**30 * self._options.gpu_memory_utilization - weight_bytes - _WORKING_BYTES
@@ -240,7 +240,7 @@ class LayoutStudy:
             requests=total,
         )
 
-    def _step_seconds(self, work: StepSize, all_requests: int, card: Card) -> float:
+    def _step_seconds(self, work: StepSize, all_requests: int, card: GpuFigures) -> float:
         """The estimated time of a step. `work` is that of one attention group."""
         ceilings = Ceilings(0.9 * card.bandwidth_gbs * 1e9, 0.75 * card.tflops * 1e12)
         seconds = 0.0
@@ -273,7 +273,7 @@ def _named(placement: Placement | None) -> str:
     return f"{type(placement).__name__}({placement.group.value})" if placement else "any"
 
 
-def rank_layouts(description: ModelDescription, options: EngineOptions, gpus: int, card: Card) -> list[Estimate]:
+def rank_layouts(description: ModelDescription, options: EngineOptions, gpus: int, card: GpuFigures) -> list[Estimate]:
     """Every valid layout: those that fit first, by throughput over latency, so that either can win."""
     estimates = [study.estimate(card) for study in _valid_layouts(description, options, gpus)]
     return sorted(

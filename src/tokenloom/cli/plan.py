@@ -14,7 +14,7 @@ from tokenloom.core.errors import ConfigError
 from tokenloom.core.options import engine_options
 
 if TYPE_CHECKING:
-    from tokenloom.bench.planner import Card, Estimate, LayoutStudy
+    from tokenloom.bench.planner import GpuFigures, Estimate, LayoutStudy
 
 _LAYOUT_FLAGS = (
     "tensor_parallel_size",
@@ -126,7 +126,7 @@ def _print_layout(
     print_table(["rank", "weights GiB", "cache KiB a token", "state MiB"], memory)
 
 
-def _print_ranking(card: "Card", estimates: "list[Estimate]", launch: str | None) -> None:
+def _print_ranking(card: "GpuFigures", estimates: "list[Estimate]", launch: str | None) -> None:
     from tokenloom.bench.planner import CONTEXT
 
     rows = [

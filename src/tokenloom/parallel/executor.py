@@ -207,6 +207,6 @@ class Executor:
         if move.collective is Collective.REDUCE_SCATTER:
             return lambda x, values: group.reduce_scatter(x, values.shards[peers])
         if move.source.cut_vocabulary:
-            [widths] = (part.vocabulary_widths for part in self.model.modules() if hasattr(part, "vocabulary_widths"))
-            return lambda x, values: group.all_gather_columns(x, widths)
+            head: Any = next(part for part in self.model.modules() if hasattr(part, "vocabulary_widths"))
+            return lambda x, values: group.all_gather_columns(x, head.vocabulary_widths)
         return lambda x, values: group.all_gather(x, values.shards[peers])
