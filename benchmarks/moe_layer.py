@@ -13,7 +13,8 @@ from tokenloom.kernels.batch import Batch
 from tokenloom.kernels.ops.experts import Experts
 from tokenloom.kernels.registry import Registry, detect_platform
 from tokenloom.layers.base import Site
-from tokenloom.models.weights import RandomWeights
+from tokenloom.loading.checkpoint import RandomWeights
+from tokenloom.loading.weight_map import load_weights
 from tokenloom.moe.layer import MoE
 from tokenloom.moe.shape import MoEShape, Routing
 from tokenloom.parallel.layout import Layout
@@ -45,12 +46,12 @@ def time_activations(device: torch.device, dtype: torch.dtype) -> None:
 def time_layer(device: torch.device, dtype: torch.dtype) -> None:
     site = Site(Layout(), 0, device, dtype, dtype, Registry(detect_platform(device)), max_positions=1)
     layer = MoE(site, MoEShape(hidden_size=HIDDEN, width=WIDTH, routing=Routing(experts=EXPERTS, top_k=TOP_K)))
-    layer.load(RandomWeights(device, dtype), "mlp")
+    load_weights([("mlp", layer)], None, RandomWeights(device, dtype))
     print(torch.cuda.get_device_name(device))
     for tokens in (1, 32, 256, 8192):
         x = torch.randn(tokens, HIDDEN, device=device, dtype=dtype, generator=torch.Generator(device).manual_seed(0))
         ours = partial(layer.forward, x, Batch(x, (), (), [tokens]), None, None)
-        theirs = partial(on_grouped_mm, x, layer.router, layer._banks[0].experts)
+        theirs = partial(on_grouped_mm, x, layer.router, layer.bank.experts)
         # The median: with logits in 16 bits, the peer sends a few tokens to other experts.
         difference = ((ours() - theirs()).float().norm(dim=1) / theirs().float().norm(dim=1)).median()
         fast, slow = (1e6 * percentile(time_calls([call], device), 0.5) for call in (ours, theirs))

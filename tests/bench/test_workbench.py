@@ -20,8 +20,8 @@ from tokenloom.core.options import engine_options
 from tokenloom.kernels.ops.attention import DECODE_ATTENTION, AttentionCase
 from tokenloom.kernels.ops.linear import LINEAR, LinearCase
 from tokenloom.loading.config_files import ConfigFiles
-from tokenloom.models.config import describe_model
-from tokenloom.models.meta_model import MetaModel
+from tokenloom.loading.meta_model import MetaModel
+from tokenloom.models.describe import describe_model
 
 H100 = Ceilings(3202e9, 752e12)
 SMALL = ["--input-len", "40", "--output-len", "20", "--repeats", "1"]

@@ -16,8 +16,8 @@ from tokenloom.core.errors import ContextLengthError, ModelError, NotEnoughMemor
 from tokenloom.core.options import engine_options
 from tokenloom.layers.caching import CachingLayer
 from tokenloom.loading.config_files import ConfigFiles
-from tokenloom.models.config import describe_model
-from tokenloom.models.meta_model import MetaModel
+from tokenloom.loading.meta_model import MetaModel
+from tokenloom.models.describe import describe_model
 
 
 def assert_runs_as(model, folder, **settings):

@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 
@@ -11,8 +12,9 @@ from tests.oracle import reference_logprobs, save_random_model
 from tokenloom.core.errors import ModelError
 from tokenloom.core.options import engine_options
 from tokenloom.loading import hub
+from tokenloom.loading.config_fields import ConfigReader
 from tokenloom.loading.config_files import ConfigFiles
-from tokenloom.models.config import describe_model
+from tokenloom.models.describe import describe_model
 
 OLD_SPELLINGS = {
     "architectures": ["MistralForCausalLM"],
@@ -69,11 +71,10 @@ def test_transformers_warnings_about_a_config_are_passed_on_and_nothing_else(des
     [
         ({"hidden_size": "wide"}, "config of Qwen3-8B is not valid: .*hidden_size"),
         ({"model_type": "custom"}, "model_type 'custom'"),
-        ({"per_layer_config": {"1": {"intermediate_size": 64}}}, "per_layer_config"),
         ({"per_layer_config": {"1": {"skip": ["mlp"]}}}, "per_layer_config"),
     ],
 )
-def test_a_fault_in_a_config_is_named(describe, overrides, said):
+def test_a_fault_in_a_config_is_named(describe, never_here, overrides, said):
     with pytest.raises(ModelError, match=said):
         describe("Qwen3-8B", **overrides)
 
@@ -83,10 +84,25 @@ def test_per_layer_settings_that_change_nothing_are_accepted(describe, never_her
     assert describe("Qwen3-8B", per_layer_config=layers).config.intermediate_size == 12288
 
 
-def test_a_config_is_read_without_a_second_process_too(describe, monkeypatch, tmp_path):
-    assert describe("Qwen3-8B", dtype=torch.float16).dtype("auto", "cuda") == torch.float16
-    monkeypatch.setattr(sys, "executable", str(tmp_path / "missing"))
-    assert describe("Qwen3-8B").config.head_dim == 128
+def test_a_setting_that_differs_by_layer_is_read_from_its_layer_only(describe, never_here):
+    config = describe("Qwen3-8B", per_layer_config={"1": {"intermediate_size": 64}}, dtype=torch.float16).config
+    assert [layer.intermediate_size for layer in config.per_layer_config[:3]] == [12288, 64, 12288]
+    assert config.dtype == "float16"
+    with pytest.raises(ModelError, match="intermediate_size in per_layer_config"):
+        getattr(config, "intermediate_size", None)
+
+
+def test_nested_configs_are_kept():
+    expected = transformers.DbrxConfig(ffn_config={"moe_top_k": 3})
+    config = ConfigReader(expected.to_dict(), "dbrx").result()
+    assert (config.ffn_config.moe_top_k, config.attn_config.kv_n_heads) == (3, expected.attn_config.kv_n_heads)
+
+
+def test_a_reader_that_cannot_run_is_named(describe, monkeypatch, tmp_path):
+    for executable in (str(tmp_path / "missing"), shutil.which("false")):
+        monkeypatch.setattr(sys, "executable", executable)
+        with pytest.raises(ModelError, match="process that reads the config of Qwen3-8B failed"):
+            describe("Qwen3-8B")
 
 
 def test_a_plug_in_family_gets_transformers_config_object(describe, monkeypatch, tmp_path):

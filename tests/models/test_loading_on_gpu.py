@@ -6,11 +6,11 @@ from tests.moe.quantized import CHECKPOINTS, save
 from tokenloom.core.options import engine_options
 from tokenloom.kernels.registry import Registry, detect_platform
 from tokenloom.layers.base import Slice
+from tokenloom.loading.checkpoint import Checkpoint, map_safetensors
 from tokenloom.loading.config_files import ConfigFiles
-from tokenloom.models.config import describe_model
-from tokenloom.models.loader import load_model
-from tokenloom.models.meta_model import site_for
-from tokenloom.models.weights import Checkpoint
+from tokenloom.loading.loader import load_model
+from tokenloom.loading.meta_model import site_for
+from tokenloom.models.describe import describe_model
 
 pytestmark = pytest.mark.gpu
 
@@ -20,7 +20,7 @@ def test_slices_of_any_size_reach_the_card_unchanged(tmp_path):
     save_file(
         {"large": large, "stack": large[:9000].reshape(2, 4500, -1).clone(), "one": torch.tensor(3.0)}, tmp_path / "w"
     )
-    checkpoint = Checkpoint("model", [tmp_path / "w"], torch.device("cuda"))
+    checkpoint = Checkpoint("model", map_safetensors(tmp_path / "w"), torch.device("cuda"))
     for rows, columns in [(range(9001), range(5003)), (range(5, 9000), range(7, 4000)), (range(9), range(0))]:
         moved = checkpoint.read("large", Slice(9001, rows), Slice(5003, columns))
         assert moved.is_cuda

@@ -16,8 +16,8 @@ from tokenloom.cli.main import app
 from tokenloom.core.options import engine_options
 from tokenloom.layers.caching import CachingLayer
 from tokenloom.loading.config_files import ConfigFiles
-from tokenloom.models.config import describe_model
-from tokenloom.models.meta_model import MetaModel
+from tokenloom.loading.meta_model import MetaModel
+from tokenloom.models.describe import describe_model
 
 TOLERANCE = 3e-4
 VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "num_position_embeddings": 4}
@@ -109,8 +109,8 @@ def test_block_fp8_matches_transformers_on_the_rounded_weights(tmp_path, caplog,
     options = engine_options(str(tmp_path))
     meta_model = MetaModel(describe_model(ConfigFiles(options)), options, "cpu")
     for layer in (layer for layer in meta_model.model.modules() if isinstance(layer, CachingLayer)):
-        assert (getattr(layer, "in_proj", None) or layer.qkv_proj).format is not None
-        assert getattr(layer, "gates_proj", None) is None or layer.gates_proj.format is None
+        assert (getattr(layer, "in_proj", None) or layer.qkv_proj).matrix.format is not None
+        assert getattr(layer, "gates_proj", None) is None or layer.gates_proj.matrix.format is None
 
 
 @pytest.mark.parametrize(

@@ -21,11 +21,11 @@ from tests.moe.tiny import FAMILIES
 from tests.oracle import assert_matches, generate, load, random_model, random_prompts, reference_logprobs
 from tokenloom.core.errors import ConfigError, ModelError
 from tokenloom.core.options import engine_options
-from tokenloom.kernels.matrix import Matrix, dequantize
+from tokenloom.kernels.matrix import dequantize
 from tokenloom.layers.linear import Linear
 from tokenloom.loading.config_files import ConfigFiles
-from tokenloom.models.config import describe_model
-from tokenloom.models.meta_model import MetaModel
+from tokenloom.loading.meta_model import MetaModel
+from tokenloom.models.describe import describe_model
 
 
 def loaded_model(llm):
@@ -64,7 +64,7 @@ def test_a_quantised_checkpoint_stays_so_and_matches_its_dequantised_reference(t
 )
 def test_ranks_cut_on_block_edges_and_match_the_reference(tmp_path, name, layout):
     meant = save(tmp_path, name)
-    assert meta_model(tmp_path, **layout).model.model.layers[0].mlp.bank0_up.shape[1] == 2 * (
+    assert meta_model(tmp_path, **layout).model.model.layers[0].mlp.bank.up.shape[1] == 2 * (
         64 if "mx" in name else 256
     )
     with load(tmp_path, **layout) as llm:
@@ -78,7 +78,7 @@ def test_quantising_at_load_gives_each_row_a_scale(tmp_path, family, kind):
     with load(tmp_path, quantization=kind) as llm:
         assert_matches(meant, generate(llm, random_prompts(20), prompt_logprobs=1, max_tokens=3))
         output = loaded_model(llm).model.layers[0].self_attn.o_proj
-        weight = dequantize(Matrix(output.weight, output.scales, output.format), torch.float32)
+        weight = dequantize(output.matrix, torch.float32)
         torch.testing.assert_close(weight, meant.model.layers[0].self_attn.o_proj.weight)
 
 
@@ -103,7 +103,7 @@ def test_the_checkpoint_decides_where_its_config_does_not_list_what_it_left_alon
 def test_modules_to_not_convert_names_whole_parts_of_a_path():
     config = BLOCK_FP8 | {"modules_to_not_convert": ["mlp.gate", "model.layers.1", "model.layers.*.self_attn.o_proj"]}
     model = meta_model("Qwen3-8B", hf_overrides={"quantization_config": config, "num_hidden_layers": 11}).model
-    plain = {name for name, layer in model.named_modules() if isinstance(layer, Linear) and layer.format is None}
+    plain = {name for name, layer in model.named_modules() if isinstance(layer, Linear) and layer.matrix.format is None}
     others = {f"model.layers.1.{name}" for name in ("self_attn.qkv_proj", "mlp.gate_up_proj", "mlp.down_proj")}
     assert plain == {"lm_head", *others, *(f"model.layers.{layer}.self_attn.o_proj" for layer in range(11))}
 

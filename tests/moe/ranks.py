@@ -15,7 +15,8 @@ from tokenloom.layers.base import Layer, Site
 from tokenloom.layers.embedding import Embedding, Head
 from tokenloom.layers.linear import Linear
 from tokenloom.layers.norm import RMSNorm
-from tokenloom.models.weights import RandomWeights
+from tokenloom.loading.checkpoint import RandomWeights
+from tokenloom.loading.weight_map import load_weights
 from tokenloom.moe import fused_moe
 from tokenloom.moe.layer import MoE
 from tokenloom.moe.shape import MoEShape, Routing
@@ -123,9 +124,7 @@ def build(layout, rank, routing, favoured):
     norms = [RMSNorm(site, HIDDEN, 1e-6) for _ in range(3)]
     head = Head(site, embedding, tied=True)
     model = nn.Sequential(embedding, norms[0], Mixer(site), norms[1], MoE(site, shape), norms[2], head)
-    for name, layer in model.named_modules():
-        if isinstance(layer, Layer):
-            layer.load(WEIGHTS, name)
+    load_weights(list(model.named_modules()), None, WEIGHTS)
     model[4].correction += favoured
     return model
 

@@ -18,8 +18,8 @@ from tokenloom.bench.workloads import Measurement, Target, Workload, limit_of, m
 from tokenloom.core.errors import ConfigError
 from tokenloom.core.options import engine_options
 from tokenloom.loading.config_files import ConfigFiles
-from tokenloom.models.config import describe_model
-from tokenloom.models.meta_model import MetaModel
+from tokenloom.loading.meta_model import MetaModel
+from tokenloom.models.describe import describe_model
 from tokenloom.parallel.launch import RankInfo
 from tokenloom.runner.devices import choose_device
 from tokenloom.session.session import command_session

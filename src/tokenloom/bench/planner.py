@@ -15,8 +15,8 @@ from tokenloom.core.options import EngineOptions
 from tokenloom.kernels.cache import PagedCache
 from tokenloom.kernels.op import Cost
 from tokenloom.layers.base import Layer, StepSize
-from tokenloom.models.config import ModelDescription
-from tokenloom.models.meta_model import MetaModel
+from tokenloom.loading.description import ModelDescription
+from tokenloom.loading.meta_model import MetaModel
 from tokenloom.moe.layer import MoE
 from tokenloom.parallel.compiler import compile_plan
 from tokenloom.parallel.equations import stages_of, with_specs

@@ -19,7 +19,7 @@ from tokenloom.core.errors import TokenloomError
 from tokenloom.core.options import EngineOptions
 from tokenloom.core.sampling_params import SamplingParams
 from tokenloom.loading.config_fields import transformers_config
-from tokenloom.models.config import ModelDescription
+from tokenloom.loading.description import ModelDescription
 from tokenloom.session.reply import Reply
 from tokenloom.session.session import Request, Session
 from tokenloom.text.detokenizer import Delta

@@ -30,8 +30,9 @@ class _Bench:
         from tokenloom.kernels.ops.sampling import PENALIZE, SAMPLE, PenaltyCase, SampleCase
         from tokenloom.kernels.registry import Registry, detect_platform
         from tokenloom.loading.config_files import ConfigFiles
-        from tokenloom.models.config import choose_dtype, describe_model
-        from tokenloom.models.meta_model import MetaModel
+        from tokenloom.loading.description import choose_dtype
+        from tokenloom.loading.meta_model import MetaModel
+        from tokenloom.models.describe import describe_model
         from tokenloom.parallel.launch import RankInfo
         from tokenloom.runner.devices import choose_device
 

@@ -44,7 +44,7 @@ def plan(
     from tokenloom.bench import report
     from tokenloom.bench.planner import CARDS, LayoutStudy, rank_layouts
     from tokenloom.loading.config_files import ConfigFiles
-    from tokenloom.models.config import describe_model
+    from tokenloom.models.describe import describe_model
 
     if gpu.lower() not in CARDS:
         raise ConfigError(f"There are no figures for {gpu!r}, only for {', '.join(CARDS)}. Give your own with --gpu-*.")

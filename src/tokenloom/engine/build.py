@@ -17,10 +17,11 @@ from tokenloom.kernels.registry import Registry, detect_platform
 from tokenloom.layers.base import Site
 from tokenloom.layers.caching import CachingLayer
 from tokenloom.loading.config_files import ConfigFiles
-from tokenloom.models.config import ModelDescription, describe_model
+from tokenloom.loading.description import ModelDescription
+from tokenloom.loading.loader import load_model
+from tokenloom.loading.meta_model import MetaModel, site_for
+from tokenloom.models.describe import describe_model
 from tokenloom.models.draft_model import DraftModel
-from tokenloom.models.loader import load_model
-from tokenloom.models.meta_model import MetaModel, site_for
 from tokenloom.parallel.compiler import compile_plan
 from tokenloom.parallel.executor import Executor
 from tokenloom.parallel.launch import RankInfo

@@ -7,7 +7,7 @@ import torch
 
 from tokenloom.core.options import EngineOptions
 from tokenloom.layers.base import StepSize
-from tokenloom.models.meta_model import MetaModel
+from tokenloom.loading.meta_model import MetaModel
 from tokenloom.parallel.world import World
 from tokenloom.runner import memory
 from tokenloom.runner.devices import DeviceShare

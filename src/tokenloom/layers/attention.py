@@ -1,6 +1,6 @@
 """Grouped-query attention over the paged cache."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,10 +18,11 @@ from tokenloom.kernels.ops.attention import (
     Rotation,
 )
 from tokenloom.kernels.ops.output_gate import OUTPUT_GATE, OutputGateCase
-from tokenloom.layers.base import Site, Slice, StepSize, Weights
+from tokenloom.layers.base import Site, Slice, StepSize
 from tokenloom.layers.caching import CachingLayer
 from tokenloom.layers.linear import Linear
 from tokenloom.layers.norm import RMSNorm
+from tokenloom.layers.pieces import Piece, TensorPiece
 from tokenloom.layers.rotary import shared_rotary_table
 from tokenloom.parallel.layout import cut_heads
 from tokenloom.parallel.placement import Call, Group, ModuleKind, ModuleSpec, Partial, Replicate
@@ -130,9 +131,9 @@ class Attention(CachingLayer):
             outputs.append(self._prefill[tokens](q, self.cache, chunks, self._scale, self.sinks))
         return outputs
 
-    def load(self, weights: Weights, name: str) -> None:
+    def pieces(self, name: str) -> Iterator[Piece]:
         if self.sinks is not None:
-            self.sinks.copy_(weights.read(f"{name}.sinks", self._heads, std=1.0))
+            yield TensorPiece(f"{name}.sinks", [self._heads], self.sinks, std=1.0)
 
     def cost(self, work: StepSize) -> Cost:
         return PREFILL_ATTENTION.cost(replace(self._case, tokens=work.rows, requests=work.requests, past=work.past))

@@ -1,44 +1,29 @@
-"""What every layer is built with, loads from, and is costed on."""
+"""What every layer is built with, and costed on."""
 
 import math
-from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from tokenloom.core.slices import Slice
+from tokenloom.kernels.matrix import Format, Matrix
 from tokenloom.kernels.op import Cost
 from tokenloom.kernels.registry import Registry
-from tokenloom.layers.quantization import Quantization
+from tokenloom.layers.pieces import Piece, whole_parameters
 from tokenloom.parallel.layout import Layout, cut
 from tokenloom.parallel.placement import Group
+from tokenloom.quant.repack import tensors_of
+from tokenloom.quant.scheme import Scheme
 
 # Cuts through channels keep rows aligned for the kernels' wide loads.
 _CHANNEL_BLOCK = 16
 
 
 @dataclass(frozen=True)
-class Slice:
-    """This rank's part of a dimension."""
-
-    total: int
-    own: range
-
-    @classmethod
-    def whole(cls, total: int) -> "Slice":
-        return cls(total, range(total))
-
-    def times(self, factor: int) -> "Slice":
-        return Slice(self.total * factor, range(self.own.start * factor, self.own.stop * factor))
-
-    def __len__(self) -> int:
-        return len(self.own)
-
-
-@dataclass(frozen=True)
 class Site:
-    """Where a model is being built: one rank of a layout, on a device."""
+    """The context in which a model is built: one rank of a layout, its device, dtypes and kernels."""
 
     layout: Layout
     rank: int
@@ -49,7 +34,7 @@ class Site:
     max_positions: int
     page_size: int = 16
     shared: dict[object, Tensor] = field(default_factory=dict)  # tables that many layers read
-    quantization: Quantization | None = None
+    quantization: Scheme | None = None
     count_expert_hits: bool = False
 
     @property
@@ -66,32 +51,18 @@ class Site:
         """This rank's share of `total` channels that are cut over the group."""
         return Slice(total, self.channel_cuts(total, group)[self.position_in(group)])
 
-    def parameter(self, *shape: int, dtype: torch.dtype | None = None) -> nn.Parameter:
-        return nn.Parameter(torch.empty(shape, dtype=dtype or self.dtype, device=self.device), requires_grad=False)
+    def parameter(self, *shape: int, dtype: torch.dtype | None = None, zeroed: bool = False) -> nn.Parameter:
+        make = torch.zeros if zeroed else torch.empty
+        return nn.Parameter(make(shape, dtype=dtype or self.dtype, device=self.device), requires_grad=False)
 
-
-class Header(NamedTuple):
-    shape: list[int]
-    is_quantized: bool
-
-
-class Weights(ABC):
-    """A checkpoint, or random stand-ins."""
-
-    @abstractmethod
-    def __contains__(self, name: str) -> bool: ...
-
-    @abstractmethod
-    def read(self, name: str, *dimensions: Slice | int, mean: float = 0.0, std: float = 0.02) -> Tensor:
-        """Reads only this rank's slice, after checking the tensor's shape. `mean` and `std` shape a stand-in."""
-
-    def header(self, name: str) -> Header:
-        """Of a tensor that is there. Stand-ins have none."""
-        raise KeyError(name)
-
-    def read_quantized(self, name: str, dtype: torch.dtype, *dimensions: Slice | int) -> Tensor:
-        """As `read`, for the values or packed scales of a quantised tensor that is there."""
-        raise KeyError(name)
+    def matrix(self, format: Format | None, *shape: int, zeroed: bool = False) -> Matrix:
+        """The parameters of a matrix, or of a stack of them."""
+        if format is None:
+            return Matrix(self.parameter(*shape, zeroed=zeroed))
+        *stack, rows, columns = shape
+        values = self.parameter(*stack, rows, columns // format.values_per_byte, dtype=format.dtype, zeroed=zeroed)
+        scales = self.parameter(*stack, *format.scales_shape(rows, columns), dtype=format.scale_dtype, zeroed=zeroed)
+        return Matrix(values, scales, format)
 
 
 @dataclass(frozen=True)
@@ -111,11 +82,15 @@ class StepSize:
 class Layer(nn.Module):
     """A module that knows how its own weights are cut, and what it costs. Its children answer for themselves."""
 
-    def settle(self, name: str, weights: Weights | None) -> None:
-        """Comes before `load`. Which layers are quantised goes by their names, which they do not know when built."""
+    def pieces(self, name: str) -> Iterator[Piece]:
+        """The slices of the model's tensors that its own parameters hold. `name` is the layer's, in the model."""
+        return whole_parameters(self, name)
 
-    def load(self, weights: Weights, name: str) -> None:
-        load_whole(self, weights, name)
+    def register_matrix(self, name: str, matrix: Matrix) -> Matrix:
+        """Registers the values under `name`, and the other tensors as `name_scales` and so on."""
+        for key, tensor in tensors_of(matrix).items():
+            setattr(self, name if key == "values" else f"{name}_{key}", tensor)
+        return matrix
 
     def cost(self, work: StepSize) -> Cost:
         return Cost()
@@ -123,9 +98,3 @@ class Layer(nn.Module):
 
 def cost_of(module: nn.Module, work: StepSize) -> Cost:
     return sum((layer.cost(work) for layer in module.modules() if isinstance(layer, Layer)), Cost())
-
-
-def load_whole(module: nn.Module, weights: Weights, name: str) -> None:
-    """Loads the module's own parameters uncut, each under its own name."""
-    for key, parameter in module.named_parameters(recurse=False):
-        parameter.data.copy_(weights.read(f"{name}.{key}", *parameter.shape))

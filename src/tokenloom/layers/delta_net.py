@@ -1,5 +1,6 @@
 """Gated delta-net: linear attention, whose cache is a state of fixed size."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -11,10 +12,11 @@ from tokenloom.kernels.cache import StateCache
 from tokenloom.kernels.op import Cost
 from tokenloom.kernels.ops.delta_net import DELTA_COMMIT, DELTA_DECODE, DELTA_PREFILL, DeltaCase, DeltaWeights, by_head
 from tokenloom.kernels.ops.output_gate import OUTPUT_GATE, OutputGateCase
-from tokenloom.layers.base import Site, Slice, StepSize, Weights
+from tokenloom.layers.base import Site, Slice, StepSize
 from tokenloom.layers.caching import CachingLayer, require_positive_sizes
 from tokenloom.layers.linear import Linear
 from tokenloom.layers.norm import RMSNorm
+from tokenloom.layers.pieces import Piece, TensorPiece
 from tokenloom.parallel.layout import cut_heads
 from tokenloom.parallel.placement import Call, Group, ModuleKind, ModuleSpec, Partial, Replicate
 
@@ -121,12 +123,18 @@ class GatedDeltaNet(CachingLayer):
         metadata = batch.decode[self.cache_group]
         self._commit[len(metadata.positions)](*metadata.derived[self], num_accepted)
 
-    def load(self, weights: Weights, name: str) -> None:
-        case = self._case
-        taps = torch.cat([weights.read(f"{name}.conv1d.weight", own, 1, case.taps, std=0.5) for own in self._convolved])
-        self.convolution.copy_(by_head(taps[:, 0].T, case.heads, case.key_size, case.value_size).transpose(0, 1))
-        self.decay_rate.copy_(weights.read(f"{name}.A_log", self._heads, mean=-2.0, std=1.0)).exp_().neg_()
-        self.decay_bias.copy_(weights.read(f"{name}.dt_bias", self._heads, std=1.0))
+    def pieces(self, name: str) -> Iterator[Piece]:
+        whole, heads = (self._convolved[0].total, 1, self._case.taps), [self._heads]
+        yield TensorPiece(f"{name}.conv1d.weight", whole, self.convolution, transform=self._own_taps, std=0.5)
+        yield TensorPiece(
+            f"{name}.A_log", heads, self.decay_rate, transform=lambda x: -x.float().exp(), mean=-2.0, std=1.0
+        )
+        yield TensorPiece(f"{name}.dt_bias", heads, self.decay_bias, std=1.0)
+
+    def _own_taps(self, taps: Tensor) -> Tensor:
+        """From all channels' [channels, 1, taps] to this rank's [heads, taps, channels]."""
+        case, own = self._case, torch.cat([taps[part.index, 0] for part in self._convolved])
+        return by_head(own.T, case.heads, case.key_size, case.value_size).transpose(0, 1)
 
     def cost(self, work: StepSize) -> Cost:
         return DELTA_PREFILL.cost(replace(self._case, tokens=work.rows, requests=work.requests))

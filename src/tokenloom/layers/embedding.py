@@ -1,18 +1,22 @@
 """The two ends of a model. Both cut the vocabulary over the attention group, so they can share one matrix."""
 
-import torch
-from torch import Tensor, nn
+from collections.abc import Iterator
 
+from torch import Tensor
+
+from tokenloom.core.slices import Slice
 from tokenloom.kernels.batch import Batch
+from tokenloom.kernels.matrix import Matrix
 from tokenloom.kernels.op import Cost
-from tokenloom.layers.base import Layer, Site, StepSize, Weights
+from tokenloom.layers.base import Layer, Site, StepSize
 from tokenloom.layers.linear import Linear
 from tokenloom.layers.norm import RMSNorm
+from tokenloom.layers.pieces import MatrixPiece, Piece
 from tokenloom.parallel.placement import Call, Group, ModuleSpec, Partial, Replicate, Shard
 
 
 class Embedding(Layer):
-    """A rank gives zeros for the tokens that others hold."""
+    """The token embedding, cut over the vocabulary. A rank gives zeros for the tokens that others hold."""
 
     spec = ModuleSpec(input_placement=Replicate(Group.ATTENTION), output_placement=Partial(Group.ATTENTION))
 
@@ -20,7 +24,6 @@ class Embedding(Layer):
         super().__init__()
         self.vocabulary = site.channels(vocab_size, Group.ATTENTION)
         self.weight = site.parameter(len(self.vocabulary), hidden_size)
-        self.stand_in: str | None = None  # the name of a tied matrix, for checkpoints that keep only that one
         self._multiplier = multiplier
 
     def forward(self, token_ids: Tensor) -> Tensor:
@@ -34,18 +37,16 @@ class Embedding(Layer):
             rows = self.weight.index_select(0, nearest - own.start) * (nearest == token_ids)[:, None]
         return rows if self._multiplier == 1 else rows.mul_(self._multiplier)
 
-    def load(self, weights: Weights, name: str) -> None:
-        self.source = f"{name}.weight"
-        if self.source not in weights and self.stand_in is not None and self.stand_in in weights:
-            self.source = self.stand_in
-        hidden_size = self.weight.shape[1]
-        self.weight.copy_(weights.read(self.source, self.vocabulary, hidden_size, std=hidden_size**-0.5))
+    def pieces(self, name: str) -> Iterator[Piece]:
+        yield MatrixPiece(f"{name}.weight", (self.vocabulary, Slice.whole(self.weight.shape[1])), Matrix(self.weight))
 
     def cost(self, work: StepSize) -> Cost:
         return Cost(stored_bytes=work.rows * self.weight.shape[1] * self.weight.element_size())
 
 
 class Head(Linear):
+    """The LM head. With `tied` it shares the embedding's matrix, unless the checkpoint has one of its own for it."""
+
     spec = ModuleSpec(
         input_placement=Replicate(Group.ATTENTION),
         output_placement=Shard(Group.ATTENTION, over_vocabulary=True),
@@ -57,25 +58,26 @@ class Head(Linear):
         super().__init__(site, embedding.weight.shape[1], embedding.vocabulary, multiplier=multiplier, quantize=False)
         self.vocabulary_widths = [len(own) for own in site.channel_cuts(embedding.vocabulary.total, Group.ATTENTION)]
         self._tied_to = [embedding] if tied else []  # in a list, or it would count as a child
-        if tied:
-            self.weight = embedding.weight
-            embedding.stand_in = "lm_head.weight"
+        self.is_tied = False
+
+    @property
+    def tied_to(self) -> Embedding | None:
+        """The embedding that the config ties it to."""
+        return next(iter(self._tied_to), None)
+
+    def tie(self) -> None:
+        """In place of `allocate`."""
+        [embedding] = self._tied_to
+        self._bind(Matrix(embedding.weight))
+        self.is_tied = True
 
     def forward(  # type: ignore[override]
         self, x: Tensor, batch: Batch, norm: RMSNorm | None, residual: Tensor | None
     ) -> Tensor:
         return super().forward(x, norm)
 
-    def load(self, weights: Weights, name: str) -> None:
-        for embedding in self._tied_to:
-            if f"{name}.weight" not in weights:
-                return
-            # As in transformers, a saved head that differs from the embedding wins over the config.
-            saved = (f"{name}.weight", embedding.source)
-            if torch.equal(*(weights.read(key, embedding.vocabulary, self.weight.shape[1]) for key in saved)):
-                return
-            self.weight = nn.Parameter(torch.empty_like(self.weight), requires_grad=False)
-        super().load(weights, name)
+    def pieces(self, name: str) -> Iterator[Piece]:
+        return iter(()) if self.is_tied else super().pieces(name)
 
     def cost(self, work: StepSize) -> Cost:
         return super().cost(StepSize(work.requests, 1))

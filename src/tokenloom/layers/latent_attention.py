@@ -1,6 +1,6 @@
 """Multi-head latent attention: the cache holds one short vector a token, from which all keys and values derive."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tokenloom.kernels.batch import QUERY_TILE, Batch, DecodeMetadata, PrefillMetadata, Span
 from tokenloom.kernels.cache import PagedCache
+from tokenloom.kernels.matrix import Matrix
 from tokenloom.kernels.op import Cost
 from tokenloom.kernels.ops.head_linear import HEAD_LINEAR, HeadLinearCase
 from tokenloom.kernels.ops.latent import (
@@ -21,12 +22,12 @@ from tokenloom.kernels.ops.latent import (
     expanded_at_once,
 )
 from tokenloom.kernels.upload import upload
-from tokenloom.layers.base import Site, Slice, StepSize, Weights
+from tokenloom.layers.base import Site, Slice, StepSize
 from tokenloom.layers.caching import CachingLayer, require_positive_sizes
 from tokenloom.layers.linear import Linear
 from tokenloom.layers.norm import RMSNorm
+from tokenloom.layers.pieces import MatrixPiece, Piece
 from tokenloom.layers.rotary import shared_rotary_table
-from tokenloom.layers.storage import read_matrix
 from tokenloom.parallel.layout import cut_heads
 from tokenloom.parallel.placement import Call, Group, ModuleKind, ModuleSpec, Partial, Replicate
 
@@ -70,7 +71,7 @@ class LatentAttention(CachingLayer):
         super().__init__()
         require_positive_sizes(shape, "latent attention")
         own, _ = cut_heads(shape.heads, 1, site.layout.size(Group.ATTENTION))[site.position_in(Group.ATTENTION)]
-        self._site, self._shape, self._heads = site, shape, Slice(shape.heads, own)
+        self._shape, self._heads = shape, Slice(shape.heads, own)
         heads, rank, plain, value = len(own), shape.rank, shape.plain_size, shape.value_size
         queries, self._entry_size = self._heads.times(plain + shape.rotary_size), rank + shape.rotary_size
         first = {"q_a_proj": Slice.whole(shape.query_rank)} if shape.query_rank else {"q_proj": queries}
@@ -170,12 +171,10 @@ class LatentAttention(CachingLayer):
         dearer -= expanded_rows * (case.qk_nope_head_dim + case.qk_rope_head_dim + case.v_head_dim)
         return dearer * (past + new / 2) < past * case.kv_lora_rank * (case.qk_nope_head_dim + case.v_head_dim)
 
-    def load(self, weights: Weights, name: str) -> None:
-        _, rows, rank = self.up.shape
-        matrix = read_matrix(
-            self._site, weights, f"{name}.kv_b_proj.weight", None, self._heads.times(rows), Slice.whole(rank)
-        )
-        self.up.copy_(matrix.values.reshape(self.up.shape))
+    def pieces(self, name: str) -> Iterator[Piece]:
+        _, rows, columns = self.up.shape
+        own = self._heads.times(rows), Slice.whole(columns)
+        yield MatrixPiece(f"{name}.kv_b_proj.weight", own, Matrix(self.up.flatten(0, 1)))
 
     def cost(self, work: StepSize) -> Cost:
         case = replace(self._case, tokens=work.rows, requests=work.requests, past=work.past)

@@ -1,5 +1,6 @@
 """RMS norm."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
@@ -7,7 +8,8 @@ from torch import Tensor
 
 from tokenloom.kernels.op import Cost
 from tokenloom.kernels.ops.norm import ADD_RMS_NORM, NormCase
-from tokenloom.layers.base import Layer, Site, StepSize, Weights
+from tokenloom.layers.base import Layer, Site, StepSize
+from tokenloom.layers.pieces import Piece, TensorPiece
 from tokenloom.parallel.placement import Fusion, ModuleKind, ModuleSpec
 
 
@@ -26,8 +28,8 @@ class RMSNorm(Layer):
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         return self._kernel[x.shape[0]](x, self.weight, self.eps, residual)
 
-    def load(self, weights: Weights, name: str) -> None:
-        self.weight.copy_(weights.read(f"{name}.weight", len(self.weight), mean=1.0, std=0.1))
+    def pieces(self, name: str) -> Iterator[Piece]:
+        yield TensorPiece(f"{name}.weight", self.weight.shape, self.weight, mean=1.0, std=0.1)
 
     def cost(self, work: StepSize) -> Cost:
         return ADD_RMS_NORM.cost(replace(self._case, tokens=work.rows))
@@ -40,5 +42,5 @@ class ZeroCentredNorm(RMSNorm):
         super().__init__(site, width, eps)
         self.weight = site.parameter(width, dtype=torch.float32)
 
-    def load(self, weights: Weights, name: str) -> None:
-        self.weight.copy_(weights.read(f"{name}.weight", len(self.weight), std=0.1)).add_(1)
+    def pieces(self, name: str) -> Iterator[Piece]:
+        yield TensorPiece(f"{name}.weight", self.weight.shape, self.weight, transform=lambda x: x.float() + 1, std=0.1)

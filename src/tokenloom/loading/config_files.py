@@ -1,24 +1,30 @@
 """A model's JSON files, with the user's overrides. It needs no torch, so a start can read them first."""
 
+import json
 from typing import Any
 
 from tokenloom.core.errors import ConfigError, ModelError
 from tokenloom.core.options import EngineOptions
 from tokenloom.loading import hub
-from tokenloom.loading.config_fields import ConfigFields
+from tokenloom.loading.config_fields import ConfigReader
 
 _OF_THE_WHOLE = ("architectures", "quantization_config", "tie_word_embeddings", "eos_token_id", "dtype", "torch_dtype")
 
 
 class ConfigFiles:
-    """With `config_only`, a preset stands in for its model whatever the load format."""
+    """A model's config files. `whole` is config.json as it is, and `raw` its text model with the overrides.
+
+    With `config_only`, a preset stands in for its model whatever the load format.
+    """
 
     def __init__(self, options: EngineOptions, *, config_only: bool = False) -> None:
         folder = hub.locate(options.model, options.revision, presets=config_only or options.load_format == "dummy")
         self.model = options.model
-        self.raw = _text_model(hub.read_json(folder / "config.json"), options.hf_overrides or {})
+        self.whole = hub.read_json(folder / "config.json")
+        overrides = json.loads(json.dumps(options.hf_overrides or {}, default=lambda x: str(x).removeprefix("torch.")))
+        self.raw = _text_model(self.whole, overrides)
         self.architecture = _architecture(self.raw)
-        self.fields = ConfigFields(self.raw, options.model)
+        self.reader = ConfigReader(self.raw, options.model)
         generation_file = folder / "generation_config.json"
         self.generation = hub.read_json(generation_file) if generation_file.exists() else {}
 

@@ -1,6 +1,6 @@
 """The decoder and the block that the families share, with transformers' module names, and readers of their configs."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
@@ -10,10 +10,8 @@ from tokenloom.layers.attention import AttentionShape
 from tokenloom.layers.base import Site
 from tokenloom.layers.embedding import Embedding, Head
 from tokenloom.layers.norm import RMSNorm
+from tokenloom.loading.description import Config as Config
 from tokenloom.parallel.equations import Equation, Residual
-
-Config = Any  # a transformers config; built-in families get only its attributes
-Family = Callable[[Site, Config], nn.Module]
 
 
 class Block(nn.Module):

@@ -5,16 +5,18 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from tokenloom.layers.base import Site, Weights
-from tokenloom.models.loader import fill
+from tokenloom.layers.base import Site
+from tokenloom.loading.weight_map import WeightMap, load_weights
+from tokenloom.quant.source import TensorSource
 
 
 class DraftModel(nn.Module):
-    """`stages` is a model like any other, which also reads `Batch.target_hidden` and captures its last residual."""
+    """A drafter's model. `stages` is a model like any other, which also reads `Batch.target_hidden`."""
 
     def __init__(self, site: Site, hidden_size: int) -> None:
         super().__init__()
         self.hidden_size, self.dtype = hidden_size, site.dtype
+        self._scheme = site.quantization
 
     def set_stages(self, *modules: nn.Module, capture_after: nn.Module, target_layers: Sequence[int]) -> None:
         """It needs its own residual after one of `modules`, and the target's after each of `target_layers`."""
@@ -22,9 +24,10 @@ class DraftModel(nn.Module):
         self.captures = [str(modules.index(capture_after))]
         self.target_captures = [f"model.layers.{layer}" for layer in target_layers]
 
-    def load(self, weights: Weights, parts: Mapping[str, nn.Module]) -> None:
+    def load(self, source: TensorSource, parts: Mapping[str, nn.Module]) -> WeightMap:
         """Loads the parts that it does not share with the target, each from under its name."""
-        fill([named for name, part in parts.items() for named in part.named_modules(prefix=name)], weights)
+        modules = [named for name, part in parts.items() for named in part.named_modules(prefix=name)]
+        return load_weights(modules, self._scheme, source)
 
     def from_target(self, aux: Sequence[Tensor]) -> Tensor:
         """What it carries, from the residuals that the target captured."""

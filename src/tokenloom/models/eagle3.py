@@ -16,12 +16,16 @@ from tokenloom.layers.embedding import Embedding, Head
 from tokenloom.layers.linear import Linear
 from tokenloom.layers.mlp import GatedMLP
 from tokenloom.layers.norm import RMSNorm
-from tokenloom.models.config import ModelDescription
+from tokenloom.loading.checkpoint import RandomWeights
+from tokenloom.loading.description import ModelDescription
 from tokenloom.models.decoder import attention_shape, require_silu
 from tokenloom.models.draft_model import DraftModel
-from tokenloom.models.eagle3_files import Eagle3Config, LoadedTensors, read_config, read_tensors
-from tokenloom.models.weights import RandomWeights
+from tokenloom.models.eagle3_files import Eagle3Config, open_checkpoint, read_config
 from tokenloom.parallel.placement import Call, Group
+from tokenloom.quant.source import FLOATS, TensorSource
+
+# The vocabulary's maps, the biases that only a group's first rank holds, and rotary tables.
+_NOT_LEFT_OVER = ("d2t", "t2d", "o_proj.bias", "down_proj.bias", "_freq")
 
 
 class _JoinedAttention(nn.Module):
@@ -84,8 +88,12 @@ def load_eagle3(description: ModelDescription, site: Site, options: EngineOption
     asked = options.speculative_config
     assert asked is not None and asked.model is not None
     config = read_config(asked.model, asked.revision, description.config)
-    tensors = None if options.load_format == "dummy" else read_tensors(asked.model, asked.revision)
-    weights = RandomWeights(site.device, site.dtype) if tensors is None else tensors
+    is_dummy = options.load_format == "dummy"
+    weights = (
+        RandomWeights(site.device, site.dtype)
+        if is_dummy
+        else open_checkpoint(asked.model, asked.revision, site.device)
+    )
     own_embedding = "embed_tokens.weight" in weights
     model = Eagle3(replace(site, quantization=None), config, target, own_embedding)
     layer = "midlayer" if "midlayer.hidden_norm.weight" in weights else "layers.0"
@@ -94,16 +102,18 @@ def load_eagle3(description: ModelDescription, site: Site, options: EngineOption
     parts |= {"input_norm": model.input_norm} if model.input_norm else {}
     for half in (model.attention, model.feed_forward):
         parts |= {f"{layer}.{name}": child for name, child in half.named_children()}
-    model.load(weights, parts)
-    if tensors is not None:
-        _map_vocabulary(model, tensors, description.config.vocab_size)
-        tensors.check_all_were_read()
+    weight_map = model.load(weights, parts)
+    if not is_dummy:
+        _map_vocabulary(model, weights, asked.model, description.config.vocab_size)
+        # A tensor that is left over is a part that this drafter was trained with, and would run without.
+        if unused := [name for name in weight_map.unused() if not name.endswith(_NOT_LEFT_OVER)]:
+            raise ModelError(f"{asked.model} has the tensor {unused[0]}, which a plain EAGLE-3 drafter does not.")
     return model
 
 
-def _map_vocabulary(model: Eagle3, tensors: LoadedTensors, vocab_size: int) -> None:
+def _map_vocabulary(model: Eagle3, source: TensorSource, name: str, vocab_size: int) -> None:
     """`d2t` holds, for each of the draft's ids, how much higher the target's is."""
-    if "d2t" in tensors or len(model.target_ids) < vocab_size:
-        model.target_ids += tensors.read("d2t", len(model.target_ids)).to(model.target_ids)
+    if "d2t" in source or len(model.target_ids) < vocab_size:
+        model.target_ids += source.read("d2t", len(model.target_ids), dtypes=(torch.int64, torch.int32, *FLOATS)).int()
     if model.target_ids.min() < 0 or model.target_ids.max() >= vocab_size:
-        raise ModelError(f"{tensors.model} drafts tokens that the model does not have. It was made for another one.")
+        raise ModelError(f"{name} drafts tokens that the model does not have. It was made for another one.")

@@ -4,7 +4,7 @@ import importlib.metadata
 import pkgutil
 
 from tokenloom.core.errors import ModelError
-from tokenloom.models.decoder import Family
+from tokenloom.loading.description import Family
 
 PLUGIN_GROUP = "tokenloom.models"  # an entry point is named for its architecture, and points at a Family
 

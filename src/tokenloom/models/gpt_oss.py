@@ -18,6 +18,7 @@ def _blocks(site: Site, config: Config) -> Iterator[Block]:
         hidden_size=config.hidden_size,
         width=config.intermediate_size,
         routing=Routing(experts=config.num_local_experts, top_k=config.num_experts_per_tok, renormalize=True),
+        bias=True,
         router_bias=True,
         gate=Gate(getattr(config, "swiglu_alpha", 1.702), getattr(config, "swiglu_limit", 7.0), shift=1.0),
         names=Names(router="router", interleaved=True),

@@ -12,11 +12,11 @@ from tokenloom.kernels.batch import Batch
 from tokenloom.layers.base import Site
 from tokenloom.layers.linear import Linear
 from tokenloom.layers.norm import RMSNorm
+from tokenloom.loading.description import ModelDescription
+from tokenloom.loading.loader import open_weights
 from tokenloom.models import deepseek_v3, glm4_moe, qwen3_5
-from tokenloom.models.config import ModelDescription
 from tokenloom.models.decoder import Config
 from tokenloom.models.draft_model import DraftModel
-from tokenloom.models.loader import open_weights
 from tokenloom.parallel.placement import Call, Group, ModuleSpec, Replicate
 
 

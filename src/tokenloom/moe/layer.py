@@ -8,14 +8,13 @@ from torch import Tensor
 
 from tokenloom.core.errors import ModelError
 from tokenloom.kernels.batch import Batch
-from tokenloom.kernels.matrix import stored_bytes
+from tokenloom.kernels.matrix import Format, stored_bytes
 from tokenloom.kernels.op import Cost
 from tokenloom.kernels.ops.experts import expected_hits
 from tokenloom.kernels.ops.routing import ROUTE, ROUTER_LOGITS, Held, RouteCase, RouterCase
 from tokenloom.kernels.registry import TOKEN_BUCKETS, bucket_index
-from tokenloom.layers.base import Layer, Site, Slice, StepSize, Weights
+from tokenloom.layers.base import Layer, Site, Slice, StepSize
 from tokenloom.layers.norm import RMSNorm
-from tokenloom.layers.storage import is_quantized
 from tokenloom.moe.bank import Bank
 from tokenloom.moe.exchange import exchange, rows_sent
 from tokenloom.moe.pipeline import Prepared, Routed
@@ -26,7 +25,9 @@ from tokenloom.parallel.placement import Call, Group, ModuleKind, ModuleSpec, Pa
 
 
 class MoE(Layer):
-    """The experts are dealt to sets of ranks, and each expert's channels are cut over the ranks of its set.
+    """An MoE layer. The experts are dealt to sets of ranks, and each expert's channels are cut over its set.
+
+    It has no experts until loading, which knows their format, calls `allocate`.
 
     `forward` is static dispatch: every rank sees every token, and gives its term of the sum. `exchange` is dynamic.
     """
@@ -39,7 +40,7 @@ class MoE(Layer):
         routing = replace(shape.routing, shared=shared, shared_gate=shape.shared_gate and shared > 0)
         if problem := routing.problem():
             raise ModelError(f"The config's routing of experts is not valid: {problem}.")
-        self._site, self._shape, self._routing = site, replace(shape, routing=routing), routing
+        self._site, self.shape, self._routing = site, replace(shape, routing=routing), routing
 
         ranks, sets = site.layout.world_size, site.layout.expert_parallel
         self._holdings = [Held(own, at, sets) for at, own in enumerate(cut(routing.experts, sets))]
@@ -59,7 +60,7 @@ class MoE(Layer):
 
         logits = routing.experts + routing.shared_gate
         self.router = site.parameter(logits, shape.hidden_size)
-        self.router_bias = site.parameter(logits) if shape.router_bias else None
+        self.router_bias = site.parameter(logits, zeroed=True) if shape.router_bias else None
         self.correction = site.parameter(routing.experts, dtype=torch.float32) if shape.corrected else None
         self._router_case = RouterCase(rows=logits, columns=shape.hidden_size, bias=shape.router_bias, dtype=site.dtype)
         self._logits = site.kernels.bind(ROUTER_LOGITS, self._router_case)
@@ -67,8 +68,18 @@ class MoE(Layer):
         self._choose = site.kernels.bind(
             ROUTE, RouteCase(routing=routing, held=self._held, corrected=shape.corrected, dtype=site.dtype)
         )
-        self._quantized: tuple[bool, bool] | None = None
-        self._allocate(site.quantization is not None, site.quantization is not None)
+
+    def allocate(self, routed_format: Format | None, shared_format: Format | None) -> None:
+        """Makes the experts' weights. Shared experts get a bank of their own only where their format is another."""
+        site, shape, shared = self._site, self.shape, self._routing.shared
+        own, none = (Slice(self._routing.experts, experts) for experts in (self._held.experts, range(0)))
+        is_joined = not shared or shared_format == routed_format
+        self.bank = Bank(site, shape, own, shared if is_joined else 0, self._channels, routed_format)
+        self.shared_bank = None if is_joined else Bank(site, shape, none, shared, self._channels, shared_format)
+        self._tallies: tuple[Tensor, ...] = ()
+        if site.count_expert_hits:
+            size = len(TOKEN_BUCKETS), self.bank.count + 1
+            self._tallies = torch.zeros(size, dtype=torch.int64, device=site.device).unbind()
 
     def forward(self, x: Tensor, batch: Batch, norm: RMSNorm | None, residual: Tensor | None) -> Tensor:
         tokens = x.shape[0]
@@ -89,71 +100,19 @@ class MoE(Layer):
         return exchange(self._prepare(x, sum(batch.group_tokens)), routes, self._holdings, group, self._serve)
 
     def _prepare(self, x: Tensor, all_tokens: int) -> Prepared:
-        bank = self._banks[0]
-        return bank.pipeline.prepare(x, len(self._banks) == 1 and bank.rounds(all_tokens))
+        quantizes = self.shared_bank is None and self.bank.quantizes_activations(all_tokens)
+        return self.bank.pipeline.prepare(x, quantizes)
 
     def _serve(
         self, tokens: Prepared, routes: Routed, residual: Tensor | None = None, tally: Tensor | None = None
     ) -> Tensor:
-        first, *others = self._banks
-        total = first.pipeline.run(tokens, routes, first.experts, residual, tally)
-        for bank in others:
-            total = bank.pipeline.run(tokens, replace(routes, ids=routes.ids - len(first.up)), bank.experts, total)
-        return total
-
-    def _allocate(self, routed_quantized: bool, shared_quantized: bool) -> None:
-        """Shared experts get a bank of their own only where their format is another."""
-        site, shared = self._site, self._routing.shared
-        quantized = (routed_quantized, shared_quantized if shared else routed_quantized)
-        if quantized == self._quantized:
-            return
-        self._quantized = quantized
-        formats = [site.quantization.format if site.quantization and is_so else None for is_so in quantized]
-        own, none = (Slice(self._routing.experts, experts) for experts in (self._held.experts, range(0)))
-        contents = [(own, shared)] if formats[0] == formats[1] else [(own, 0), (none, shared)]
-        self._banks = [
-            Bank(site, self._shape, routed, count, self._channels, format)
-            for (routed, count), format in zip(contents, formats, strict=False)
-        ]
-        for name in [name for name in self._parameters if name.startswith("bank")]:
-            delattr(self, name)
-        for index, bank in enumerate(self._banks):
-            for name, parameter in bank.parameters.items():
-                self.register_parameter(f"bank{index}_{name}", parameter)
-        self._tallies: tuple[Tensor, ...] = ()
-        if site.count_expert_hits:
-            shape = len(TOKEN_BUCKETS), len(self._banks[0].up) + 1
-            self._tallies = torch.zeros(shape, dtype=torch.int64, device=site.device).unbind()
-
-    def _block_name(self, name: str) -> str:
-        block = self._shape.names.block
-        return name if block is None else f"{name.rpartition('.')[0]}.{block}"
-
-    def settle(self, name: str, weights: Weights | None) -> None:
-        block, names = self._block_name(name), self._shape.names
-        first, stack = f"{block}.experts.0.{names.one_by_one[0]}", f"{block}.{names.stacked[0]}"
-        stored = [key for key in (f"{first}.weight", f"{stack}_blocks") if weights is not None and key in weights]
-        shared = f"{block}.{names.shared}.gate_proj"
-        self._allocate(
-            is_quantized(self._site, weights, first, stored[0] if stored else stack),
-            is_quantized(self._site, weights, shared, f"{shared}.weight"),
-        )
-
-    def load(self, weights: Weights, name: str) -> None:
-        block, names = self._block_name(name), self._shape.names
-        experts, hidden = self._routing.experts, self._shape.hidden_size
-        router = f"{block}.{names.router}"
-        self.router[:experts] = weights.read(f"{router}.weight", experts, hidden, std=hidden**-0.5)
-        if self._routing.shared_gate:
-            self.router[experts:] = weights.read(f"{block}.{names.shared_gate}.weight", 1, hidden, std=hidden**-0.5)
-        if self.router_bias is not None:
-            self.router_bias.zero_()[:experts] = weights.read(f"{router}.bias", experts)
-        if self.correction is not None:
-            self.correction.copy_(weights.read(f"{router}.e_score_correction_bias", experts))
-        for bank in self._banks:
-            bank.fill(weights, block)
+        total = self.bank.forward(tokens, routes, residual, tally)
+        if self.shared_bank is None:
+            return total
+        return self.shared_bank.forward(tokens, replace(routes, ids=routes.ids - self.bank.count), total)
 
     def forget_hits(self) -> None:
+        """Clears the tallies that steps keep under the option `count_expert_hits`."""
         for tally in self._tallies:
             tally.zero_()
 
@@ -178,15 +137,15 @@ class MoE(Layer):
         share = work.share_hit
         if share is None:
             share = expected_hits(routing.experts, routing.top_k, tokens) / routing.experts
-        shared = self._shape.shared_width / self._shape.width
-        hidden, width = self._shape.hidden_size, len(self._channels)
+        shared = self.shape.shared_width / self.shape.width
+        hidden, width = self.shape.hidden_size, len(self._channels)
         routed_bytes, shared_bytes = (
             stored_bytes(2 * width, hidden, format, self._site.dtype)
             + stored_bytes(hidden, width, format, self._site.dtype)
-            for format in (self._banks[0].experts.up.format, self._banks[-1].experts.up.format)
+            for format in (self.bank.experts.up.format, (self.shared_bank or self.bank).experts.up.format)
         )
         pairs = tokens * (routing.top_k * routed / routing.experts + shared / self._held.sets)
-        flops, format = 6 * pairs * hidden * width, self._banks[0].experts.up.format
+        flops, format = 6 * pairs * hidden * width, self.bank.experts.up.format
         stored = share * routed * routed_bytes + shared * shared_bytes
         experts = Cost(flops, stored, narrow_flops=flops if format and format.for_inputs else 0.0)
         return experts + ROUTER_LOGITS.cost(replace(self._router_case, tokens=tokens))

@@ -8,10 +8,10 @@ from torch import nn
 
 from tokenloom.core.options import EngineOptions
 from tokenloom.layers.base import Site, StepSize, cost_of
-from tokenloom.models.config import ModelDescription
+from tokenloom.loading.description import ModelDescription
+from tokenloom.loading.meta_model import MetaModel
 from tokenloom.models.draft_model import DraftModel
 from tokenloom.models.eagle3 import load_eagle3
-from tokenloom.models.meta_model import MetaModel
 from tokenloom.models.mtp import load_mtp
 from tokenloom.parallel.collectives import Communicator
 from tokenloom.parallel.executor import Executor

@@ -1,17 +1,20 @@
 """What a model is, from its JSON files. A checkpoint's own code is never imported."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 
 from tokenloom.core.errors import ConfigError, InvalidRequestError, ModelError
 from tokenloom.core.protocol import Sampling
 from tokenloom.core.sampling_params import SamplingParams
-from tokenloom.loading.config_fields import transformers_config
+from tokenloom.layers.base import Site
 from tokenloom.loading.config_files import ConfigFiles
-from tokenloom.models.decoder import Config, Family
-from tokenloom.models.families import built_in_family, plugin_family
+
+Config = Any  # a transformers config, or its ConfigAttributes
+Family = Callable[[Site, Config], nn.Module]
 
 _DTYPES = {
     **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
@@ -23,12 +26,20 @@ _SIZES = ("vocab_size", "hidden_size", "num_attention_heads", "num_key_value_hea
 
 @dataclass(frozen=True)
 class ModelDescription:
+    """A model without its weights: its config, the family that builds it, and its defaults for generating."""
+
     name: str
     config: Config
     family: Family
     eos_token_ids: list[int]
     default_sampling: Sampling
     raw: dict[str, Any]  # config.json, with the overrides
+
+    @classmethod
+    def of(cls, files: ConfigFiles, config: Config, family: Family) -> "ModelDescription":
+        _check(config, files.model)
+        ends = _eos_token_ids(files, config.vocab_size)
+        return cls(files.model, config, family, ends, _default_sampling(files.generation), files.raw)
 
     @property
     def max_context(self) -> int:
@@ -53,17 +64,10 @@ def choose_dtype(asked: str, device_type: str, saved: torch.dtype | None = None)
     return _DTYPES[asked]
 
 
-def describe_model(files: ConfigFiles) -> ModelDescription:
-    raw, plugin = files.raw, plugin_family(files.architecture)
-    family = plugin or built_in_family(files.architecture)
-    config = transformers_config(raw, files.model) if plugin else files.fields.result()
-    _check(config, files.model)
+def _eos_token_ids(files: ConfigFiles, vocab_size: int) -> list[int]:
     ends = files.generation.get("eos_token_id")
-    ends = raw.get("eos_token_id") if ends is None else ends
-    eos_token_ids = [
-        token for token in ([ends] if isinstance(ends, int) else ends or []) if 0 <= token < config.vocab_size
-    ]
-    return ModelDescription(files.model, config, family, eos_token_ids, _default_sampling(files.generation), raw)
+    ends = files.raw.get("eos_token_id") if ends is None else ends
+    return [token for token in ([ends] if isinstance(ends, int) else ends or []) if 0 <= token < vocab_size]
 
 
 def _check(config: Config, model: str) -> None:

@@ -6,14 +6,15 @@ from tokenloom.core.options import EngineOptions
 from tokenloom.kernels.cache import PagedCache, StateCache
 from tokenloom.kernels.op import Cost, Platform
 from tokenloom.kernels.registry import Registry
-from tokenloom.layers.base import Layer, Site, StepSize, cost_of
+from tokenloom.layers.base import Site, StepSize, cost_of
 from tokenloom.layers.caching import CachingLayer
-from tokenloom.layers.quantization import choose_quantization
-from tokenloom.models.config import ModelDescription
+from tokenloom.loading.description import ModelDescription
+from tokenloom.loading.weight_map import allocate_weights
 from tokenloom.parallel.compiler import compile_plan
 from tokenloom.parallel.layout import Layout
 from tokenloom.parallel.plan import Plan
 from tokenloom.parallel.reader import equations_of
+from tokenloom.quant.configs import choose_scheme
 
 
 def site_for(
@@ -30,7 +31,7 @@ def site_for(
         kernels=kernels,
         max_positions=(options.max_model_len or description.max_context) + options.num_speculative_tokens,
         page_size=options.block_size,
-        quantization=choose_quantization(options.model, saved_format, options.quantization),
+        quantization=choose_scheme(options.model, saved_format, options.quantization),
         count_expert_hits=options.count_expert_hits,
     )
 
@@ -41,9 +42,7 @@ class MetaModel:
     def __init__(self, description: ModelDescription, options: EngineOptions, device_type: str, rank: int = 0) -> None:
         self.site = site_for(description, options, Registry(Platform(device_type)), torch.device("meta"), rank)
         self.model = description.family(self.site, description.config)
-        for name, layer in self.model.named_modules():
-            if isinstance(layer, Layer):
-                layer.settle(name, None)
+        allocate_weights(list(self.model.named_modules()), self.site.quantization, None)
 
     def plan(self) -> Plan:
         return compile_plan(equations_of(self.model), self.site.layout)

@@ -1,63 +1,44 @@
-"""Which quantised format a model's matrices take, from its config or from --quantization."""
+"""From a checkpoint's quantization_config, or from --quantization, to a scheme."""
 
-import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Literal
 
 from tokenloom.core.errors import ConfigError, ModelError
 from tokenloom.kernels.matrix import MXFP4, Format
+from tokenloom.quant.encodings import Bytes, GptOssBlocks
+from tokenloom.quant.scheme import Rule, Scheme
 
 _SUPPORTED = "fp8, compressed-tensors (fp8 and int8) and mxfp4"
-TEXT_MODEL = "model.language_model."  # in place of "model.", in checkpoints that also hold a vision tower
+_ALL = [""]
 
 
-@dataclass(frozen=True)
-class Quantization:
-    format: Format
-    at_load: bool = False  # the checkpoint is not quantised
-    ignored: tuple[str, ...] = ()  # regular expressions for the modules that keep the model's dtype
-
-    @property
-    def cut_block(self) -> int:
-        """Cuts between ranks fall on multiples of this, wherever they are free to."""
-        return math.lcm(self.format.block_rows, self.format.block_columns or 1)
-
-    def ignores(self, module: str) -> bool:
-        return bool(self.ignored) and any(map(self._ignored.match, (module, module.replace("model.", TEXT_MODEL, 1))))
-
-    @cached_property
-    def _ignored(self) -> re.Pattern[str]:
-        return re.compile("|".join(f"(?:{pattern})" for pattern in self.ignored))
-
-
-def choose_quantization(model: str, config: Mapping[str, Any] | None, asked: str | None) -> Quantization | None:
+def choose_scheme(model: str, config: Mapping[str, Any] | None, asked: str | None) -> Scheme | None:
     """`config` is the checkpoint's quantization_config, and `asked` the --quantization flag."""
     if not config:
-        if asked not in (None, "fp8", "int8"):
+        if asked is None:
+            return None
+        if asked not in ("fp8", "int8"):
             raise ConfigError(f"--quantization {asked} is not supported for a checkpoint in 16 bits; fp8 and int8 are.")
-        return None if asked is None else Quantization(Format("fp8" if asked == "fp8" else "int8"), at_load=True)
+        return Scheme(asked, (Rule.of(_ALL, Bytes(Format("fp8" if asked == "fp8" else "int8"))),), at_load=True)
     try:
-        method = config.get("quant_method", "unnamed")
-        found = _parse(method, config)
-        found.ignores("")
+        scheme = _parse(config.get("quant_method", "unnamed"), config)
     except ModelError as error:
         raise ModelError(
             f"{model} is quantised in the format {error}, which is not supported. These are: {_SUPPORTED}."
         ) from None
     except (AttributeError, KeyError, TypeError, ValueError, re.error) as error:
         raise ModelError(f"The quantization_config of {model} is not valid: {error!r}.") from None
-    if asked not in (None, method, found.format.kind):
-        raise ConfigError(f"{model} is already quantised ({found.format.kind}). Leave out --quantization {asked}.")
-    return found
+    kind = scheme.encodings[0].format.kind
+    if asked not in (None, scheme.method, kind):
+        raise ConfigError(f"{model} is already quantised ({kind}). Leave out --quantization {asked}.")
+    return scheme
 
 
-def _parse(method: str, config: Mapping[str, Any]) -> Quantization:
+def _parse(method: str, config: Mapping[str, Any]) -> Scheme:
     if method == "compressed-tensors":
         ignored = [name[3:] if name.startswith("re:") else re.escape(name) + "$" for name in config.get("ignore") or ()]
-        return Quantization(_compressed_format(config), ignored=tuple(ignored))
+        return Scheme(method, (Rule.of(ignored, None), Rule.of(_ALL, Bytes(_compressed_format(config)))))
     if method not in ("fp8", "mxfp4"):
         raise ModelError(repr(method))
     if config.get("fmt", "e4m3") != "e4m3":
@@ -65,8 +46,10 @@ def _parse(method: str, config: Mapping[str, Any]) -> Quantization:
     # A name stands for whole parts of a module's path, anywhere in it.
     names = config.get("modules_to_not_convert") or config.get("ignored_layers") or ()
     ignored = [r"(.*\.)?" + ".*".join(map(re.escape, name.split("*"))) + r"(\.|$)" for name in names]
-    format = MXFP4 if method == "mxfp4" else _blocks("fp8", config.get("weight_block_size"))
-    return Quantization(format, ignored=tuple(ignored))
+    if method == "mxfp4":
+        return Scheme(method, (Rule.of(ignored, None), Rule.of([r".*\.experts\."], GptOssBlocks(MXFP4))))
+    encoding = Bytes(_blocks("fp8", config.get("weight_block_size")))
+    return Scheme(method, (Rule.of(ignored, None), Rule.of(_ALL, encoding)))
 
 
 def _compressed_format(config: Mapping[str, Any]) -> Format:

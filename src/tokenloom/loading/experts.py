@@ -1,0 +1,126 @@
+"""The layouts in which checkpoints store a mixture of experts."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from tokenloom.core.errors import ModelError
+from tokenloom.core.slices import Slice
+from tokenloom.kernels.matrix import Matrix
+from tokenloom.layers.pieces import MatrixPiece, Piece, TensorPiece
+from tokenloom.moe.bank import Bank
+from tokenloom.moe.layer import MoE
+from tokenloom.quant.repack import map_tensors, row_range
+from tokenloom.quant.source import TensorSource
+
+_MLP = ("gate_proj", "up_proj", "down_proj")
+_VALUES = ("weight",)  # the last part of the name of a module's values
+
+
+@dataclass(frozen=True)
+class ExpertLayout:
+    """Where a source keeps the tensors of one MoE layer: experts one by one if it has them so, or else stacked."""
+
+    layer: MoE
+    module_name: str
+    source: TensorSource | None
+
+    @cached_property
+    def _block(self) -> str:
+        block = self.layer.shape.names.block
+        return self.module_name if block is None else f"{self.module_name.rpartition('.')[0]}.{block}"
+
+    @cached_property
+    def _parts(self) -> tuple[str, str, str] | None:
+        """The names of an expert's three matrices, if experts are stored one by one."""
+        parts = self.layer.shape.names.one_by_one
+        first = (f"{self._block}.experts.0.{parts[0]}.{values}" for values in _VALUES)
+        return parts if self.source is not None and any(name in self.source for name in first) else None
+
+    @cached_property
+    def _stacks(self) -> list[str]:
+        return [f"{self._block}.{name}" for name in self.layer.shape.names.stacked]
+
+    def routed_matrices(self) -> list[str]:
+        """The names that decide the routed experts' format. A config speaks of experts one by one."""
+        shape = self.layer.shape
+        if self._parts is not None:
+            experts = range(shape.routing.experts)
+            return [f"{self._block}.experts.{expert}.{part}.weight" for expert in experts for part in self._parts]
+        stack = self._stacks[0]
+        if self.source is not None and (stack in self.source or f"{stack}_blocks" in self.source):
+            return self._stacks
+        return [f"{self._block}.experts.0.{part}.weight" for part in shape.names.one_by_one]
+
+    def shared_matrices(self) -> list[str]:
+        return [f"{self._block}.{self.layer.shape.names.shared}.{part}.weight" for part in _MLP]
+
+    def pieces(self) -> Iterator[Piece]:
+        yield from self._router()
+        shape = self.layer.shape
+        for bank in filter(None, (self.layer.bank, self.layer.shared_bank)):
+            if self._parts is not None:
+                for index, expert in enumerate(bank.routed.own):
+                    yield from self._mlp(bank, index, f"{self._block}.experts.{expert}", self._parts, bank.channels)
+            elif len(bank.routed):
+                yield from self._interleaved(bank) if shape.names.interleaved else self._stacked(bank)
+            for index in range(bank.shared):
+                channels = bank.channels.shifted(index * shape.width, shape.shared_width)
+                yield from self._mlp(
+                    bank, len(bank.routed) + index, f"{self._block}.{shape.names.shared}", _MLP, channels
+                )
+
+    def _router(self) -> Iterator[Piece]:
+        layer, names = self.layer, self.layer.shape.names
+        experts, hidden = layer.shape.routing.experts, Slice.whole(layer.shape.hidden_size)
+        router = f"{self._block}.{names.router}"
+        yield MatrixPiece(f"{router}.weight", (Slice.whole(experts), hidden), Matrix(layer.router[:experts]))
+        if layer.shape.routing.shared_gate:
+            gate = f"{self._block}.{names.shared_gate}.weight"
+            yield MatrixPiece(gate, (Slice.whole(1), hidden), Matrix(layer.router[experts:]))
+        if layer.router_bias is not None:
+            yield TensorPiece(f"{router}.bias", [experts], layer.router_bias[:experts])
+        if layer.correction is not None:
+            yield TensorPiece(f"{router}.e_score_correction_bias", [experts], layer.correction)
+
+    def _mlp(
+        self, bank: Bank, index: int, module: str, parts: tuple[str, str, str], channels: Slice
+    ) -> Iterator[Piece]:
+        hidden, width = Slice.whole(self.layer.shape.hidden_size), len(bank.channels)
+        up, down = _select(bank, index)
+        for part, first in zip(parts[:2], (0, width), strict=True):
+            yield MatrixPiece(f"{module}.{part}.weight", (channels, hidden), row_range(up, first, width))
+        yield MatrixPiece(f"{module}.{parts[2]}.weight", (hidden, channels), down)
+
+    def _stacked(self, bank: Bank) -> Iterator[Piece]:
+        """[experts, 2 * width, hidden] with the gate first, and [experts, hidden, width]."""
+        hidden, channels, width = Slice.whole(self.layer.shape.hidden_size), bank.channels, len(bank.channels)
+        up, down = _select(bank, slice(len(bank.routed)))
+        for half in (0, 1):
+            rows = channels.shifted(half * channels.total, 2 * channels.total)
+            yield MatrixPiece(self._stacks[0], (bank.routed, rows, hidden), row_range(up, half * width, width))
+        yield MatrixPiece(self._stacks[1], (bank.routed, hidden, channels), down)
+
+    def _interleaved(self, bank: Bank) -> Iterator[Piece]:
+        """gpt-oss's stacks: transposed, with gate and up in alternating channels, and with biases."""
+        hidden, both, routed = Slice.whole(self.layer.shape.hidden_size), bank.channels.times(2), bank.routed
+        (up_name, down_name), (up, down) = self._stacks, _select(bank, slice(len(routed)))
+        if up.format is not None and up.format.block_rows > 1:
+            raise ModelError(f"{up_name} has gate and up in alternating rows, which cannot share {up.format} scales.")
+        yield MatrixPiece(up_name, (routed, both, hidden), up, transposed=True, reorder_rows=_gate_first)
+        yield MatrixPiece(down_name, (routed, hidden, bank.channels), down, transposed=True)
+        if bank.up_bias is not None:
+            yield TensorPiece(f"{up_name}_bias", (routed, both), bank.up_bias[: len(routed)], transform=_gate_first)
+        if bank.down_bias is not None:
+            yield TensorPiece(f"{down_name}_bias", (routed, hidden), bank.down_bias[: len(routed)])
+
+
+def _select(bank: Bank, index: int | slice) -> list[Matrix]:
+    return [map_tensors(matrix, lambda part: part[index]) for matrix in (bank.experts.up, bank.experts.down)]
+
+
+def _gate_first(stack: Tensor) -> Tensor:
+    return torch.cat([stack[:, ::2], stack[:, 1::2]], 1)

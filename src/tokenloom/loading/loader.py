@@ -1,0 +1,43 @@
+"""Builds one rank's part of a model, and streams its weights to the device."""
+
+import logging
+
+from torch import nn
+
+from tokenloom.core.options import EngineOptions
+from tokenloom.layers.base import Site
+from tokenloom.loading import hub
+from tokenloom.loading.checkpoint import Checkpoint, RandomWeights, map_safetensors
+from tokenloom.loading.description import ModelDescription
+from tokenloom.loading.weight_map import load_weights
+from tokenloom.quant.source import TensorSource
+
+logger = logging.getLogger(__name__)
+
+
+def open_weights(options: EngineOptions, site: Site) -> TensorSource:
+    if options.load_format == "dummy":
+        return RandomWeights(site.device, site.dtype)
+    files = hub.weight_files(options.model, options.revision)
+    tensors = {name: tensor for path in files for name, tensor in map_safetensors(path).items()}
+    return Checkpoint(options.model, tensors, site.device)
+
+
+def load_model(description: ModelDescription, site: Site, options: EngineOptions) -> nn.Module:
+    source = open_weights(options, site)
+    model = description.family(site, description.config)
+    weight_map = load_weights(list(model.named_modules()), site.quantization, source, show_progress=site.rank == 0)
+    if site.layout.world_size == 1:  # with several ranks, each leaves out what the others hold
+        others = _other_models(description)
+        if unused := [name for name in weight_map.unused() if not name.startswith(others)]:
+            logger.warning(
+                "The config has no use for %d of the checkpoint's tensors, such as %s.", len(unused), unused[0]
+            )
+    return model
+
+
+def _other_models(description: ModelDescription) -> tuple[str, ...]:
+    """Where a checkpoint keeps its vision tower, and its MTP layers."""
+    first = description.config.num_hidden_layers
+    predictors = range(first, first + (getattr(description.config, "num_nextn_predict_layers", 0) or 0))
+    return ("model.visual.", "mtp.", *(f"model.layers.{layer}." for layer in predictors))

@@ -1,0 +1,138 @@
+"""The weight map: for each of a checkpoint's tensors, which slices of it go to which parameters, and how."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+import torch
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
+from torch import nn
+
+from tokenloom.kernels.matrix import Format
+from tokenloom.layers.base import Layer
+from tokenloom.layers.embedding import Head
+from tokenloom.layers.linear import Linear
+from tokenloom.layers.pieces import MatrixPiece, Piece, whole_parameters
+from tokenloom.loading.experts import ExpertLayout
+from tokenloom.moe.bank import Bank
+from tokenloom.moe.layer import MoE
+from tokenloom.quant.repack import copy_matrix, map_tensors, read_matrix, tensors_of
+from tokenloom.quant.scheme import Scheme
+from tokenloom.quant.source import TensorSource
+
+NamedModules = Sequence[tuple[str, nn.Module]]  # each under its name in the checkpoint
+
+_NEVER_NEEDED = re.compile(r"rotary_emb\.|\.input_(scale|zero_point)$")  # activations are scaled as they come
+
+
+def allocate_weights(modules: NamedModules, scheme: Scheme | None, source: TensorSource | None) -> None:
+    """Gives every matrix its format and its storage, once. Without a source, the config alone decides."""
+
+    def common_format(names: Iterable[str]) -> Format | None:
+        """Matrices that run as one need one format. If they differ, all are kept dequantised."""
+        formats = {None if scheme is None else scheme.format_of(name, source) for name in names}
+        return formats.pop() if len(formats) == 1 else None
+
+    for name, module in modules:
+        match module:
+            case Head() if module.tied_to is not None and not _has_own_head(modules, name, module, source):
+                module.tie()
+            case Linear():
+                module.allocate(common_format(f"{part}.weight" for part in set(module.part_names(name))))
+            case MoE():
+                layout = ExpertLayout(module, name, source)
+                module.allocate(common_format(layout.routed_matrices()), common_format(layout.shared_matrices()))
+
+
+def _has_own_head(modules: NamedModules, name: str, head: Head, source: TensorSource | None) -> bool:
+    """As in transformers, a saved head that differs from the embedding wins over the config's tie."""
+    saved = [f"{name}.weight", *(f"{key}.weight" for key, module in modules if module is head.tied_to)]
+    if head.tied_to is None or source is None or not all(key in source for key in saved):
+        return False
+    own, embedding = (source.read(key, head.tied_to.vocabulary, head.tied_to.weight.shape[1]) for key in saved)
+    return not torch.equal(own, embedding)
+
+
+class WeightMap:
+    """One rank's map for modules that are allocated. The source's names choose among the ways to store a model.
+
+    Loading writes in place, so a later load of other weights keeps every address that a CUDA graph has captured.
+    """
+
+    def __init__(self, modules: NamedModules, scheme: Scheme | None, source: TensorSource) -> None:
+        self._scheme, self._source = scheme, source
+        self.pieces: dict[str, list[Piece]] = defaultdict(list)
+        # A tied head has no pieces. Its name stands for the embedding, in a checkpoint that keeps only the head.
+        self._tied: dict[nn.Module | None, str] = {
+            module.tied_to: f"{name}.weight" for name, module in modules if isinstance(module, Head) and module.is_tied
+        }
+        for name, module in modules:
+            for piece in self._pieces_of(name, module):
+                self.pieces[piece.name].append(piece)
+
+    def _pieces_of(self, name: str, module: nn.Module) -> Iterator[Piece]:
+        match module:
+            case MoE():
+                yield from ExpertLayout(module, name, self._source).pieces()
+            case Bank():
+                return  # its MoE layer's pieces fill it
+            case Layer() if f"{name}.weight" not in self._source and self._tied.get(module, "") in self._source:
+                yield from (replace(piece, name=self._tied[module]) for piece in module.pieces(name))
+            case Layer():
+                yield from module.pieces(name)
+            case _:
+                yield from whole_parameters(module, name)
+
+    @torch.no_grad()
+    def load(self, show_progress: bool = False) -> None:
+        console = Console(stderr=True)
+        columns = ("Loading weights", BarColumn(), DownloadColumn(binary_units=True), TimeRemainingColumn())
+        pieces = [(piece, _size(piece)) for pieces in self.pieces.values() for piece in pieces]
+        is_shown = show_progress and console.is_terminal
+        with Progress(*columns, console=console, transient=True, disable=not is_shown) as bar:
+            task = bar.add_task("", total=sum(size for _, size in pieces))
+            for piece, size in pieces:
+                self._load(piece)
+                bar.advance(task, size)
+
+    def _load(self, piece: Piece) -> None:
+        if not isinstance(piece, MatrixPiece):
+            part = self._source.read(piece.name, *piece.dimensions, mean=piece.mean, std=piece.std)
+            piece.target.copy_(part if piece.transform is None else piece.transform(part))
+        elif all(piece.dimensions):
+            target = piece.target
+            matrix = read_matrix(
+                self._source,
+                self._scheme,
+                piece.name,
+                piece.dimensions,
+                target.format,
+                target.values.dtype,
+                transposed=piece.transposed,
+            )
+            copy_matrix(target, matrix if piece.reorder_rows is None else map_tensors(matrix, piece.reorder_rows))
+
+    def unused(self) -> list[str]:
+        """The source's tensors that nothing on this rank is read from."""
+        used = {*self.pieces, *self._tied.values()}
+        for name in self.pieces:
+            if self._scheme is not None and (encoding := self._scheme.stored(name, self._source)) is not None:
+                used.update(encoding.tensor_names(name))
+        return sorted(name for name in self._source if name not in used and not _NEVER_NEEDED.search(name))
+
+
+def load_weights(
+    modules: NamedModules, scheme: Scheme | None, source: TensorSource, show_progress: bool = False
+) -> WeightMap:
+    """Allocates the weights of modules that were just built, and fills them."""
+    allocate_weights(modules, scheme, source)
+    weight_map = WeightMap(modules, scheme, source)
+    weight_map.load(show_progress)
+    return weight_map
+
+
+def _size(piece: Piece) -> int:
+    targets = tensors_of(piece.target).values() if isinstance(piece, MatrixPiece) else [piece.target]
+    return sum(target.nbytes for target in targets)
