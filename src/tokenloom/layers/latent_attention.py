@@ -1,4 +1,4 @@
-"""Multi-head latent attention: the cache holds one short vector a token, from which all keys and values derive."""
+"""Multi-head latent attention (MLA): the KV cache holds one short vector a token, from which keys and values derive."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -39,11 +39,11 @@ _ABSORBED_AT_ONCE = 256  # groups of prompt tokens; absorbed queries are wide, a
 class LatentShape:
     hidden_size: int
     heads: int
-    rank: int
-    query_rank: int | None  # None: queries come straight from the hidden state
-    plain_size: int  # of a key, the part that is not rotated
-    rotary_size: int
-    value_size: int
+    kv_lora_rank: int
+    q_lora_rank: int | None  # None: queries come straight from the hidden state
+    qk_nope_head_dim: int  # of a key, the part that is not rotated
+    qk_rope_head_dim: int
+    v_head_dim: int
     rope: Mapping[str, Any]
     interleaved: bool  # rotary pairs are neighbours
     scale: float
@@ -57,7 +57,7 @@ class _Forms(NamedTuple):
 
 
 class LatentAttention(CachingLayer):
-    """Heads are cut over the attention group, but each of its ranks caches every latent."""
+    """MLA. Heads are cut over the attention group, but each of its ranks caches every latent."""
 
     spec = ModuleSpec(
         kind=ModuleKind.ATTENTION,
@@ -72,24 +72,24 @@ class LatentAttention(CachingLayer):
         require_positive_sizes(shape, "latent attention")
         own, _ = cut_heads(shape.heads, 1, site.layout.size(Group.ATTENTION))[site.position_in(Group.ATTENTION)]
         self._shape, self._heads = shape, Slice(shape.heads, own)
-        heads, rank, plain, value = len(own), shape.rank, shape.plain_size, shape.value_size
-        queries, self._entry_size = self._heads.times(plain + shape.rotary_size), rank + shape.rotary_size
-        first = {"q_a_proj": Slice.whole(shape.query_rank)} if shape.query_rank else {"q_proj": queries}
+        heads, rank, nope, value = len(own), shape.kv_lora_rank, shape.qk_nope_head_dim, shape.v_head_dim
+        queries, self._entry_size = self._heads.times(nope + shape.qk_rope_head_dim), rank + shape.qk_rope_head_dim
+        first = {"q_a_proj": Slice.whole(shape.q_lora_rank)} if shape.q_lora_rank else {"q_proj": queries}
         self.in_proj = Linear(site, shape.hidden_size, first | {"kv_a_proj_with_mqa": Slice.whole(self._entry_size)})
-        self.q_a_layernorm = RMSNorm(site, shape.query_rank, _NORM_EPS) if shape.query_rank else None
-        self.q_b_proj = Linear(site, shape.query_rank, queries) if shape.query_rank else None
+        self.q_a_layernorm = RMSNorm(site, shape.q_lora_rank, _NORM_EPS) if shape.q_lora_rank else None
+        self.q_b_proj = Linear(site, shape.q_lora_rank, queries) if shape.q_lora_rank else None
         self.kv_a_layernorm = RMSNorm(site, rank, _NORM_EPS)
-        self.up = site.parameter(heads, plain + value, rank)  # never quantised: it is read along both of its sides
+        self.up = site.parameter(heads, nope + value, rank)  # never quantised: it is read along both of its sides
         self.o_proj = Linear(site, self._heads.times(value), shape.hidden_size)
-        self._table = shared_rotary_table(site, shape.rotary_size, shape.rope)
+        self._table = shared_rotary_table(site, shape.qk_rope_head_dim, shape.rope)
         self.declared_cache = PagedCache((self._entry_size,), site.cache_dtype)
         self.attn_output_shape = (heads, value)
 
         self._case = LatentCase(
             heads=heads,
             kv_lora_rank=rank,
-            qk_rope_head_dim=shape.rotary_size,
-            qk_nope_head_dim=plain,
+            qk_rope_head_dim=shape.qk_rope_head_dim,
+            qk_nope_head_dim=nope,
             v_head_dim=value,
             interleaved=shape.interleaved,
             dtype=site.dtype,
@@ -99,7 +99,7 @@ class LatentAttention(CachingLayer):
         self._write, self._absorbed, self._expanded = (
             site.kernels.bind(op, self._case) for op in (CACHE_LATENTS, ABSORBED_ATTENTION, EXPANDED_ATTENTION)
         )
-        self._absorbing = HeadLinearCase(heads=heads, inputs=plain, outputs=rank, dtype=site.dtype)
+        self._absorbing = HeadLinearCase(heads=heads, inputs=nope, outputs=rank, dtype=site.dtype)
         self._projecting = HeadLinearCase(heads=heads, inputs=rank, outputs=value, dtype=site.dtype)
         self._absorb, self._project = (site.kernels.bind(HEAD_LINEAR, c) for c in (self._absorbing, self._projecting))
 
@@ -127,10 +127,10 @@ class LatentAttention(CachingLayer):
         return outputs
 
     def _attend_absorbed(self, q: Tensor, q_rotary: Tensor, rows: DecodeMetadata) -> Tensor:
-        tokens, plain = q.shape[0], q.shape[2]
-        q = self._absorb[tokens](q, self.up[:, :plain])
+        tokens, nope = q.shape[0], q.shape[2]
+        q = self._absorb[tokens](q, self.up[:, :nope])
         mixed = self._absorbed[tokens](q, q_rotary, self.cache, rows, self._shape.scale)
-        return self._project[tokens](mixed, self.up[:, plain:].mT)
+        return self._project[tokens](mixed, self.up[:, nope:].mT)
 
     def _prefill(self, q: Tensor, q_rotary: Tensor, chunks: PrefillMetadata) -> Tensor:
         if self._case not in chunks.derived:
