@@ -6,9 +6,9 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from tokenloom.onnx.files import load_model
-from tokenloom.onnx.program import Program
-from tokenloom.onnx.ranks import ShardedModel
+from tokenloom.onnx.formats.files import load_model
+from tokenloom.onnx.runtime.program import Program
+from tokenloom.onnx.runtime.sharded_model import ShardedModel
 
 
 def reference(path, feeds):

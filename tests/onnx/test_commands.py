@@ -53,7 +53,7 @@ def test_a_missing_extra_gives_one_line(tmp_path):
     script = "import sys; sys.modules['onnx_ir'] = None; from tokenloom.cli.main import main; main()"
     result = python("-c", script, "onnx", "shard", "a.onnx", "-o", tmp_path / "b.onnx")
     assert result.returncode == 1
-    assert result.stderr == "error: `tokenloom onnx` needs onnx_ir. Install it with: pip install 'tokenloom[onnx]'\n"
+    assert result.stderr == "error: `tokenloom onnx` needs onnx_ir. In Tokenloom's clone, run: pip install '.[onnx]'\n"
 
 
 def test_run_starts_a_process_for_each_rank(tmp_path):

@@ -15,7 +15,7 @@ from tests.onnx.checks import (
 from tests.onnx.graphs import WIDTH, Net, feeds_for, saved
 from tokenloom.core.errors import ConfigError
 from tokenloom.onnx import ShardingError, shard
-from tokenloom.onnx.ranks import ShardedModel
+from tokenloom.onnx.runtime.sharded_model import ShardedModel
 
 
 def sharded(model, folder, nb_rank=2, **options):

@@ -1,4 +1,4 @@
-"""`tokenloom onnx`: shard an ONNX model, and prove the result right. Polygraphy's sharding flags are accepted."""
+"""`tokenloom onnx`: shard an ONNX model, and verify the result. Polygraphy's sharding flags are accepted."""
 
 import importlib.util
 import logging
@@ -57,7 +57,7 @@ class _PolygraphyCommand(TyperCommand):
 def _library() -> ModuleType:
     for name in ("onnx", "onnx_ir", "onnxruntime"):
         if importlib.util.find_spec(name) is None:
-            raise ConfigError(f"`tokenloom onnx` needs {name}. Install it with: pip install 'tokenloom[onnx]'")
+            raise ConfigError(f"`tokenloom onnx` needs {name}. In Tokenloom's clone, run: pip install '.[onnx]'")
     return importlib.import_module("tokenloom.onnx")
 
 

@@ -1,4 +1,8 @@
-"""Shards ONNX graphs over several devices, and proves the result right. Needs the extra `tokenloom[onnx]`."""
+"""Shards ONNX graphs over several devices, and verifies the result. Needs the extra `[onnx]`.
+
+`api.shard` runs the stages in order: `analysis`, `planning`, `rewriting` and `verification`. They share `formats`, and
+`runtime`, which runs graphs. A tensor is "whole" if it is replicated on every rank.
+"""
 
 from tokenloom.onnx.api import hints, run, shard, verify
 from tokenloom.onnx.errors import ShardingError, VerificationError

@@ -10,24 +10,25 @@ import numpy as np
 import onnx_ir as ir
 
 from tokenloom.core.errors import ConfigError, ModelError
-from tokenloom.onnx import files, hinting, report
-from tokenloom.onnx.attention import find_attention
-from tokenloom.onnx.context_parallel import plan_context
+from tokenloom.onnx.analysis.attention import find_attention
+from tokenloom.onnx.analysis.fusion import FUSED_OPSET
+from tokenloom.onnx.analysis.placement import TracedModel
+from tokenloom.onnx.analysis.samples import Sample, take_samples, trace
 from tokenloom.onnx.errors import ShardingError, VerificationError
-from tokenloom.onnx.files import Arrays, ModelFile, StrPath
-from tokenloom.onnx.fusion import FUSED_OPSET
-from tokenloom.onnx.graphs import weight_bytes, with_opset
-from tokenloom.onnx.hint_files import ShardHints, read_hints, write_hints
-from tokenloom.onnx.placement import Facts
-from tokenloom.onnx.plan import Plan
-from tokenloom.onnx.processes import run_ranks
-from tokenloom.onnx.program import Program
-from tokenloom.onnx.ranks import ShardedModel
-from tokenloom.onnx.report import ShardReport
-from tokenloom.onnx.rewrite import rewrite
-from tokenloom.onnx.samples import Sample, take_samples, trace
-from tokenloom.onnx.tensor_parallel import plan_tensor
-from tokenloom.onnx.trt_ops import Group, joins_ranks
+from tokenloom.onnx.formats import files
+from tokenloom.onnx.formats.files import Arrays, ModelFile, StrPath
+from tokenloom.onnx.formats.graphs import weight_bytes, with_opset
+from tokenloom.onnx.formats.hint_files import ShardHints, read_hints, write_hints
+from tokenloom.onnx.formats.trt_ops import RankGroup, is_collective
+from tokenloom.onnx.planning import hinting
+from tokenloom.onnx.planning.context_parallel import plan_context
+from tokenloom.onnx.planning.plan import ShardingPlan
+from tokenloom.onnx.planning.tensor_parallel import plan_tensor
+from tokenloom.onnx.report import ShardReport, count_collectives, flop_shares, plan_notes
+from tokenloom.onnx.rewriting.rewriter import rewrite
+from tokenloom.onnx.runtime.processes import run_ranks
+from tokenloom.onnx.runtime.program import Program
+from tokenloom.onnx.runtime.sharded_model import ShardedModel
 from tokenloom.onnx.verification import TOLERANCE, Verification, check_tolerance, compare
 
 logger = logging.getLogger(__name__)
@@ -41,10 +42,10 @@ _OLDEST_OPSET = 11  # which has Range, and Slice with inputs
 
 @dataclass(frozen=True)
 class _Planned:
-    facts: Facts
-    plan: Plan
+    traced: TracedModel
+    plan: ShardingPlan
     attention_found: int
-    samples: Sequence[Sample]  # of the original, whose opset may be older than that of `facts`
+    samples: Sequence[Sample]  # of the original, whose opset may be older than that of `traced`
 
 
 def shard(
@@ -91,13 +92,13 @@ def shard(
     files.check_writable(written, _files_read(source, hints, inputs))
 
     planned = _plan(source.model, group, parallelism, cp_type, hinted, inputs)
-    facts, plan = planned.facts, planned.plan
+    traced, plan = planned.traced, planned.plan
     weights = []
     with files.staged(output.parent) as scratch:
         for rank, (target, data_name) in enumerate(zip(targets, data_names, strict=True)):
-            sharded = rewrite(facts, plan, group, None if parallelism == "CP" else rank)
+            sharded = rewrite(traced, plan, group, None if parallelism == "CP" else rank)
             files.save_model(sharded, scratch / target.name, data_name)
-            weights.append(weight_bytes(sharded.graph) / (weight_bytes(facts.graph) or 1))
+            weights.append(weight_bytes(sharded.graph) / (weight_bytes(traced.graph) or 1))
         verification = None
         if verify:
             verification = compare(source.model, planned.samples, ShardedModel(scratch / targets[0].name), tolerance)
@@ -108,10 +109,10 @@ def shard(
         attention_found=planned.attention_found,
         attention_sharded=len(plan.layers),
         mlps_sharded=plan.mlps,
-        collectives=report.count_collectives(sharded),
+        collectives=count_collectives(sharded),
         weight_shares=tuple(weights * (group.nb_rank // len(weights))),
-        flop_shares=report.flop_shares(facts, plan, sharded, group.nb_rank),
-        notes=report.notes(plan),
+        flop_shares=flop_shares(traced, plan, sharded, group.nb_rank),
+        notes=plan_notes(plan),
         verification=verification,
     )
 
@@ -136,7 +137,7 @@ def hints(
     source, output = _load_original(model, external_data_dir), Path(output)
     files.check_writable([output], _files_read(source, inputs))
     planned = _plan(source.model, group, parallelism, cp_type, None, inputs)
-    write_hints(hinting.hints_from_plan(planned.facts, planned.plan, group, parallelism == "CP", suggest_io), output)
+    write_hints(hinting.hints_from_plan(planned.traced, planned.plan, group, parallelism == "CP", suggest_io), output)
     if parallelism == "CP" and not all(map(hinting.is_bare, planned.plan.layers)):
         logger.warning(
             "Polygraphy loads these hints, but its own `shard` skips attention with a scale, a mask or the Attention "
@@ -175,17 +176,17 @@ def run(sharded: StrPath, inputs: Inputs, output: StrPath | None = None) -> Arra
     return run_ranks(ranks, files.load_arrays(inputs), target)
 
 
-def _group(nb_rank: int | None, group_size: int, root: int, groups: Sequence[int], reduce_op: str) -> Group:
+def _group(nb_rank: int | None, group_size: int, root: int, groups: Sequence[int], reduce_op: str) -> RankGroup:
     if nb_rank is None and not (group_size or groups):
         raise ConfigError("Give the number of ranks as --nb-rank, or a hints file as -s.")
-    return Group(
+    return RankGroup(
         (group_size or len(groups)) if nb_rank is None else nb_rank, group_size, root, tuple(groups), reduce_op
     )
 
 
 def _load_original(model: StrPath, external_data_dir: StrPath | None) -> ModelFile:
     source = files.load_model(model, external_data_dir)
-    if any(map(joins_ranks, source.model.graph)):
+    if any(map(is_collective, source.model.graph)):
         raise ModelError(f"{model} is already sharded. Give the original model.")
     return source
 
@@ -205,7 +206,12 @@ def _data_names(source: ModelFile, targets: Sequence[Path], requested: bool | st
 
 
 def _plan(
-    original: ir.Model, group: Group, parallelism: str, cp_type: str, hinted: ShardHints | None, inputs: Inputs | None
+    original: ir.Model,
+    group: RankGroup,
+    parallelism: str,
+    cp_type: str,
+    hinted: ShardHints | None,
+    inputs: Inputs | None,
 ) -> _Planned:
     if parallelism not in ("CP", "TP") or cp_type not in ("native", "fused"):
         raise ConfigError(f"The parallelism is CP or TP and the CP type native or fused, not {parallelism}, {cp_type}.")
@@ -217,15 +223,15 @@ def _plan(
 
     def plan_in(opset: int) -> _Planned:
         model = with_opset(original, opset)
-        facts = Facts(model, samples if model is original else [trace(Program(model), s.feeds) for s in samples])
-        layers = find_attention(facts)
+        traced = TracedModel(model, samples if model is original else [trace(Program(model), s.feeds) for s in samples])
+        layers = find_attention(traced)
         if parallelism == "TP":
-            plan = plan_tensor(facts, layers, group.nb_rank)
+            plan = plan_tensor(traced, layers, group.nb_rank)
         elif hinted:
-            plan = hinting.plan_from_hints(facts, layers, hinted)
+            plan = hinting.plan_from_hints(traced, layers, hinted)
         else:
-            plan = plan_context(facts, layers, layers if cp_type == "fused" else ())
-        return _Planned(facts, plan, len(layers), samples)
+            plan = plan_context(traced, layers, layers if cp_type == "fused" else ())
+        return _Planned(traced, plan, len(layers), samples)
 
     planned = plan_in(_OLDEST_OPSET)
     if planned.plan.fusions:
@@ -237,7 +243,7 @@ def _plan(
 
 def _why_nothing(planned: _Planned, parallelism: str) -> str:
     if planned.plan.left_whole:
-        return report.notes(planned.plan)[0]
+        return plan_notes(planned.plan)[0]
     if parallelism == "CP":
         return "CP needs an attention layer, and none was found. For MLPs, try --parallelism TP."
     return "TP needs an attention layer or an MLP, and none was found."

@@ -1,4 +1,4 @@
-"""What sharding did, for a program to read and for a person."""
+"""The report of what `shard` did."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
@@ -6,18 +6,18 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from tokenloom.onnx.costs import flops
-from tokenloom.onnx.graphs import label_of, op_of
-from tokenloom.onnx.local_ops import MASK_CHANNELS
-from tokenloom.onnx.placement import Facts
-from tokenloom.onnx.plan import Plan
-from tokenloom.onnx.trt_ops import is_fused_attention, joins_ranks, operation_of
+from tokenloom.onnx.analysis.flops import flops
+from tokenloom.onnx.analysis.placement import TracedModel
+from tokenloom.onnx.formats.graphs import label_of, op_of
+from tokenloom.onnx.formats.trt_ops import is_collective, is_fused_attention, operation_of
+from tokenloom.onnx.planning.plan import ShardingPlan
+from tokenloom.onnx.rewriting.local_ops import MASK_CHANNELS
 from tokenloom.onnx.verification import Verification
 
 
 @dataclass(frozen=True, kw_only=True)
 class ShardReport:
-    """`weight_shares` and `flop_shares` hold each rank's part of the original's weight bytes and MatMul FLOPs."""
+    """What `shard` did. The shares are each rank's part of the original's weight bytes and MatMul FLOPs."""
 
     files: tuple[Path, ...]
     parallelism: str
@@ -49,27 +49,28 @@ class ShardReport:
 
 
 def count_collectives(model: ir.Model) -> dict[str, int]:
-    return dict(Counter(operation_of(node) for node in model.graph if joins_ranks(node)))
+    return dict(Counter(operation_of(node) for node in model.graph if is_collective(node)))
 
 
-def flop_shares(facts: Facts, plan: Plan, model: ir.Model, nb_rank: int) -> tuple[float, ...]:
-    costs: dict[ir.Node, float] = {node: flops(facts, node) for node in facts.graph}
+def flop_shares(traced: TracedModel, plan: ShardingPlan, model: ir.Model, nb_rank: int) -> tuple[float, ...]:
+    """Each rank's share of the original's MatMul FLOPs."""
+    costs: dict[ir.Node, float] = {node: flops(traced, node) for node in traced.graph}
     total = sum(costs.values()) or 1
     unwidened = {node.outputs[0].name for node in model.graph if is_fused_attention(node)}
     for last, fusion in plan.fusions.items():
         if last.outputs[0].name not in unwidened:
             for node in fusion.layer.nodes:
-                costs[node] *= 1 + MASK_CHANNELS / facts.shape(fusion.layer.q)[3, 0]
+                costs[node] *= 1 + MASK_CHANNELS / traced.shape(fusion.layer.q)[3, 0]
 
     def share(node: ir.Node, rank: int) -> float:
-        return plan.splits[node].cut.share(rank, nb_rank) if node in plan.splits else 1.0
+        return plan.shardings[node].partition.share(rank, nb_rank) if node in plan.shardings else 1.0
 
     return tuple(
         float(sum(cost * share(node, rank) for node, cost in costs.items()) / total) for rank in range(nb_rank)
     )
 
 
-def notes(plan: Plan) -> tuple[str, ...]:
+def plan_notes(plan: ShardingPlan) -> tuple[str, ...]:
     """Where sharding stopped and why: one line for each kind of stop, since a model repeats its layers."""
     kinds: dict[tuple[str, str, str], list[ir.Node]] = defaultdict(list)
     for outcome, reasons in (

@@ -1,4 +1,4 @@
-"""Compares a sharded model's ranks with the original, and finds the first tensor that differs."""
+"""Stage 4: compares a sharded model's ranks with the original, and finds the first tensor that differs."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -10,14 +10,13 @@ import numpy as np
 import onnx_ir as ir
 
 from tokenloom.core.errors import ConfigError
+from tokenloom.onnx.analysis.samples import Sample
 from tokenloom.onnx.errors import ShardingError, VerificationError
-from tokenloom.onnx.files import Arrays
-from tokenloom.onnx.graphs import label_of, name_of
-from tokenloom.onnx.program import Program
-from tokenloom.onnx.ranks import ShardedModel
-from tokenloom.onnx.rounding import with_other_rounding
-from tokenloom.onnx.samples import Sample
-from tokenloom.onnx.trt_ops import UnevenScatterError
+from tokenloom.onnx.formats.files import Arrays
+from tokenloom.onnx.formats.graphs import SMALL_BYTES, label_of, name_of
+from tokenloom.onnx.formats.trt_ops import UnevenScatterError
+from tokenloom.onnx.runtime.program import HALF_TYPES, Program
+from tokenloom.onnx.runtime.sharded_model import ShardedModel
 
 TOLERANCE = 1e-4
 _MASK_MAGNITUDE = 1e4  # values this large are masks, and say nothing about a tensor's scale
@@ -27,7 +26,7 @@ _MOST_KEPT_BYTES = 64 << 20  # of one tensor, while looking for the first that d
 
 @dataclass(frozen=True)
 class Verification:
-    """The proof that a sharded model matched. `input_shapes` has one entry for each run."""
+    """The result of a verification that passed. `input_shapes` has one entry for each run."""
 
     nb_rank: int
     max_error: float
@@ -63,8 +62,8 @@ def compare(original: ir.Model, samples: Sequence[Sample], sharded: ShardedModel
             raise _diagnosed(f"the ranks cannot run: {error}", original, sample, sharded, tolerance) from None
         for rank, results in enumerate(outputs):
             for value, expected, index in zip(original.graph.outputs, sample.outputs, order, strict=True):
-                if fault := _fault(expected, results[index], tolerance):
-                    symptom = f"the output '{value.name}' of rank {rank} {fault}."
+                if mismatch := _mismatch(expected, results[index], tolerance):
+                    symptom = f"the output '{value.name}' of rank {rank} {mismatch}."
                     symptom += _rounding_remark(original, sample, value, results[index])
                     raise _diagnosed(symptom, original, sample, sharded, tolerance)
                 max_error = max(max_error, _largest_error(expected, results[index]))
@@ -100,12 +99,12 @@ def _largest_error(expected: Any, actual: Any) -> float:
     return float(_errors(expected, actual).max(initial=0)) if expected.dtype.kind == "f" else 0.0
 
 
-def _fault(expected: Any, actual: Any, tolerance: float) -> str | None:
-    """How `actual` fails to match, if it does."""
+def _mismatch(expected: Any, actual: Any, tolerance: float) -> str | None:
+    """How `actual` differs from `expected` beyond the tolerance, or None."""
     if isinstance(expected, list) or isinstance(actual, list):
         if type(expected) is not type(actual) or len(expected) != len(actual):
             return "is not a sequence of the original's length"
-        return next(filter(None, map(partial(_fault, tolerance=tolerance), expected, actual)), None)
+        return next(filter(None, map(partial(_mismatch, tolerance=tolerance), expected, actual)), None)
     if (expected.shape, expected.dtype) != (actual.shape, actual.dtype):
         return f"is {actual.dtype} {list(actual.shape)}, not {expected.dtype} {list(expected.shape)}"
     if expected.dtype.kind != "f":
@@ -122,12 +121,15 @@ def _fault(expected: Any, actual: Any, tolerance: float) -> str | None:
 
 
 def _rounding_remark(original: ir.Model, sample: Sample, output: ir.Value, actual: Any) -> str:
-    """TP sums in another order, and a trained model can amplify that beyond the tolerance. The user must judge."""
+    """A remark for the error message, if the mismatch is no larger than the original's own rounding noise.
+
+    TP sums in another order, and a trained model can amplify that beyond the tolerance. The user must judge.
+    """
     index = original.graph.outputs.index(output)
     expected = sample.outputs[index]
     with suppress(ShardingError):
         if _is_comparable(expected, actual):
-            rerun = Program(with_other_rounding(original)).run(sample.feeds)[index]
+            rerun = Program(_with_other_rounding(original)).run(sample.feeds)[index]
             noise = _largest_error(expected, rerun) if _is_comparable(expected, rerun) else 0.0
             if 0 < _largest_error(expected, actual) <= _ROUNDING_SPREAD * noise < np.inf:
                 return (
@@ -137,6 +139,26 @@ def _rounding_remark(original: ir.Model, sample: Sample, output: ir.Value, actua
     return ""
 
 
+def _with_other_rounding(model: ir.Model) -> ir.Model:
+    """A copy of the model in which about half of the weights are one float32 step nearer to zero.
+
+    The changed weights are made when they are read, and never held.
+    """
+    copy = model.clone()
+    for seed, value in enumerate(copy.graph.initializers.values()):
+        weight = value.const_value
+        if weight is not None and weight.dtype in (ir.DataType.FLOAT, *HALF_TYPES) and weight.nbytes > SMALL_BYTES:
+            shape = ir.Shape(weight.shape.numpy())
+            value.const_value = ir.LazyTensor(partial(_nudged, weight, seed), ir.DataType.FLOAT, shape)
+    return copy
+
+
+def _nudged(weight: ir.TensorProtocol, seed: int) -> ir.TensorProtocol:
+    array = weight.numpy().astype(np.float32)
+    chosen = np.random.default_rng(seed).integers(2, size=array.shape, dtype=bool) & np.isfinite(array)
+    return ir.Tensor(np.nextafter(array, 0, out=array, where=chosen))
+
+
 def _is_comparable(expected: Any, actual: Any) -> bool:
     return isinstance(expected, np.ndarray) and isinstance(actual, np.ndarray) and expected.shape == actual.shape
 
@@ -144,6 +166,7 @@ def _is_comparable(expected: Any, actual: Any) -> bool:
 def _diagnosed(
     symptom: str, original: ir.Model, sample: Sample, sharded: ShardedModel, tolerance: float
 ) -> VerificationError:
+    """An error that names the first tensor that differs, found by running both models again."""
     whole: Arrays = {}
     pieces: list[Arrays] = [{} for _ in range(sharded.nb_rank)]
     Program(original).run(sample.feeds, partial(_keep, whole))
@@ -154,7 +177,7 @@ def _diagnosed(
         for name in map(name_of, node.outputs):
             if name in whole and all(name in kept for kept in pieces):
                 joined = _ways_to_join([kept[name] for kept in pieces], whole[name].shape)
-                if all(_fault(whole[name], candidate, tolerance) for candidate in joined):
+                if all(_mismatch(whole[name], candidate, tolerance) for candidate in joined):
                     return VerificationError(
                         f"the first tensor that differs is '{name}', from {label_of(node)}; {reason}"
                     )

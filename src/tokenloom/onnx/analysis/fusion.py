@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from tokenloom.onnx.attention import AttentionLayer
-from tokenloom.onnx.graphs import input_at, is_causal, op_of, operand
-from tokenloom.onnx.placement import BlockedError, Facts
-from tokenloom.onnx.program import Program
+from tokenloom.onnx.analysis.attention import AttentionLayer
+from tokenloom.onnx.analysis.placement import CannotShardError, TracedModel
+from tokenloom.onnx.formats.graphs import input_at, is_causal, op_of, operand
+from tokenloom.onnx.runtime.program import Program
 
 FUSED_OPSET = 23
 SWAP_LAST = (0, 1, 3, 2)
@@ -18,7 +18,7 @@ _MASKED_OUT = -1e4
 
 @dataclass(frozen=True)
 class Fusion:
-    """The fused node has a scale of 1, so Q takes the layer's: `scale`, then each (op, scalar) of `scalings`."""
+    """A layer as TensorRT's fused node. That has a scale of 1, so Q takes `scale` and each (op, scalar) first."""
 
     layer: AttentionLayer
     is_causal: bool
@@ -30,49 +30,49 @@ class Fusion:
         return None if self.layer.is_op else SWAP_LAST
 
 
-def fuse(facts: Facts, layer: AttentionLayer) -> Fusion:
-    """Raises `BlockedError` where the fused node would compute something else."""
-    shapes = [facts.shape(value) for value in (layer.q, layer.k, layer.v)]
+def fuse(traced: TracedModel, layer: AttentionLayer) -> Fusion:
+    """The layer as a fused node. Raises `CannotShardError` where that would compute something else."""
+    shapes = [traced.shape(value) for value in (layer.q, layer.k, layer.v)]
     if any(len(shape) != 4 for shape in shapes):
-        raise BlockedError("Q, K and V do not have 4 axes")
+        raise CannotShardError("Q, K and V do not have 4 axes")
     q, k, v = shapes
     if (q[0] != k[0]).any() or (k[:2] != v[:2]).any() or (q[1] % k[1]).any():
-        raise BlockedError("its Q, K and V are broadcast against each other")
-    fusion = _of_op(facts, layer) if layer.is_op else _of_pattern(facts, layer)
+        raise CannotShardError("its Q, K and V are broadcast against each other")
+    fusion = _of_op(traced, layer) if layer.is_op else _of_pattern(traced, layer)
     if fusion.is_causal and (q[2] != v[2]).any():
-        raise BlockedError("it is causal, with unequal numbers of queries and keys")
+        raise CannotShardError("it is causal, with unequal numbers of queries and keys")
     return fusion
 
 
-def _of_op(facts: Facts, layer: AttentionLayer) -> Fusion:
+def _of_op(traced: TracedModel, layer: AttentionLayer) -> Fusion:
     [node] = layer.nodes
     if any(value is not None for value in node.inputs[4:]) or any(value.name for value in node.outputs[1:]):
-        raise BlockedError("it has a cache, or returns its scores")
+        raise CannotShardError("it has a cache, or returns its scores")
     if node.attributes.get_float("softcap", 0.0):
-        raise BlockedError("it caps its scores")
+        raise CannotShardError("it caps its scores")
     mask = input_at(node, 3)
-    causal = (mask is not None and _mask_is_causal(facts, mask)) or is_causal(node)
-    return Fusion(layer, causal, node.attributes.get_float("scale", float(facts.shape(layer.q)[3, 0]) ** -0.5))
+    causal = (mask is not None and _mask_is_causal(traced, mask)) or is_causal(node)
+    return Fusion(layer, causal, node.attributes.get_float("scale", float(traced.shape(layer.q)[3, 0]) ** -0.5))
 
 
-def _of_pattern(facts: Facts, layer: AttentionLayer) -> Fusion:
+def _of_pattern(traced: TracedModel, layer: AttentionLayer) -> Fusion:
     if {op_of(layer.nodes[0]), op_of(layer.nodes[-1])} != {"MatMul"} or layer.v is not layer.nodes[-1].inputs[1]:
-        raise BlockedError("its products are not plain MatMuls")
+        raise CannotShardError("its products are not plain MatMuls")
     causal, scalings, normalised = False, [], False
     for before, node in zip(layer.nodes, layer.nodes[1:], strict=False):
         carried, op = before.outputs[0], op_of(node)
         if carried.is_graph_output() or any(op_of(user) != "IsNaN" for user in carried.consumers() if user is not node):
-            raise BlockedError("its scores or weights are used elsewhere")
+            raise CannotShardError("its scores or weights are used elsewhere")
         other = next((value for value in node.inputs if value is not None and value is not carried), carried)
         scales = op == "Mul" or (op == "Div" and node.inputs[0] is carried)
         if op == "Softmax" and node.attributes.get_int("axis", -1) in (-1, 3):
             normalised = True
-        elif scales and not (normalised or causal) and (facts.size(other) == 1).all():
+        elif scales and not (normalised or causal) and (traced.size(other) == 1).all():
             scalings.append((op, other))
         elif op == "Add" and not normalised:
-            causal |= _mask_is_causal(facts, other)
+            causal |= _mask_is_causal(traced, other)
         elif not (node is layer.nodes[-1] or _keeps_values(node, carried)):
-            raise BlockedError(f"it applies {op} to its scores or weights")
+            raise CannotShardError(f"it applies {op} to its scores or weights")
     return Fusion(layer, causal, scalings=tuple(scalings))
 
 
@@ -85,13 +85,16 @@ def _keeps_values(node: ir.Node, carried: ir.Value) -> bool:
     )
 
 
-def _mask_is_causal(facts: Facts, mask: ir.Value) -> bool:
-    """False for a mask that hides nothing. Only a constant can be judged: a sliding window looks causal when short."""
-    while mask not in facts.constants and (node := mask.producer()) and op_of(node) == "Expand":
+def _mask_is_causal(traced: TracedModel, mask: ir.Value) -> bool:
+    """True for a causal mask, and False for one that hides nothing; any other cannot be fused.
+
+    Only a constant can be judged: a sliding window looks causal on a short input.
+    """
+    while mask not in traced.constants and (node := mask.producer()) and op_of(node) == "Expand":
         mask = operand(node, 0)
-    if mask not in facts.constants:
-        raise BlockedError("its mask depends on the input")
-    [values] = Program(facts.model, [mask]).run({})
+    if mask not in traced.constants:
+        raise CannotShardError("its mask depends on the input")
+    [values] = Program(traced.model, [mask]).run({})
     seen, hidden = (values, ~values) if values.dtype == bool else (values == 0, values <= _MASKED_OUT)
     if seen.all():
         return False
@@ -99,4 +102,4 @@ def _mask_is_causal(facts: Facts, mask: ir.Value) -> bool:
         lower = np.tri(values.shape[-1], dtype=bool)
         if np.where(lower, seen, hidden).all():
             return True
-    raise BlockedError("its mask is not a causal one")
+    raise CannotShardError("its mask is not a causal one")

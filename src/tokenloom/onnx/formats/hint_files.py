@@ -7,7 +7,7 @@ from typing import Literal
 import msgspec
 
 from tokenloom.core.errors import ConfigError
-from tokenloom.onnx.files import StrPath, staged
+from tokenloom.onnx.formats.files import StrPath, staged
 
 
 class _Hint(msgspec.Struct, tag_field="polygraphy_class", tag=True):

@@ -9,13 +9,11 @@ import onnx_ir as ir
 
 from tokenloom.core.errors import ConfigError
 from tokenloom.onnx.errors import ShardingError
-from tokenloom.onnx.feeds import conform
-from tokenloom.onnx.files import Arrays, load_arrays, save_arrays
-from tokenloom.onnx.graphs import name_of
-from tokenloom.onnx.ranks import ShardedModel
+from tokenloom.onnx.formats.files import Arrays, load_arrays, save_arrays
+from tokenloom.onnx.formats.graphs import name_of
+from tokenloom.onnx.runtime.feeds import conform
+from tokenloom.onnx.runtime.sharded_model import ShardedModel
 from tokenloom.parallel.launch import RankProcesses, describe_exit, torchrun_rank_info
-
-INPUTS_FILE, OUTPUTS_FILE, ERROR_SUFFIX = "inputs.npz", "outputs.npz", ".error"
 
 
 def run_ranks(sharded: ShardedModel, inputs: Arrays, output: Path | None) -> Arrays:
@@ -31,7 +29,7 @@ def run_ranks(sharded: ShardedModel, inputs: Arrays, output: Path | None) -> Arr
             f"The model is sharded for {sharded.nb_rank} ranks, and torchrun started {rank_info.world_size}."
         )
     else:
-        from tokenloom.onnx.rank_process import run_rank  # only a rank needs torch
+        from tokenloom.onnx.runtime.rank_process import run_rank  # only a rank needs torch
 
         outputs = run_rank(sharded, feeds, rank_info)
     for value in sharded.graph.outputs:
@@ -45,18 +43,19 @@ def run_ranks(sharded: ShardedModel, inputs: Arrays, output: Path | None) -> Arr
 def _run_in_children(sharded: ShardedModel, feeds: Arrays) -> Arrays:
     processes = RankProcesses()
     try:
-        folder = processes.folder
-        save_arrays(feeds, folder / INPUTS_FILE)
-        arguments = [str(sharded.files[0].path.absolute()), str(folder)]
-        processes.start("tokenloom.onnx.rank_process", arguments, processes.local_rank_infos(sharded.nb_rank))
+        inputs, outputs, errors = (processes.folder / name for name in ("inputs.npz", "outputs.npz", "errors"))
+        errors.mkdir()
+        save_arrays(feeds, inputs)
+        arguments = [str(path) for path in (sharded.files[0].path.absolute(), inputs, outputs, errors)]
+        processes.start("tokenloom.onnx.runtime.rank_process", arguments, processes.local_rank_infos(sharded.nb_rank))
         while len(codes := processes.exit_codes()) < sharded.nb_rank and not any(codes.values()):
             time.sleep(0.05)
-        for report in sorted(folder.glob(f"*{ERROR_SUFFIX}")):
+        for report in sorted(errors.iterdir()):
             raise ShardingError(f"Rank {report.stem} failed: {report.read_text(encoding='utf-8')}")
         # A rank that was killed is the cause; the others then lose their connection to it.
         for rank, code in sorted(codes.items(), key=lambda item: item[1]):
             if code:
                 raise ShardingError(f"{describe_exit(rank, code)}.")
-        return load_arrays(folder / OUTPUTS_FILE)
+        return load_arrays(outputs)
     finally:
         processes.stop()

@@ -1,4 +1,4 @@
-"""One rank: ONNX Runtime between the collectives, and the engine's communicator for them."""
+"""One rank's process: ONNX Runtime for the segments, and the engine's communicator for the collectives."""
 
 import os
 import sys
@@ -11,31 +11,31 @@ import onnx_ir as ir
 import torch
 
 from tokenloom.core.errors import TokenloomError
-from tokenloom.onnx import trt_ops
-from tokenloom.onnx.files import Arrays, load_arrays, save_arrays
-from tokenloom.onnx.graphs import name_of, operands
-from tokenloom.onnx.processes import ERROR_SUFFIX, INPUTS_FILE, OUTPUTS_FILE
-from tokenloom.onnx.program import read
-from tokenloom.onnx.ranks import ShardedModel, check_same_shapes
+from tokenloom.onnx.formats import trt_ops
+from tokenloom.onnx.formats.files import Arrays, load_arrays, save_arrays
+from tokenloom.onnx.formats.graphs import name_of, operands
+from tokenloom.onnx.runtime.program import read
+from tokenloom.onnx.runtime.sharded_model import ShardedModel, check_same_shapes
 from tokenloom.parallel.collectives import Communicator, Reduction
 from tokenloom.parallel.launch import RankInfo, enter_rank
 from tokenloom.parallel.world import World, share_cores
 
 
 def run_rank(sharded: ShardedModel, feeds: Arrays, rank_info: RankInfo) -> Arrays:
+    """Runs this rank, and returns the outputs by name."""
     world = World(rank_info)
     program = sharded.program_of(rank_info.rank)
     tensors = sharded.feeds_of(rank_info.rank, feeds)
-    for step in program.steps:
-        program.advance(step, [tensors], [None])
-        if node := step.exchange:
+    for segment in program.segments:
+        program.run_segment(segment, [tensors], [None])
+        if node := segment.collective:
             sent = [read(value, tensors) for value in operands(node)]
-            tensors[name_of(node.outputs[0])] = _exchange(node, sent, world.control)
+            tensors[name_of(node.outputs[0])] = _run_collective(node, sent, world.control)
     world.leave()
     return dict(zip(map(name_of, program.model.graph.outputs), program.results(tensors), strict=True))
 
 
-def _exchange(node: ir.Node, sent: list[np.ndarray], ranks: Communicator) -> np.ndarray:
+def _run_collective(node: ir.Node, sent: list[np.ndarray], ranks: Communicator) -> np.ndarray:
     for array in sent:
         # Gloo aborts or hangs on unequal shapes.
         check_same_shapes(node, list(map(msgspec.json.decode, ranks.exchange(msgspec.json.encode(array.shape)))))
@@ -55,20 +55,21 @@ def _exchange(node: ir.Node, sent: list[np.ndarray], ranks: Communicator) -> np.
     return np.asarray(reduced / ranks.size, reduced.dtype) if reduce_op == "avg" else reduced
 
 
-def main(sharded: str, folder: Path) -> None:
+def main(sharded: Path, inputs: Path, output: Path, errors: Path) -> None:
+    """Rank 0 writes `output`. A rank that fails leaves its message in the folder `errors`."""
     rank_info = enter_rank()
     share_cores(rank_info)
     os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())
     try:
-        outputs = run_rank(ShardedModel(sharded), load_arrays(folder / INPUTS_FILE), rank_info)
+        outputs = run_rank(ShardedModel(sharded), load_arrays(inputs), rank_info)
     except TokenloomError as error:
-        draft = folder / f"{rank_info.rank}.draft"  # the parent must never read half a report
+        draft = errors.with_name(f"{rank_info.rank}.draft")  # the parent must never read half a report
         draft.write_text(str(error), encoding="utf-8")
-        draft.replace(draft.with_suffix(ERROR_SUFFIX))
+        draft.replace(errors / str(rank_info.rank))
         os._exit(1)
     if rank_info.rank == 0:
-        save_arrays(outputs, folder / OUTPUTS_FILE)
+        save_arrays(outputs, output)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]))
+    main(*map(Path, sys.argv[1:]))

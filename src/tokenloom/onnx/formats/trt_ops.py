@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from tokenloom.core.errors import ConfigError
 from tokenloom.onnx.errors import ShardingError
-from tokenloom.onnx.graphs import is_causal, label_of, op_of
+from tokenloom.onnx.formats.graphs import is_causal, label_of, op_of
 
 COLLECTIVE = "DistCollective"
 REDUCE_OPS = ("sum", "prod", "min", "max", "avg")
@@ -18,8 +18,8 @@ class UnevenScatterError(ShardingError):
 
 
 @dataclass(frozen=True)
-class Group:
-    """The ranks, as every collective names them. `reduce_op` is that of the collective that cuts the tokens."""
+class RankGroup:
+    """The attributes that every collective carries. `reduce_op` is that of the scatter that shards the tokens."""
 
     nb_rank: int
     group_size: int = 0
@@ -52,7 +52,8 @@ def is_fused_attention(node: ir.Node) -> bool:
     return op_of(node) == "Attention" and node.attributes.get_int("nb_rank", 1) > 1
 
 
-def joins_ranks(node: ir.Node) -> bool:
+def is_collective(node: ir.Node) -> bool:
+    """Whether the node communicates: a `DistCollective`, or a fused `Attention`."""
     return op_of(node) == COLLECTIVE or is_fused_attention(node)
 
 
@@ -65,12 +66,13 @@ def reduce_op_of(node: ir.Node) -> str:
 
 
 def ranks_of(node: ir.Node) -> int:
-    """0 where the node does not say. Those of Polygraphy 0.49.27 have no `nb_rank`."""
+    """The node's number of ranks, or 0 if it does not say. Those of Polygraphy 0.49.27 have no `nb_rank`."""
     attributes = node.attributes
     return attributes.get_int("nb_rank") or attributes.get_int("group_size") or len(attributes.get_ints("groups", []))
 
 
 def check_runnable(node: ir.Node, nb_rank: int) -> None:
+    """Refuses a collective that this runtime cannot compute."""
     operation, reduce_op = operation_of(node), reduce_op_of(node)
     groups = node.attributes.get_ints("groups", [])
     if ranks_of(node) not in (0, nb_rank) or len(groups) not in (0, nb_rank):
@@ -85,6 +87,7 @@ def check_runnable(node: ir.Node, nb_rank: int) -> None:
 
 
 def check_operand(node: ir.Node, array: np.ndarray, nb_rank: int) -> None:
+    """Refuses an array whose shape the collective cannot take."""
     operation = operation_of(node)
     if array.ndim == 0 and operation != "all_reduce":
         raise ShardingError(f"{label_of(node)} cannot {operation} a scalar.")

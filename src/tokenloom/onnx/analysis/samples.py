@@ -1,4 +1,4 @@
-"""Runs the original model at a few sizes. The shapes seen guide the plan, and the outputs judge the result."""
+"""Traces the original model at a few sizes. The shapes seen guide the plan, and the outputs judge the result."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -9,12 +9,12 @@ import numpy as np
 import onnx_ir as ir
 
 from tokenloom.core.errors import ModelError
-from tokenloom.onnx import feeds as inputs
 from tokenloom.onnx.errors import ShardingError
-from tokenloom.onnx.feeds import BATCH, Sizes
-from tokenloom.onnx.files import Arrays
-from tokenloom.onnx.graphs import name_of, op_of
-from tokenloom.onnx.program import Program, UnloadableError
+from tokenloom.onnx.formats.files import Arrays
+from tokenloom.onnx.formats.graphs import name_of, op_of
+from tokenloom.onnx.runtime import feeds as inputs
+from tokenloom.onnx.runtime.feeds import BATCH, Sizes
+from tokenloom.onnx.runtime.program import Program, UnloadableError
 
 _MOST_REMEMBERED_INTEGERS = 64
 _IMAGE_AXIS = re.compile("height|width|^[hw]$")
@@ -22,7 +22,7 @@ _IMAGE_AXIS = re.compile("height|width|^[hw]$")
 
 @dataclass(frozen=True)
 class Sample:
-    """One run of the original."""
+    """One run of the original, with every tensor's shape and dtype."""
 
     feeds: Arrays
     outputs: list[Any]
@@ -35,6 +35,7 @@ class Sample:
 
 
 def trace(program: Program, feeds: Arrays) -> Sample:
+    """Runs the model once, and records what each tensor was."""
     sample = Sample(feeds, [], {}, {}, {})
 
     def remember(name: str, tensor: Any) -> None:
@@ -83,8 +84,8 @@ def take_samples(model: ir.Model, nb_rank: int, given: Arrays | None) -> list[Sa
         raise ModelError(f"ONNX Runtime cannot run the original model on {which}: {failures[0]}")
 
     samples = [first]
-    stand_ins = {} if given is None else inputs.stand_ins(graph, first.feeds)
-    if stand_ins and (varied := first_that_runs([first.feeds | stand_ins])):
+    varied_inputs = {} if given is None else inputs.varied_inputs(graph, first.feeds)
+    if varied_inputs and (varied := first_that_runs([first.feeds | varied_inputs])):
         samples.append(varied)
     feeds = samples[-1].feeds
     base = inputs.sizes_of(graph, first.feeds)
@@ -184,7 +185,7 @@ def _moved(base: Sizes, step: int) -> Iterator[Sizes]:
 
 
 def _consistent(sizes: Sizes) -> Sizes:
-    """A decoder's mask covers its cache and its new tokens, and exporters name that axis as a sum or a total."""
+    """The sizes with each axis that is named as a sum or a total set to that sum, as for a decoder's mask."""
     totals = [axis for axis in sizes if "+" in axis or "total" in axis.lower()]
     parts = [axis for axis in sizes if axis != BATCH and axis not in totals]
     for total in totals:

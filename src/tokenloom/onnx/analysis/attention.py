@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from tokenloom.onnx.axis_rules import POINTWISE, axes_of
-from tokenloom.onnx.graphs import op_of, operand
-from tokenloom.onnx.placement import BlockedError, Facts, Shard, Split
-from tokenloom.onnx.splits import RESHAPES, from_input, from_output
+from tokenloom.onnx.analysis.axis_rules import POINTWISE, axes_of
+from tokenloom.onnx.analysis.placement import CannotShardError, NodeSharding, Shard, TracedModel
+from tokenloom.onnx.analysis.propagation import RESHAPES, from_input, from_output
+from tokenloom.onnx.formats.graphs import op_of, operand
 
 _PRODUCTS = ("MatMul", "Einsum")
 _BETWEEN = POINTWISE | {*RESHAPES, "CastLike", "QuantizeLinear", "DequantizeLinear"}
@@ -17,7 +17,7 @@ _BETWEEN = POINTWISE | {*RESHAPES, "CastLike", "QuantizeLinear", "DequantizeLine
 
 @dataclass(frozen=True)
 class AttentionLayer:
-    """`nodes` lead from the scores to the output; `*_axis` is where each tensor has its tokens."""
+    """An attention layer. `nodes` lead from the scores to the output; `*_axis` is where a tensor has its tokens."""
 
     nodes: tuple[ir.Node, ...]
     q: ir.Value
@@ -36,43 +36,43 @@ class AttentionLayer:
         """The scores, or the `Attention` op's result."""
         return self.nodes[0].outputs[0]
 
-    def splits(self, facts: Facts, shard: Shard) -> dict[ir.Node, Split]:
-        """How the nodes run when `first_output` has this shard."""
-        splits = {self.nodes[0]: from_output(facts, self.first_output, shard)}
+    def shardings(self, traced: TracedModel, shard: Shard) -> dict[ir.Node, NodeSharding]:
+        """Each node's sharding when `first_output` has this shard."""
+        shardings = {self.nodes[0]: from_output(traced, self.first_output, shard)}
         for before, node in zip(self.nodes, self.nodes[1:], strict=False):
-            carried = splits[before].outputs[0]
+            carried = shardings[before].outputs[0]
             if carried is None:
-                raise BlockedError("the cut does not reach its output")
-            splits[node] = from_input(facts, node, node.inputs.index(before.outputs[0]), carried)
-        return splits
+                raise CannotShardError("the cut does not reach its output")
+            shardings[node] = from_input(traced, node, node.inputs.index(before.outputs[0]), carried)
+        return shardings
 
-    def operand_shards(self, splits: dict[ir.Node, Split]) -> tuple[Shard | None, ...]:
-        """Those of Q, K and V."""
+    def operand_shards(self, shardings: dict[ir.Node, NodeSharding]) -> tuple[Shard | None, ...]:
+        """The shards of Q, K and V."""
         if self.is_op:
-            return splits[self.nodes[0]].inputs[:3]
+            return shardings[self.nodes[0]].inputs[:3]
         users = ((self.nodes[0], self.q), (self.nodes[0], self.k), (self.nodes[-1], self.v))
-        return tuple(splits[node].inputs[node.inputs.index(value)] for node, value in users)
+        return tuple(shardings[node].inputs[node.inputs.index(value)] for node, value in users)
 
 
-def find_attention(facts: Facts) -> list[AttentionLayer]:
+def find_attention(traced: TracedModel) -> list[AttentionLayer]:
     layers = []
-    for node in facts.graph:
+    for node in traced.graph:
         if op_of(node) == "Attention":
             q, k, v = (operand(node, index) for index in range(3))
-            axis = 2 if facts.rank(q) == 4 else 1
+            axis = 2 if traced.rank(q) == 4 else 1
             layers.append(AttentionLayer((node,), q, k, v, axis, axis, axis))
         elif op_of(node) == "Softmax":
             try:
-                layers += [_around(facts, node)]
-            except BlockedError:
+                layers += [_around(traced, node)]
+            except CannotShardError:
                 continue
     return layers
 
 
-def _around(facts: Facts, softmax: ir.Node) -> AttentionLayer:
-    before, after = _path(facts, softmax, backward=True), _path(facts, softmax, backward=False)
+def _around(traced: TracedModel, softmax: ir.Node) -> AttentionLayer:
+    before, after = _path(traced, softmax, backward=True), _path(traced, softmax, backward=False)
     nodes = (*reversed(before), *after[1:])
-    scores, mix = axes_of(facts, nodes[0]), axes_of(facts, nodes[-1])
+    scores, mix = axes_of(traced, nodes[0]), axes_of(traced, nodes[-1])
     *_, queries, keys = [None, None, *scores.outputs[0]]
     q_index = 0 if queries in scores.inputs[0] else 1
     weights_index = nodes[-1].inputs.index(nodes[-2].outputs[0])
@@ -83,25 +83,25 @@ def _around(facts: Facts, softmax: ir.Node) -> AttentionLayer:
         (keys, scores.inputs[1 - q_index]),
         (mixed, mix.inputs[1 - weights_index]),
     ]
-    if {k, v} & facts.constants or any(label not in labels for label, labels in labelled):
-        raise BlockedError("a classifier or a router, not attention")
+    if {k, v} & traced.constants or any(label not in labels for label, labels in labelled):
+        raise CannotShardError("a classifier or a router, not attention")
     return AttentionLayer(nodes, q, k, v, *(labels.index(label) for label, labels in labelled))
 
 
-def _path(facts: Facts, softmax: ir.Node, backward: bool) -> list[ir.Node]:
+def _path(traced: TracedModel, softmax: ir.Node, backward: bool) -> list[ir.Node]:
     """The shortest way from the Softmax to a product, over tensors as large as the scores."""
-    size = facts.size(softmax.outputs[0])
+    size = traced.size(softmax.outputs[0])
 
     def neighbours(node: ir.Node) -> Iterator[ir.Node]:
         for value in node.inputs if backward else node.outputs[:1]:
-            if value is not None and facts.has_shape(value) and (facts.size(value) == size).all():
+            if value is not None and traced.has_shape(value) and (traced.size(value) == size).all():
                 yield from filter(None, [value.producer()] if backward else value.consumers())
 
     paths, seen = deque([[softmax]]), {softmax}
     while paths:
         path = paths.popleft()
         for node in neighbours(path[-1]):
-            if node.graph is not facts.graph:
+            if node.graph is not traced.graph:
                 continue
             if op_of(node) in _PRODUCTS and len(node.inputs) == 2:
                 return [*path, node]
@@ -109,4 +109,4 @@ def _path(facts: Facts, softmax: ir.Node, backward: bool) -> list[ir.Node]:
             if op_of(node) in _BETWEEN and node not in seen:
                 seen.add(node)
                 paths.append([*path, node])
-    raise BlockedError("no product is near")
+    raise CannotShardError("no product is near")

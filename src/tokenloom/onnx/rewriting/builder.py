@@ -1,4 +1,4 @@
-"""Appends nodes to a new graph: unique names, no node twice, and size arithmetic folded where it is constant."""
+"""Builds the sharded graph."""
 
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
@@ -6,15 +6,17 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from tokenloom.onnx.graphs import name_of
-from tokenloom.onnx.trt_ops import COLLECTIVE, Group
+from tokenloom.onnx.formats.graphs import name_of
+from tokenloom.onnx.formats.trt_ops import COLLECTIVE, RankGroup
 
 Count = int | ir.Value  # known now, or at run time as a tensor of one int64
 END = 2**63 - 1
 
 
 class Builder:
-    def __init__(self, original: ir.Model, group: Group) -> None:
+    """Appends nodes to a new graph: unique names, no node twice, and size arithmetic folded where it is constant."""
+
+    def __init__(self, original: ir.Model, group: RankGroup) -> None:
         source = original.graph
         self.graph = ir.Graph([], [], nodes=[], name=source.name, opset_imports=dict(source.opset_imports))
         self.group = group
@@ -93,7 +95,7 @@ class Builder:
         )
 
     def swap_with_first(self, x: ir.Value, rank: int, axis: int) -> ir.Value:
-        """A collective works on axis 0."""
+        """Transposes `axis` with axis 0, the only one that a collective works on."""
         order = list(range(rank))
         order[0], order[axis] = axis, 0
         return self.op("Transpose", x, perm=order) if axis else x

@@ -19,7 +19,7 @@ from google.protobuf.message import DecodeError
 from onnx_ir.passes import common as passes
 
 from tokenloom.core.errors import ConfigError, ModelError, one_line
-from tokenloom.onnx.graphs import SMALL_BYTES, label_of, operands, weight_bytes
+from tokenloom.onnx.formats.graphs import SMALL_BYTES, label_of, operands, weight_bytes
 
 StrPath = str | os.PathLike[str]
 Arrays = dict[str, np.ndarray]
@@ -30,6 +30,8 @@ _RANK_FILE = re.compile(r"(?P<stem>.*)_tp(?P<ranks>[1-9]\d*)_rank\d+\.onnx")
 
 @dataclass(frozen=True)
 class ModelFile:
+    """A loaded model, with its file and its external data files."""
+
     model: ir.Model
     path: Path
     data_paths: frozenset[Path]
@@ -79,6 +81,7 @@ def _check_complete(graph: ir.Graph) -> None:
 
 
 def tidy(model: ir.Model) -> None:
+    """Normalises a model in place: constants become initializers, nodes are sorted, and dead ones dropped."""
     graph = model.graph
     if "ai.onnx" in graph.opset_imports:
         graph.opset_imports[""] = graph.opset_imports.pop("ai.onnx")
@@ -134,6 +137,7 @@ def save_model(model: ir.Model, path: Path, data_name: str | None) -> None:
 
 
 def output_paths(output: Path, nb_rank: int, one_a_rank: bool) -> list[Path]:
+    """The files that `shard` writes: `output` itself, or one for each rank."""
     check_writable([output], [])
     if one_a_rank:
         return _rank_paths(output, nb_rank)

@@ -1,4 +1,4 @@
-"""Questions about a graph that need no run of it."""
+"""Graph queries and conversions that need no run of the model."""
 
 from collections.abc import Iterable, Iterator
 
@@ -22,6 +22,7 @@ def op_of(node: ir.Node) -> str:
 
 
 def label_of(node: ir.Node) -> str:
+    """The node as an error message names it."""
     return f"{op_of(node)} '{node.name or name_of(node.outputs[0])}'"
 
 
@@ -68,6 +69,7 @@ def constants_of(graph: ir.Graph) -> set[ir.Value]:
 
 
 def nodes_behind(values: Iterable[ir.Value]) -> set[ir.Node]:
+    """The nodes that the values are computed from."""
     nodes: set[ir.Node] = set()
     pending = list(values)
     while pending:
@@ -79,6 +81,7 @@ def nodes_behind(values: Iterable[ir.Value]) -> set[ir.Node]:
 
 
 def weight_bytes(graph: ir.Graph) -> int:
+    """The size of all initializers."""
     return sum(value.const_value.nbytes for value in graph.initializers.values() if value.const_value is not None)
 
 
@@ -140,7 +143,7 @@ def named_proto(name: str, tensor: ir.TensorProtocol) -> onnx.TensorProto:
 
 
 def model_proto(graph: onnx.GraphProto, like: ir.Model) -> onnx.ModelProto:
-    """With the least IR version, since onnx writes versions newer than ONNX Runtime reads."""
+    """A model around the graph, with the least IR version: onnx writes versions newer than ONNX Runtime reads."""
     return onnx.helper.make_model(graph, opset_imports=_opsets(like), ir_version=_least_ir_version(like))
 
 

@@ -6,9 +6,9 @@ import numpy as np
 import onnx_ir as ir
 
 from tokenloom.core.errors import ConfigError
-from tokenloom.onnx.files import Arrays
-from tokenloom.onnx.graphs import name_of, op_of
-from tokenloom.onnx.program import HALF_TYPES
+from tokenloom.onnx.formats.files import Arrays
+from tokenloom.onnx.formats.graphs import name_of, op_of
+from tokenloom.onnx.runtime.program import HALF_TYPES
 
 Sizes = dict[str, int]  # by the name of a dynamic axis
 
@@ -17,7 +17,7 @@ _NOT_BATCH = re.compile("seq|len|token|time|frame")
 _MASKED_OUT = -1e4
 
 
-def axes_of(value: ir.Value) -> list[int | str]:
+def _input_axes(value: ir.Value) -> list[int | str]:
     """Each axis's fixed size, or a name that it shares with the axes of the same size."""
     if value.shape is None or not isinstance(value.type, ir.TensorType):
         raise ConfigError(f"Cannot invent the input '{value.name}', which has no tensor shape. Give --inputs FILE.npz.")
@@ -34,7 +34,7 @@ def axes_of(value: ir.Value) -> list[int | str]:
 
 def dynamic_axes(graph: ir.Graph) -> list[str]:
     shaped = [value for value in graph.inputs if value.shape is not None]
-    return list(dict.fromkeys(axis for value in shaped for axis in axes_of(value) if isinstance(axis, str)))
+    return list(dict.fromkeys(axis for value in shaped for axis in _input_axes(value) if isinstance(axis, str)))
 
 
 def conform(graph: ir.Graph, given: Arrays) -> Arrays:
@@ -46,7 +46,7 @@ def conform(graph: ir.Graph, given: Arrays) -> Arrays:
     for name, value in zip(names, graph.inputs, strict=True):
         array, dtype = given[name], _dtype_of(value)
         if value.shape is not None:
-            axes = axes_of(value)
+            axes = _input_axes(value)
             fixed = ((axis, size) for axis, size in zip(axes, array.shape, strict=False) if isinstance(axis, int))
             if len(axes) != array.ndim or any(axis != size for axis, size in fixed):
                 raise ConfigError(f"The input '{name}' has the shape {list(array.shape)}, and the model takes {axes}.")
@@ -57,11 +57,12 @@ def conform(graph: ir.Graph, given: Arrays) -> Arrays:
 
 
 def sizes_of(graph: ir.Graph, feeds: Arrays) -> Sizes:
+    """The size of each dynamic axis in these inputs."""
     return {
         axis: size
         for value in graph.inputs
         if value.shape is not None
-        for axis, size in zip(axes_of(value), feeds[name_of(value)].shape, strict=True)
+        for axis, size in zip(_input_axes(value), feeds[name_of(value)].shape, strict=True)
         if isinstance(axis, str)
     }
 
@@ -73,7 +74,7 @@ def resize(graph: ir.Graph, feeds: Arrays, sizes: Sizes) -> Arrays:
         array = feeds[name_of(value)]
         if value.shape is None or array.size == 0:
             continue
-        for index, axis in enumerate(axes_of(value)):
+        for index, axis in enumerate(_input_axes(value)):
             if isinstance(axis, str):
                 array = array.take(np.arange(sizes[axis]), index, mode="wrap")
         # Copies of one row would hide a fault that mixes up the batch.
@@ -83,15 +84,17 @@ def resize(graph: ir.Graph, feeds: Arrays, sizes: Sizes) -> Arrays:
     return resized
 
 
-def stand_ins(graph: ir.Graph, feeds: Arrays) -> Arrays:
-    """For the inputs that hold one value throughout, and so hide faults: equal tokens can be mixed up unseen."""
+def varied_inputs(graph: ir.Graph, feeds: Arrays) -> Arrays:
+    """Replacements for the inputs that hold one value throughout: equal tokens could be mixed up unseen."""
     random, varied = np.random.default_rng(0), {}
     for value in graph.inputs:
         name, array = name_of(value), feeds[name_of(value)]
         if array.ndim < 2 or array.size < 2 or (array != array.flat[0]).any():
             continue
         if _is_mask(value):
-            varied[name] = _padded(array.copy(), (_MASKED_OUT if array.dtype.kind == "f" else 1) * (array.flat[0] == 0))
+            # Where 0 marks a token the mask is additive, or flags the padding. Otherwise 0 marks the padding.
+            masked_out = _MASKED_OUT if array.dtype.kind == "f" else 1
+            varied[name] = _padded(array.copy(), masked_out if array.flat[0] == 0 else 0)
         elif array.dtype.kind == "f":
             varied[name] = np.asarray(array + random.standard_normal(array.shape), array.dtype)
         elif rows := _table_rows(value):
@@ -100,11 +103,12 @@ def stand_ins(graph: ir.Graph, feeds: Arrays) -> Arrays:
 
 
 def invent(graph: ir.Graph, sizes: Sizes) -> Arrays:
+    """Random inputs of these sizes, guessed from their names and types: masks, positions, ids or activations."""
     random = np.random.default_rng(list(sizes.values()))
     feeds = {}
     for value in graph.inputs:
         name, dtype = name_of(value), _dtype_of(value)
-        shape = [sizes[axis] if isinstance(axis, str) else axis for axis in axes_of(value)]
+        shape = [sizes[axis] if isinstance(axis, str) else axis for axis in _input_axes(value)]
         if _is_mask(value) and shape:
             # A float mask with the scores' axes is added to them; any other holds 1 for a token.
             additive = dtype.kind == "f" and len(shape) > 2
