@@ -129,7 +129,7 @@ def test_a_cache_offset_past_two_to_the_31_works_as_a_low_one(name):
     low, high = (op.inputs(case, Random(device)) for _ in range(2))
     skipped = 2**31 // low["cache"][0].numel() + 16
     high["cache"] = torch.cat([low["cache"].new_full((skipped, 2, 8, 128), torch.nan), low["cache"]])
-    high["rows"].block_table += skipped // 16
+    high["metadata"].block_table += skipped // 16
     assert torch.equal(kernel.function(**low), kernel.function(**high))
     torch.testing.assert_close(high["cache"][skipped:], low["cache"], rtol=0, atol=0, equal_nan=True)
 
