@@ -6,6 +6,11 @@ import msgspec
 
 FinishReason = Literal["stop", "length", "error"]
 
+NAN_LOGITS = (
+    "The model's logits are NaN or infinite, so no token can be chosen. Its weights or its config may be damaged; "
+    "in float16, activations may have overflowed, which --dtype bfloat16 avoids."
+)
+
 
 class Sampling(msgspec.Struct, frozen=True, kw_only=True):
     """How one request's next token is chosen, with every default filled in."""
@@ -26,6 +31,16 @@ class Constraint(msgspec.Struct, frozen=True):
 
     grammar: str
     after_token_ids: list[int] = []
+    prefix_token_ids: list[int] = []  # the start of the constrained text, where the prompt already holds it
+
+
+class ThinkingBudget(msgspec.Struct, frozen=True, kw_only=True):
+    """Once reasoning has had `max_tokens` tokens, the sequence that ends it is forced."""
+
+    max_tokens: int
+    start_token_ids: list[int]
+    end_token_ids: list[int]
+    is_open: bool = False  # the prompt ends inside reasoning
 
 
 class Vocabulary(msgspec.Struct, frozen=True):
@@ -48,6 +63,9 @@ class EngineRequest(msgspec.Struct, frozen=True, kw_only=True):
     prompt_logprobs: int | None = None
     cache_salt: str = ""
     constraint: Constraint | None = None
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[list[int]] = []  # a word's last token is barred where the reply ends with its others
+    thinking_budget: ThinkingBudget | None = None
     resume_points: tuple[int, ...] = ()  # prompt lengths at which a later request is likely to branch off
 
 

@@ -1,17 +1,20 @@
 """One rank's step loop: plan, forward, sample, commit."""
 
+import logging
 import random
 
 import torch
 from msgspec.structs import replace
 
-from tokenloom.core.protocol import EngineInfo, EngineRequest, RequestEvent
+from tokenloom.core.protocol import NAN_LOGITS, EngineInfo, EngineRequest, EngineStats, RequestEvent
 from tokenloom.engine.constraints import Constraints
 from tokenloom.parallel.world import World
 from tokenloom.runner.model_runner import ModelRunner
 from tokenloom.runner.pending_step import PendingStep
 from tokenloom.scheduler.scheduler import Scheduler
 from tokenloom.scheduler.step_plan import StepPlan, StepShape
+
+logger = logging.getLogger(__name__)
 
 
 class Engine:
@@ -25,26 +28,32 @@ class Engine:
         self.info = info
         self.scheduler = scheduler
         self.runner = runner
-        self.constraints = Constraints(info.vocab_size)
         self.world = world
         layout = runner.executor.plan.layout
         # One rank of each data-parallel group, on the CPU.
         self._peers = world.groups(
             [range(first, layout.world_size, layout.tensor_parallel) for first in range(layout.tensor_parallel)], "gloo"
         )
+        self.constraints = Constraints(info.vocab_size, world.groups(layout.partition(layout.tensor_parallel), "gloo"))
         self._seeds = random.Random(seed + world.rank_info.rank // layout.tensor_parallel)
+        self._logs_errors = world.rank_info.rank % layout.tensor_parallel == 0
         self._others_decode = False  # as of the last step
         self._pending: PendingStep | None = None
 
     @property
     def is_busy(self) -> bool:
-        return bool(self.scheduler.sequences) or self._pending is not None
+        return bool(self.scheduler.sequences or self.constraints.compiling) or self._pending is not None
+
+    def stats(self) -> EngineStats:
+        stats = self.scheduler.stats()
+        stats.waiting += len(self.constraints.compiling)
+        return stats
 
     def add(self, request: EngineRequest) -> None:
         if request.sampling.seed is None:  # it gets one now, so that it draws the same tokens after preemption
             request = replace(request, sampling=replace(request.sampling, seed=self._seeds.getrandbits(63)))
-        self.scheduler.add(request)
-        self.constraints.add(request)
+        if self.constraints.add(request):
+            self.scheduler.add(request)
 
     def cancel(self, request_id: str) -> None:
         self.scheduler.cancel(request_id)
@@ -52,7 +61,7 @@ class Engine:
 
     def reset(self) -> None:
         """Forget every request and every cached prefix."""
-        for request_id in self.scheduler.sequences:
+        for request_id in [*self.scheduler.sequences, *self.constraints.compiling]:
             self.constraints.remove(request_id)
         self.scheduler = Scheduler(self.scheduler.config, self.scheduler.pacer)
         self._pending = None
@@ -60,17 +69,18 @@ class Engine:
     @torch.inference_mode()
     def step(self) -> list[RequestEvent]:
         """Launch one step, and return the events of the step before it."""
-        events = self._end_failed_requests()
+        for request in self.constraints.take_compiled(is_idle=not self.scheduler.sequences):
+            self.scheduler.add(request)
         plan = self.scheduler.plan_step(self._others_decode)
         shape = self._agree(plan)
         if not any(shape.group_tokens):
-            return events + self._commit()
+            return self._commit()
 
         is_constrained = self.constraints.apply_to(plan.sample_rows)
         step = self.runner.forward(plan, shape, fetch_drafts=is_constrained)
-        masks = None
+        events, masks = [], None
         if is_constrained:  # a mask needs the last token; the forward pass runs meanwhile
-            events += self._commit()
+            events = self._commit()
             masks = self.constraints.masks(plan.sample_rows, step.draft_token_ids())
         self.runner.sample(step, masks)
         events += self._commit()
@@ -95,10 +105,6 @@ class Engine:
             return []
         events = self.scheduler.commit(step.plan, step.output())
         self.constraints.observe(events)
+        if (failed := sum(event.error == NAN_LOGITS for event in events)) and self._logs_errors:
+            logger.error("%d of a step's requests failed. %s", failed, NAN_LOGITS)
         return events
-
-    def _end_failed_requests(self) -> list[RequestEvent]:
-        failures = list(self.constraints.failures.items())
-        for request_id, _ in failures:
-            self.cancel(request_id)
-        return [RequestEvent(request_id, [], finish_reason="error", error=error) for request_id, error in failures]

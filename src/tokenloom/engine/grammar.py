@@ -1,8 +1,5 @@
 """Token masks for constrained requests, computed by llguidance on the host."""
 
-from collections.abc import Sequence
-from contextlib import suppress
-
 import llguidance
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +15,8 @@ class Grammars:
 
     def __init__(self, vocabulary: Vocabulary, vocab_size: int) -> None:
         self._vocab_size = vocab_size
-        self._limits = llguidance.LLParserLimits(verbose_errors=False)  # verbose errors quote the user's text
+        # Room for thousands of optional fields. Verbose errors would quote the user's text.
+        self._limits = llguidance.LLParserLimits(max_items_in_row=20_000, step_max_items=200_000, verbose_errors=False)
         try:
             self.tokenizer = llguidance.LLTokenizer(
                 vocabulary.tokenizer_json, eos_token=vocabulary.eos_token_ids or None
@@ -28,6 +26,7 @@ class Grammars:
 
     def matcher(self, constraint: Constraint) -> "Matcher":
         matcher = llguidance.LLMatcher(self.tokenizer, constraint.grammar, log_level=0, limits=self._limits)
+        matcher.consume_tokens(constraint.prefix_token_ids)
         return Matcher(matcher, constraint.after_token_ids, min(self._vocab_size, self.tokenizer.vocab_size))
 
 
@@ -55,17 +54,8 @@ class Matcher:
         if not row.any():
             raise InvalidRequestError("The grammar failed: it allows none of the model's tokens here.")
 
-    def fill_masks(self, rows: NDArray[np.int32], drafts: Sequence[int]) -> None:
-        """The mask now, then after each draft. It ends at one that is not allowed, since no later row can hold."""
-        self.fill_mask(rows[0])
-        ahead = None
-        with suppress(InvalidRequestError):  # it comes again if that draft is accepted
-            for before, row, draft in zip(rows, rows[1:], drafts, strict=False):
-                if not before[draft // _WORD_BITS] >> draft % _WORD_BITS & 1:
-                    return
-                ahead = ahead or Matcher(self._matcher.deep_copy(), list(self._awaited), self._known_tokens)
-                ahead.accept(draft)
-                ahead.fill_mask(row)
+    def copy(self) -> "Matcher":
+        return Matcher(self._matcher.deep_copy(), list(self._awaited), self._known_tokens)
 
     def accept(self, token_id: int) -> None:
         if self._awaited:

@@ -93,7 +93,7 @@ class DecodeSteps:
         """As `Verifier.verify`, for the rows that are not padding."""
         assert self._launches.verify is not None
         self._sampled[: len(token_ids)] = token_ids
-        return self._launches.verify()[: len(token_ids) // self._output.query_len].clone()
+        return self._launches.verify()[:, : len(token_ids) // self._output.query_len].clone()
 
     def _upload(self, slots: list[int], group_tokens: Sequence[int], requests: int) -> None:
         if (slots, group_tokens) != self._uploaded:

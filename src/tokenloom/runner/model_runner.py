@@ -84,21 +84,23 @@ class ModelRunner:
             self._advance(step, forward, positions.new_empty(0))
             return
         allowed = None if masks is None else self._transfers.upload(masks, np.int32)
-        token_ids = self.sampler.sample(rows, logits, slots, positions, allowed)
-        accepted = self._advance(step, forward, token_ids)
-        step.sampled = self._transfers.download(accepted)
-        if forward.query_len > 1:
-            self.sampler.uncount_rejected(rows, slots, token_ids, accepted[:, : forward.query_len])
+        sampled = self.sampler.sample(rows, logits, slots, positions, allowed)
+        token_ids = sampled.clamp(min=0)  # a request without a token runs one more step before it is ended
+        verdicts = self._advance(step, forward, token_ids)
+        step.token_ids = self._transfers.download(sampled.view(len(rows), -1))
+        if verdicts is not None:
+            step.verdicts = self._transfers.download(verdicts)
+            if forward.query_len > 1:
+                self.sampler.uncount_rejected(rows, slots, token_ids, verdicts[0])
         if wanted := [row.logprobs for row in rows if row.logprobs is not None]:
             step.logprobs = self._transfers.download(pack_logprobs(logits, token_ids, max(wanted)))
 
-    def _advance(self, step: PendingStep, forward: ForwardOutput, token_ids: Tensor) -> Tensor:
-        """Makes the tokens their slots' next inputs. Returns them as `PendingStep.sampled` holds them."""
+    def _advance(self, step: PendingStep, forward: ForwardOutput, token_ids: Tensor) -> Tensor | None:
+        """Makes the tokens their slots' next inputs. With a drafter, it returns the verifier's verdicts."""
         if self._verifier is None:
             count = len(token_ids)
             self.slots.advance(forward.slots[:count], token_ids, forward.positions[:count] + 1)
-            return token_ids[:, None]
-        step.is_verified = True
+            return None
         if step.shape.has_prefill:
             return self._verifier.verify(forward, token_ids)
         return self.decode_steps.verify(token_ids)

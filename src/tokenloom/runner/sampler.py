@@ -73,7 +73,7 @@ class Sampler:
     def sample(
         self, rows: Sequence[SampleRow], logits: Tensor, slots: Tensor, positions: Tensor, allowed: Tensor | None
     ) -> Tensor:
-        """A token for each row of logits. Each of `rows` has equally many: one, and one after each of its drafts."""
+        """A token, or INVALID_TOKEN, for each row of logits: one for each of `rows`, and one after each draft."""
         query_len = len(logits) // len(rows)
         if not self._penalizes(rows):
             return self._draw(logits, slots, positions, allowed, penalize=allowed is not None)
@@ -87,10 +87,11 @@ class Sampler:
         return torch.stack(columns, 1).view(-1) if query_len > 1 else columns[0]
 
     def uncount_rejected(self, rows: Sequence[SampleRow], slots: Tensor, token_ids: Tensor, accepted: Tensor) -> None:
-        """Takes the tokens that `accepted` [rows, query length] no longer has out of the penalties' counts."""
+        """Takes all but each row's first `accepted` tokens out of the penalties' counts."""
         if self._penalizes(rows):
             counts = self._penalties.counts
-            rejected = (accepted.flatten() != token_ids).int()
+            columns = torch.arange(len(token_ids) // len(rows), device=token_ids.device)
+            rejected = (columns >= accepted[:, None]).flatten().int()
             counts.view(-1).index_add_(0, slots * counts.shape[1] + token_ids, rejected, alpha=-GENERATED)
 
     def _penalizes(self, rows: Sequence[SampleRow]) -> bool:

@@ -11,7 +11,7 @@ from itertools import islice
 
 import msgspec
 
-from tokenloom.core.protocol import EngineRequest, EngineStats, FinishReason, RequestEvent
+from tokenloom.core.protocol import NAN_LOGITS, EngineRequest, EngineStats, FinishReason, RequestEvent
 from tokenloom.scheduler.pacer import Pacer
 from tokenloom.scheduler.page_pool import PagePool
 from tokenloom.scheduler.paging import Paging
@@ -92,7 +92,7 @@ class Scheduler:
 
     def commit(self, plan: StepPlan, output: StepOutput) -> list[RequestEvent]:
         """Take in a step's results. Those of requests that have ended meanwhile are dropped."""
-        only_scored = self._commit_chunks(plan, output)
+        ended_in_prompt = self._commit_chunks(plan, output)
         events = []
         for index, (row, token_ids) in enumerate(zip(plan.sample_rows, output.token_ids, strict=True)):
             if (sequence := self._find(row.request_id, plan)) is None:
@@ -103,9 +103,11 @@ class Scheduler:
             token_ids, finish_reason = sequence.extend(token_ids)
             if sequence.slot is not None and self.config.prefix_caching:
                 sequence.cache_pages(len(sequence.token_ids) - 1)
+            if finish_reason is None and row.request_id in output.failed:
+                finish_reason = "error"
             events.append(_event(sequence, token_ids, finish_reason, output))
         self._count_tokens(events, output.query_len)
-        events += [_event(sequence, [], "length", output) for sequence in only_scored]
+        events += ended_in_prompt
         for event in events:
             if event.finish_reason:
                 self._finish(self.sequences[event.request_id])
@@ -115,17 +117,19 @@ class Scheduler:
         sequence = self.sequences.get(request_id)
         return sequence if sequence is not None and sequence.first_step <= plan.number else None
 
-    def _commit_chunks(self, plan: StepPlan, output: StepOutput) -> list[SequenceState]:
-        """Keeps the chunks' logprobs. Returns the requests that end with their prompt, since max_tokens is 0."""
-        only_scored = []
+    def _commit_chunks(self, plan: StepPlan, output: StepOutput) -> list[RequestEvent]:
+        """Keeps the chunks' logprobs, and ends the requests that will not sample: they failed, or max_tokens is 0."""
+        events = []
         for chunk in plan.chunks:
             if (sequence := self._find(chunk.request_id, plan)) is None:
                 continue
             if sequence.prompt_logprobs is not None:  # by position, since preemption repeats chunks
                 sequence.prompt_logprobs[chunk.start :] = output.prompt_logprobs.get(chunk.request_id, [])
-            if chunk.end == sequence.max_length:
-                only_scored.append(sequence)
-        return only_scored
+            if chunk.request_id in output.failed and not chunk.samples:
+                events.append(_event(sequence, [], "error", output))
+            elif chunk.end == sequence.max_length:
+                events.append(_event(sequence, [], "length", output))
+        return events
 
     def _count_tokens(self, events: list[RequestEvent], query_len: int) -> None:
         generated = sum(len(event.token_ids) for event in events)
@@ -133,7 +137,7 @@ class Scheduler:
         if query_len > 1:
             self._counts.draft_steps += len(events)
             self._counts.drafted_tokens += len(events) * (query_len - 1)
-            self._counts.accepted_tokens += generated - len(events)
+            self._counts.accepted_tokens += sum(len(event.token_ids[1:]) for event in events)
 
     def _query_len(self) -> int:
         if self.pacer is None:
@@ -287,4 +291,6 @@ def _event(
     if request.logprobs is not None:
         event.logprobs = output.logprobs.get(request.id, [])[: len(token_ids)]
     event.prompt_logprobs, sequence.prompt_logprobs = sequence.prompt_logprobs, None
+    if finish_reason == "error":
+        event.error = NAN_LOGITS
     return event

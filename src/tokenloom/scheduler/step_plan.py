@@ -1,6 +1,6 @@
 """What the scheduler and the runner say to each other. It is plain data: it can be logged, hashed, sent or made up."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -87,8 +87,9 @@ class StepShape(NamedTuple):
 class StepOutput(NamedTuple):
     """One step's results, on the host."""
 
-    token_ids: Sequence[list[int]]  # for each sample row, from one to `query_len`
+    token_ids: Sequence[list[int]]  # for each sample row, up to `query_len`; none only where it failed
     query_len: int = 1
     draft_matches: Sequence[int] = ()  # for each sample row, if there is a drafter: its leading drafts that were right
     logprobs: Mapping[str, list[TokenLogprobs]] = {}  # by request, for those that asked
     prompt_logprobs: Mapping[str, list[TokenLogprobs]] = {}  # by request, of its chunk's `next_token_ids`
+    failed: Collection[str] = ()  # the requests whose logits, after these tokens, were NaN or allowed no token

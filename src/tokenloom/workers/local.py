@@ -20,7 +20,7 @@ class LocalEngine:
     def __init__(self, options: EngineOptions, files: ConfigFiles) -> None:
         self._engine: Engine | None = build_engine(options, files, RankInfo())
         self.info = self.engine.info
-        self.stats: EngineStats = self.engine.scheduler.stats()
+        self.stats: EngineStats = self.engine.stats()
 
     @property
     def engine(self) -> Engine:
@@ -46,7 +46,7 @@ class LocalEngine:
             # Ctrl-C can land anywhere in a step, and leave pages that are in the prefix cache but were never written.
             engine.reset()
             raise
-        self.stats = engine.scheduler.stats()
+        self.stats = engine.stats()
         return events
 
     def close(self) -> None:

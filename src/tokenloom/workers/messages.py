@@ -10,6 +10,7 @@ from tokenloom.core.protocol import EngineInfo, EngineRequest, EngineStats, Requ
 class Submit(msgspec.Struct, tag=True):
     request: EngineRequest
     group: int
+    same_constraint: bool = False  # as the last that travelled: a request's replies share one, which may be large
 
 
 class Cancel(msgspec.Struct, tag=True):

@@ -6,12 +6,12 @@ import msgspec
 import zmq
 
 from tokenloom.core.options import EngineOptions
-from tokenloom.core.protocol import EngineStats, RequestEvent
+from tokenloom.core.protocol import Constraint, EngineStats, RequestEvent
 from tokenloom.engine.build import build_engine
 from tokenloom.engine.engine import Engine
 from tokenloom.loading.config_files import ConfigFiles
 from tokenloom.parallel.launch import RankInfo
-from tokenloom.parallel.world import World, share_cores
+from tokenloom.parallel.world import share_cores
 from tokenloom.workers.messages import Cancel, Command, RankFolder, Ready, SetVocabulary, Stop, Submit, Update
 
 _HEARTBEAT_MS = 500
@@ -53,11 +53,12 @@ class _FrontEnd:
 class _Worker:
     """All ranks go round together: share commands and events, then step. So one that hangs silences the heartbeat."""
 
-    def __init__(self, engine: Engine, world: World, front_end: _FrontEnd, tensor_parallel: int) -> None:
+    def __init__(self, engine: Engine, front_end: _FrontEnd, tensor_parallel: int) -> None:
         self._engine = engine
-        self._world = world
+        self._world = engine.world
         self._front_end = front_end
-        self._group, self._place_in_group = divmod(world.rank_info.rank, tensor_parallel)
+        self._group, self._place_in_group = divmod(engine.world.rank_info.rank, tensor_parallel)
+        self._last_constraint: Constraint | None = None
         self._decode_command = msgspec.msgpack.Decoder(Command).decode
         self._decode_round = msgspec.msgpack.Decoder(_Round).decode
 
@@ -75,11 +76,13 @@ class _Worker:
                 return
             for command in commands:
                 self._obey(command)
+            if not is_busy and not commands:  # for a whole heartbeat
+                self._engine.constraints.prepare()
             is_busy = bool(commands) or any(item.is_busy for item in rounds)
             events = self._engine.step() if is_busy else []
 
     def _share(self, commands: list[msgspec.Raw], events: list[RequestEvent]) -> list[_Round]:
-        own = _Round(commands, events, self._engine.scheduler.stats(), self._engine.is_busy)
+        own = _Round(commands, events, self._engine.stats(), self._engine.is_busy)
         if self._world.rank_info.world_size == 1:
             return [own]
         messages = self._world.control.exchange(b"" if self._place_in_group else msgspec.msgpack.encode(own))
@@ -87,8 +90,12 @@ class _Worker:
 
     def _obey(self, command: Command) -> None:
         match command:
-            case Submit(request, group) if group == self._group:
-                self._engine.add(request)
+            case Submit(request, group, same_constraint):
+                if same_constraint:
+                    request = msgspec.structs.replace(request, constraint=self._last_constraint)
+                self._last_constraint = request.constraint or self._last_constraint
+                if group == self._group:
+                    self._engine.add(request)
             case Cancel(request_id):
                 self._engine.cancel(request_id)
             case SetVocabulary(vocabulary):
@@ -104,4 +111,4 @@ def serve(options: EngineOptions, files: ConfigFiles, rank_info: RankInfo, rank_
     engine = build_engine(options, files, rank_info)
     gc.freeze()  # a full collection would walk all of torch in mid-step
     front_end = _FrontEnd(rank_folder, rank_info.rank, reports=rank_info.rank == 0 or rank_info.store_path is None)
-    _Worker(engine, engine.world, front_end, options.tensor_parallel_size).run()
+    _Worker(engine, front_end, options.tensor_parallel_size).run()

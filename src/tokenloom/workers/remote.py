@@ -11,7 +11,7 @@ import zmq
 from tokenloom.core import errors
 from tokenloom.core.errors import EngineDeadError, TokenloomError
 from tokenloom.core.options import EngineOptions
-from tokenloom.core.protocol import EngineRequest, RequestEvent, Vocabulary
+from tokenloom.core.protocol import Constraint, EngineRequest, RequestEvent, Vocabulary
 from tokenloom.parallel.launch import RankInfo, RankProcesses, describe_exit
 from tokenloom.workers.messages import (
     Cancel,
@@ -40,6 +40,7 @@ class RemoteEngine:
         self._timeout = options.step_timeout
         self._router = Router(options.data_parallel_size)
         self._lock = threading.Lock()  # for the router and the command socket
+        self._last_constraint: Constraint | None = None
         self._dead: TokenloomError | None = None
         self._decode = msgspec.msgpack.Decoder(Report).decode
         self._ranks = RankProcesses()
@@ -69,7 +70,12 @@ class RemoteEngine:
 
     def submit(self, request: EngineRequest) -> None:
         with self._lock:
-            self._send(Submit(request, self._router.place(request)))
+            group = self._router.place(request)
+            if request.constraint is not None and request.constraint == self._last_constraint:
+                self._send(Submit(msgspec.structs.replace(request, constraint=None), group, same_constraint=True))
+            else:
+                self._last_constraint = request.constraint or self._last_constraint
+                self._send(Submit(request, group))
 
     def cancel(self, request_id: str) -> None:
         with self._lock:

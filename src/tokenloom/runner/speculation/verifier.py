@@ -13,8 +13,6 @@ from tokenloom.runner.kv_store import KVStore
 from tokenloom.runner.slots import Slots
 from tokenloom.runner.speculation.drafter import Drafter, Verified
 
-REJECTED = -2
-
 
 def count_matches(sampled: Tensor, drafts: Tensor) -> Tensor:
     """How many of each row's leading drafts are what was sampled."""
@@ -30,7 +28,7 @@ class Verifier:
         self._kv_store = kv_store
 
     def verify(self, forward: ForwardOutput, token_ids: Tensor) -> Tensor:
-        """[requests, query length + 1]: the accepted tokens, REJECTED after them, then the number of matching drafts.
+        """[2, requests]: how many of each request's tokens are accepted, and how many of its drafts match.
 
         A step with no drafts still says whether the first would have matched, so the pacer knows when to draft again.
         """
@@ -45,5 +43,4 @@ class Verifier:
         slots.advance(own, sampled.gather(1, accepted[:, None].long() - 1)[:, 0], positions + accepted)
         slots.positions[slots.null :].zero_()
         self.drafter.observe(forward, Verified(own, positions, sampled, accepted))
-        rejected = torch.arange(query_len, device=accepted.device) >= accepted[:, None]
-        return torch.cat([sampled.masked_fill(rejected, REJECTED), matches[:, None]], 1)
+        return torch.stack([accepted, matches])
