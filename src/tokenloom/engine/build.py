@@ -158,7 +158,7 @@ def _make_runner(
     layers = [layer for layer in modules if isinstance(layer, CachingLayer)]
     drafts, lookahead = options.num_speculative_tokens, 0 if draft_model is None else 1
     layout = KVLayout([layer.declared_cache for layer in layers], site.page_size, drafts, lookahead)
-    slots = Slots(max_num_seqs, site.max_positions, drafts, layout.paging, Transfers(site.device))
+    slots = Slots(max_num_seqs, site.max_positions, drafts, layout, Transfers(site.device))
     sampler = Sampler(max_num_seqs, description.config.vocab_size, site.dtype, site.kernels, slots.transfers)
     executor = executor_of(model, draft_model.target_captures if draft_model else [])
     drafter = make_drafter(options, slots, draft_model, executor_of)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from tokenloom.kernels.batch import DecodeMetadata, PrefillMetadata, Span, query_tiles
+from tokenloom.runner.kv_layout import KVLayout
 from tokenloom.runner.transfer import Transfers
-from tokenloom.scheduler.paging import Paging
 from tokenloom.scheduler.step_plan import BlockTableUpdate, PrefillChunk
 
 
@@ -18,8 +18,10 @@ class BlockTables:
     The scheduler owns the pages (`SequenceState.block_tables`), and sends only the entries that are new.
     """
 
-    def __init__(self, slots: int, max_length: int, paging: Paging, transfers: Transfers) -> None:
-        self.paging = paging
+    def __init__(self, slots: int, max_length: int, layout: KVLayout, transfers: Transfers) -> None:
+        self.paging = paging = layout.paging
+        # A layer sees a plane that it shares as that many times the pages, of which it has every n-th.
+        self._strides = [*(group.layers_per_plane for group in layout.groups), 1]
         self._transfers = transfers
         shape = len(paging.table_windows), slots, paging.pages_for(max_length)
         self._tables = torch.zeros(shape, dtype=torch.int32, device=transfers.device)
@@ -33,7 +35,7 @@ class BlockTables:
         for update in updates:
             first = (update.group * slots + update.slot) * columns + update.first
             entries += range(first, first + len(update.pages))
-            pages += update.pages
+            pages += [page * self._strides[update.group] for page in update.pages]
         where, what = self._transfers.upload([entries, pages])
         self._tables.view(-1).index_copy_(0, where, what.int())
 

@@ -26,15 +26,18 @@ class KVStore:
         """Replaces the storage by that many pages and states, and the null one of each. Do it before graph capture."""
         layout, size, device = self.layout, self.layout.paging.page_size, self._device
         self._planes = [
-            torch.empty((pages + 1) * size, row, dtype=torch.uint8, device=device) for row in layout.plane_bytes
+            torch.empty(pages + 1, size * token_bytes, dtype=torch.uint8, device=device)
+            for token_bytes in layout.plane_bytes
         ]
         for plane in self._planes:
-            plane[NULL_PAGE * size : (NULL_PAGE + 1) * size] = 0
-        for group, members in enumerate(layout.groups):
-            for plane, index in zip(self._planes, members, strict=False):
+            plane[NULL_PAGE] = 0
+        for number, group in enumerate(layout.groups):
+            for at, index in enumerate(group.layers):
                 declared, layer = layout.paged[index], self._layers[index]
-                layer.cache = plane.view(declared.dtype).view(-1, *declared.token_shape)
-                layer.cache_group = group
+                plane, place = divmod(at, group.layers_per_plane)
+                # Its part of page p begins at row p * layers_per_plane * size, which the block table accounts for.
+                layer.cache = self._planes[plane].view(declared.dtype).view(-1, *declared.token_shape)[place * size :]
+                layer.cache_group = number
         for index, cache in layout.stateful.items():
             layer = self._layers[index]
             layer.states = [torch.empty(states + 1, *shape, dtype=dtype, device=device) for shape, dtype in cache.parts]

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from tokenloom.kernels.batch import DecodeMetadata
 from tokenloom.runner.block_tables import BlockTables
+from tokenloom.runner.kv_layout import KVLayout
 from tokenloom.runner.transfer import Transfers
-from tokenloom.scheduler.paging import Paging
 
 
 class Slots:
@@ -16,12 +16,12 @@ class Slots:
     """
 
     def __init__(
-        self, count: int, max_length: int, num_speculative_tokens: int, paging: Paging, transfers: Transfers
+        self, count: int, max_length: int, num_speculative_tokens: int, layout: KVLayout, transfers: Transfers
     ) -> None:
         self.count = self.null = count
         self.max_length = max_length
         self.transfers = transfers
-        self.block_tables = BlockTables(count + 1, max_length, paging, transfers)
+        self.block_tables = BlockTables(count + 1, max_length, layout, transfers)
         # The next input, then the drafts that follow it.
         self.token_ids = torch.zeros(count + 1, 1 + num_speculative_tokens, dtype=torch.int32, device=transfers.device)
         self.positions = self.token_ids.new_zeros(count + 1)  # of the next input
