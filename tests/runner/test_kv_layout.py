@@ -3,6 +3,7 @@ import random
 import pytest
 import torch
 
+from tokenloom.engine.sizing import requests_held
 from tokenloom.kernels.cache import PagedCache
 from tokenloom.layers.caching import CachingLayer
 from tokenloom.runner.block_tables import BlockTables
@@ -54,3 +55,8 @@ def test_no_two_layers_share_a_byte_of_the_pages_that_their_groups_hold(seed):
         assert metadata[layer.cache_group].window == cache.window
         assert torch.equal(layer.cache[metadata[layer.cache_group].slot_mapping], values)
         assert not layer.cache[:size].any()  # the null page
+
+
+@pytest.mark.parametrize(("gigabytes", "requests"), [(-1, 256), (10, 256), (50, 384), (105, 896), (900, 1024)])
+def test_as_many_requests_run_as_the_cache_holds(gigabytes, requests):
+    assert requests_held(KVLayout(caches(36, 8, 128), 16), gigabytes * 1e9, fewest=256) == requests

@@ -98,8 +98,9 @@ def _build(
         torch.cuda.empty_cache()  # what the weights passed through would count against the cache
     timer.end("weights")
 
-    max_num_seqs, max_tokens = sizing.batch_limits(options, device, world)
-    runner = _make_runner(options, description, site, world, model, draft_model, max_num_seqs)
+    kv_store = _make_kv_store(options, site, model, draft_model)
+    max_num_seqs, max_tokens = sizing.batch_limits(options, kv_store.layout, share, world)
+    runner = _make_runner(options, description, site, world, model, draft_model, kv_store, max_num_seqs)
     shapes = GraphShapes.of(runner, options.num_speculative_tokens, max_tokens)
     if graphs is None and share.is_own_gpu and not options.enforce_eager:
         shapes, graphs = shapes.capturable(site.kernels), CudaGraphs()
@@ -111,7 +112,7 @@ def _build(
 
     graph_bytes = 0 if graphs is None else shapes.estimated_bytes(runner, description.config.hidden_size, site.dtype)
     cache = sizing.size_cache(options, runner, site.max_positions, max_tokens, share, world, graph_bytes)
-    runner.kv_store.allocate(cache.num_pages, cache.num_states)
+    kv_store.allocate(cache.num_pages, cache.num_states)
     if graphs is not None:
         runner.capture_graphs(graphs, shapes.decode, shapes.piecewise)
     timer.end("graphs")
@@ -132,13 +133,20 @@ def _build(
         num_states=cache.num_states,
         max_num_seqs=cache.max_num_seqs,
         max_num_batched_tokens=max_tokens,
-        paging=runner.kv_store.layout.paging,
+        paging=kv_store.layout.paging,
         prefix_caching=options.enable_prefix_caching,
         costly_context=sizing.costly_context(meta_model, world),
     )
     pacer = make_pacer(options, runner.decode_steps.buckets, max_tokens, meta_model, draft_model, world.control)
     seed = sizing.least(secrets.randbits(62) if options.seed is None else options.seed % 2**62, world)
     return Engine(info, Scheduler(config, pacer), runner, world, seed)
+
+
+def _make_kv_store(options: EngineOptions, site: Site, model: nn.Module, draft_model: DraftModel | None) -> KVStore:
+    modules = [*model.modules(), *(draft_model.modules() if draft_model else ())]
+    layers = [layer for layer in modules if isinstance(layer, CachingLayer)]
+    declared, lookahead = [layer.declared_cache for layer in layers], 0 if draft_model is None else 1
+    return KVStore(layers, KVLayout(declared, site.page_size, options.num_speculative_tokens, lookahead), site.device)
 
 
 def _make_runner(
@@ -148,18 +156,16 @@ def _make_runner(
     world: World,
     model: nn.Module,
     draft_model: DraftModel | None,
+    kv_store: KVStore,
     max_num_seqs: int,
 ) -> ModelRunner:
     def executor_of(module: nn.Module, captures: list[str]) -> Executor:
         plan = compile_plan(equations_of(module), site.layout, captures)
         return Executor(plan, module, world, description.config.hidden_size, site.dtype)
 
-    modules = [*model.modules(), *(draft_model.modules() if draft_model else ())]
-    layers = [layer for layer in modules if isinstance(layer, CachingLayer)]
-    drafts, lookahead = options.num_speculative_tokens, 0 if draft_model is None else 1
-    layout = KVLayout([layer.declared_cache for layer in layers], site.page_size, drafts, lookahead)
-    slots = Slots(max_num_seqs, site.max_positions, drafts, layout, Transfers(site.device))
+    drafts = options.num_speculative_tokens
+    slots = Slots(max_num_seqs, site.max_positions, drafts, kv_store.layout, Transfers(site.device))
     sampler = Sampler(max_num_seqs, description.config.vocab_size, site.dtype, site.kernels, slots.transfers)
     executor = executor_of(model, draft_model.target_captures if draft_model else [])
     drafter = make_drafter(options, slots, draft_model, executor_of)
-    return ModelRunner(executor, KVStore(layers, layout, site.device), slots, sampler, drafter)
+    return ModelRunner(executor, kv_store, slots, sampler, drafter)

@@ -11,11 +11,14 @@ from tokenloom.loading.meta_model import MetaModel
 from tokenloom.parallel.world import World
 from tokenloom.runner import memory
 from tokenloom.runner.devices import DeviceShare
+from tokenloom.runner.kv_layout import KVLayout
 from tokenloom.runner.model_runner import ModelRunner
 
 logger = logging.getLogger(__name__)
 
 _PROBED_CONTEXT = 16384
+_USUAL_REQUEST_TOKENS = 768
+_STEP_BYTES = 4 * memory.GIB  # roughly, for activations and graphs; they are measured only later
 
 
 class CacheSize(NamedTuple):
@@ -30,15 +33,28 @@ def least(value: int, world: World) -> int:
     return int(world.control.all_reduce(torch.tensor([value]), "min"))
 
 
-def batch_limits(options: EngineOptions, device: torch.device, world: World) -> tuple[int, int]:
-    """--max-num-seqs and --max-num-batched-tokens, or this device's defaults."""
-    if device.type == "cpu":
+def batch_limits(options: EngineOptions, layout: KVLayout, share: DeviceShare, world: World) -> tuple[int, int]:
+    """--max-num-seqs and --max-num-batched-tokens, or their defaults. Call it once the weights are loaded."""
+    if share.device.type == "cpu":
         sequences, tokens = 64, 512
-    elif least(torch.cuda.mem_get_info(device)[1], world) < 40 * memory.GIB:
-        sequences, tokens = 128, 2048
     else:
-        sequences, tokens = 256, 8192
+        is_small = least(torch.cuda.mem_get_info(share.device)[1], world) < 40 * memory.GIB
+        fewest, tokens = (128, 2048) if is_small else (256, 8192)
+        cache_bytes = memory.gpu_budget(options, share) - _STEP_BYTES
+        if options.num_gpu_blocks_override is not None:
+            cache_bytes = options.num_gpu_blocks_override * layout.page_bytes
+        sequences = least(requests_held(layout, cache_bytes, fewest), world)
     return options.max_num_seqs or sequences, options.max_num_batched_tokens or tokens
+
+
+def requests_held(layout: KVLayout, cache_bytes: float, fewest: int) -> int:
+    """How many requests of a usual length the cache holds, from `fewest` to four times that.
+
+    More would only be preempted, and each slot costs memory of its own: penalties, and logits in the graphs.
+    """
+    page_bytes = layout.paging.most_held(_USUAL_REQUEST_TOKENS, 1) * layout.page_bytes
+    request_bytes = max(page_bytes + 2 * layout.state_bytes, 4 * layout.state_bytes)  # states get half of it at most
+    return min(max(fewest, int(cache_bytes / request_bytes) // 128 * 128), 4 * fewest)
 
 
 def costly_context(meta_model: MetaModel, world: World) -> int:

@@ -20,7 +20,7 @@ from tokenloom.scheduler.step_plan import StepShape
 
 def decode_buckets(max_num_seqs: int) -> list[int]:
     """The batch sizes that decode steps are padded to. Below the GEMMs' ridge, padding rows cost almost nothing."""
-    sizes = (1, 2, 4, 8, 16, 32, 48, 64, 96, *range(128, max_num_seqs, 32 if max_num_seqs <= 256 else 64))
+    sizes = (1, 2, 4, 8, 16, 32, 48, 64, 96, *range(128, 256, 32), *range(256, 512, 64), *range(512, max_num_seqs, 128))
     return [size for size in sizes if size < max_num_seqs] + [max_num_seqs]
 
 

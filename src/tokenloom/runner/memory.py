@@ -34,6 +34,13 @@ def check_weights_fit(options: EngineOptions, needed: int, share: DeviceShare) -
     )
 
 
+def gpu_budget(options: EngineOptions, share: DeviceShare) -> float:
+    """The bytes that --gpu-memory-utilization still allows, as far as they are free."""
+    allowed = options.gpu_memory_utilization * torch.cuda.mem_get_info(share.device)[1] / share.ranks
+    taken = torch.cuda.memory_reserved(share.device) + _CUDA_CONTEXT_BYTES
+    return min(allowed - taken, share.free_bytes - _CUDA_SLACK_BYTES)
+
+
 def affordable_pools(
     options: EngineOptions,
     layout: KVLayout,
@@ -47,9 +54,7 @@ def affordable_pools(
     if device.type == "cpu":
         budget = min(free / 2, max(_USUAL_CPU_CACHE_BYTES, one_request * layout.page_bytes))
     else:
-        allowed = options.gpu_memory_utilization * torch.cuda.mem_get_info(device)[1] / share.ranks
-        taken = torch.cuda.memory_reserved(device) + _CUDA_CONTEXT_BYTES
-        budget = min(allowed - taken, free - _CUDA_SLACK_BYTES) - graph_bytes
+        budget = gpu_budget(options, share) - graph_bytes
     states = state_bytes = 0
     if layout.state_bytes:
         states = min(2 * slots + _SPARE_STATES, max(2, int(budget / 2 // layout.state_bytes)))
