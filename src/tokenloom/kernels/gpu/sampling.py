@@ -13,6 +13,7 @@ _STOPS = tl.constexpr(sampling.STOPS)
 _IN_PROMPT = tl.constexpr(sampling.IN_PROMPT)
 _GENERATED = tl.constexpr(sampling.GENERATED)
 _FORBIDDEN = tl.constexpr(sampling.FORBIDDEN)
+_INVALID_TOKEN = tl.constexpr(sampling.INVALID_TOKEN)
 _MIX_FIRST = tl.constexpr(sampling.MIX_FIRST)
 _MIX_SECOND = tl.constexpr(sampling.MIX_SECOND)
 _RUN = tl.constexpr(128)  # tokens that one summary stands for
@@ -79,7 +80,7 @@ def _gumbel_noise(seed: tl.tensor, position: tl.tensor, tokens: tl.tensor) -> tl
 def _load_runs(logits: tl.tensor, runs: tl.tensor, VOCABULARY: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     tokens = runs[:, None] * _RUN + tl.arange(0, _RUN)[None, :]
     x = tl.load(logits + tokens, tokens < VOCABULARY, -float("inf")).to(tl.float32)
-    return tokens, tl.where(x == x, x, -float("inf"))  # a NaN must not keep the search below from ending
+    return tokens, tl.where(x == x, x, float("inf"))  # a maximum would drop a NaN
 
 
 @triton.jit(do_not_specialize=["slots", "positions"])
@@ -106,7 +107,7 @@ def _summarize(
 
 
 @triton.jit
-def _ordered(x: tl.tensor) -> tl.tensor:
+def ordered(x: tl.tensor) -> tl.tensor:
     """Swaps a float's bits and an int32 that sorts as the float does."""
     return x ^ ((x >> 31) & 0x7FFFFFFF)
 
@@ -115,7 +116,7 @@ def _ordered(x: tl.tensor) -> tl.tensor:
 def _with_bit(found: tl.tensor, bit: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The next trial of a search over floats, bit by bit from the sign down, and its value."""
     trial = found ^ (tl.full([], 1, tl.int32) << (31 - bit))
-    return trial, _ordered(trial).to(tl.float32, bitcast=True)
+    return trial, ordered(trial).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -189,7 +190,10 @@ def _choose(
     tops = tl.load(summaries, is_run, -float("inf"))
     top = tl.max(tops)
     temperature = tl.load(filters + slot * 4)
-    if (temperature == 0) | (tl.abs(top) == float("inf")):
+    if tl.abs(top) == float("inf"):
+        tl.store(out + row, _INVALID_TOKEN)
+        return
+    if temperature == 0:
         tl.store(out + row, tl.min(tl.where(tops == top, candidates, _NO_TOKEN)))
         return
 

@@ -15,6 +15,7 @@ _LOW_32 = 0xFFFFFFFF
 
 STOPS, IN_PROMPT, GENERATED = 1, 2, 4
 FORBIDDEN = -1e30  # finite, so that a grammar which allows only the end still gets it
+INVALID_TOKEN = -1  # what `sample` gives for logits that are no distribution
 
 
 class Penalties(NamedTuple):
@@ -39,6 +40,7 @@ class PenaltyCase(Case):
 class SampleCase(Case):
     vocabulary: int
     filters: tuple[tuple[float, int, float, float], ...] = ((0.0, 0, 1.0, 0.0),)  # rows take them in turn
+    invalid: bool = False  # three rows in four have a NaN, a +inf or no finite logit
 
 
 def penalize(
@@ -62,21 +64,22 @@ def sample(logits: Tensor, slots: Tensor, positions: Tensor, draws: SamplingTens
     """One token a row, as int32: the best of logit / temperature + Gumbel noise among those that the filters keep.
 
     The noise is a hash of seed, position and token id, so a request's draws depend on nothing else. Filters apply in
-    transformers' order (top-k, top-p, min-p), and keep ties.
+    transformers' order (top-k, top-p, min-p), and keep ties. A row with a NaN, with +inf or with no finite logit gets
+    INVALID_TOKEN.
     """
-    tokens = logits.argmax(-1)
+    top, tokens = logits.max(-1)
+    is_valid = top.isfinite()
     filters = draws.filters[slots]
-    [rows] = filters[:, 0].nonzero(as_tuple=True)
+    [rows] = ((filters[:, 0] > 0) & is_valid).nonzero(as_tuple=True)
     if len(rows):
         temperature, top_k, top_p, min_p = filters[rows].T[:, :, None]
-        x = logits[rows].float()
-        x = (x - x.amax(-1, keepdim=True)) / temperature
+        x = (logits[rows].float() - top[rows, None]) / temperature
         floor = min_p.log()
         if (top_k > 0).any() or (top_p < 1).any():
             floor = torch.maximum(floor, _least_kept(x, top_k.long(), top_p))
         noise = _gumbel_noise(draws.seeds[slots[rows]], positions[rows], x.shape[1])
         tokens[rows] = (x + noise).masked_fill_(x < floor, -torch.inf).argmax(-1)
-    return tokens.int()
+    return tokens.int().masked_fill_(~is_valid, INVALID_TOKEN)
 
 
 def _least_kept(x: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
@@ -124,6 +127,8 @@ def _sample_inputs(case: SampleCase, random: Random) -> Inputs:
     filters = torch.tensor([case.filters[row % len(case.filters)] for row in range(rows)], device=random.device)
     logits = random.normal(rows, case.vocabulary, dtype=case.dtype, std=2.0)
     logits[:, : case.vocabulary // 5] = -torch.inf  # as a grammar leaves them
+    if case.invalid:
+        logits[0::4, -1], logits[1::4, case.vocabulary // 2], logits[2::4] = torch.nan, torch.inf, -torch.inf
     return {
         "logits": logits,
         "slots": random.permutation(rows),
@@ -158,7 +163,10 @@ SAMPLE = Op(
     inputs=_sample_inputs,
     cost=lambda case: Cost(activation_bytes=case.tokens * case.vocabulary * case.dtype.itemsize),
     kernels=[Kernel("triton", "tokenloom.kernels.gpu.sampling:sample")],
-    checks=[SampleCase(tokens=8, vocabulary=vocabulary, filters=_EVERY_FILTER) for vocabulary in (101, 9001)],
+    checks=[
+        SampleCase(tokens=8, vocabulary=300, filters=_EVERY_FILTER[::3], invalid=True),
+        *(SampleCase(tokens=8, vocabulary=vocabulary, filters=_EVERY_FILTER) for vocabulary in (101, 9001)),
+    ],
     benchmarks=[
         SampleCase(tokens=tokens, vocabulary=151936, filters=(filters,))
         for tokens in (1, 128)
