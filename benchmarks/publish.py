@@ -72,6 +72,20 @@ def _workload_cells(run: WorkloadRun) -> list[str]:
     return [f"{run.milliseconds:,} ms" if run.milliseconds else f"{run.tokens_per_second:,}", f"{run.share:.1%}"]
 
 
+def _sweeps(results: Results) -> str:
+    runs = results.sweeps
+    if not runs:
+        return ""
+    users = sorted({step.users for run in runs for step in run.steps})
+    rows = []
+    for run in runs:
+        cells = {s.users: f"**{s.milliseconds:.2f}**" if s.is_marked else f"{s.milliseconds:.2f}" for s in run.steps}
+        rows.append([", ".join(run.key) + _mark(run, runs), *(cells.get(count, "") for count in users)])
+    table = markdown_table([["ms a step, by users", *map(str, users)], *rows])
+    legend = "**Bold** marks a step that is over 5% slower than a larger one."
+    return f"{table}{_provenance(runs)}\n\n{legend}\n\n![Shares of the limit, by users](sweeps.png)"
+
+
 def _start_up(results: Results) -> str:
     runs = results.start_up
     phases = _unique(phase for run in runs for phase in run.phases)
@@ -121,6 +135,7 @@ def blocks(results: Results) -> dict[str, str]:
         "headline": _headline(results),
         "race": _pivot(results.race, "format", [f"{{}}: {results.peer}, s", "{}: our speed"], _race_cells),
         "workloads": _pivot(results.workloads, "card", ["{}", "{}: share"], _workload_cells),
+        "sweeps": _sweeps(results),
         "start_up": _start_up(results),
         "cpu": markdown_table([["Tokens a second", "transformers'", "Ratio"], speeds]) + _provenance([cpu]),
     }
@@ -161,8 +176,26 @@ def _shares_plot(results: Results) -> Figure:
     return _bars(results.workloads, shares, "card", "share of the hardware's limit", "{:.0%}")
 
 
+def _sweeps_plot(results: Results) -> Figure:
+    figure = Figure((10, 4.5), layout="constrained")
+    axes = figure.subplots()
+    for index, run in enumerate(results.sweeps):
+        users, shares = [step.users for step in run.steps], [step.share for step in run.steps]
+        axes.plot(users, shares, marker="os^D"[index // 10 % 4], markersize=4, label=", ".join(run.key))
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.yaxis.set_major_formatter("{x:.0%}")
+    axes.set(xlabel="users", ylabel="a decode step's share of the limit", ylim=(0, 1))
+    figure.legend(loc="outside right upper", fontsize=8)
+    return figure
+
+
 # Each plot's file, the field of the results that it shows, and what draws it.
-PLOTS = {"race.png": ("race", _race_plot), "shares.png": ("workloads", _shares_plot)}
+PLOTS = {
+    "race.png": ("race", _race_plot),
+    "shares.png": ("workloads", _shares_plot),
+    "sweeps.png": ("sweeps", _sweeps_plot),
+}
 
 
 def plotted(results: Results, field: str) -> str:
@@ -181,7 +214,8 @@ def main(reports: Sequence[str]) -> None:
     for page in PAGES:
         page.write_text(filled(page.read_text(encoding="utf-8"), results), encoding="utf-8")
     for name, (field, draw) in PLOTS.items():
-        draw(results).savefig(ROOT / "docs" / name, dpi=100, metadata={"Description": plotted(results, field)})
+        if getattr(results, field):
+            draw(results).savefig(ROOT / "docs" / name, dpi=100, metadata={"Description": plotted(results, field)})
 
 
 if __name__ == "__main__":

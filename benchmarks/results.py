@@ -2,14 +2,17 @@
 
 import json
 import re
+from itertools import groupby
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
 from tokenloom.bench.workloads import Workload
 
 PATH = Path(__file__).with_name("results.json")
+_USUAL_FLAGS = {"load_format", "quantization", "hf_overrides", "device", "seed", "skip_tokenizer_init", "max_model_len"}
+_GREEDY = {"temperature": 0, "top_p": 1, "logprobs": None}
 
 
 class Figures(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -40,6 +43,17 @@ class WorkloadRun(Run, kw_only=True):
     share: float
 
 
+class Step(NamedTuple):
+    users: int
+    milliseconds: float
+    share: float
+    is_marked: bool  # as over 5% slower than a larger point
+
+
+class SweepRun(Run, kw_only=True):
+    steps: list[Step]
+
+
 class StartUp(Figures, kw_only=True):
     cache: str
     card: str
@@ -67,6 +81,7 @@ class Results(msgspec.Struct, forbid_unknown_fields=True):
     peer: str
     race: list[RaceRun]
     workloads: list[WorkloadRun]
+    sweeps: list[SweepRun]
     start_up: list[StartUp]
     cpu: Cpu
     tables: dict[str, Table]
@@ -99,16 +114,41 @@ def put(rows: list[Any], row: Any) -> None:
 def add_report(results: Results, report: dict[str, Any]) -> None:
     if report.get("format_version") != 1 or not report.get("kind", "").startswith("bench"):
         raise ValueError("it is not a report of `tokenloom bench --json`, version 1")
+    sampling = {name for name, value in report.get("sampling", {}).items() if value != _GREEDY[name]}
+    if unusual := sorted(sampling | report["settings"].keys() - _USUAL_FLAGS):
+        raise ValueError(f"the published figures are for default flags, and it sets {', '.join(unusual)}")
     device = report["hardware"]["device"]
     card = found[0] if (found := re.search(r"\b[A-Z]\d{2,3}S?\b", device)) else device
+    weight_format = report.get("weight_format") or report["settings"].get("quantization", "bf16")
+    names = {"model": Path(report["model"]).name.rpartition("--")[2], "format": weight_format, "card": card}
     if report["kind"] == "bench start":
-        suffix = "" if report["settings"].get("load_format") == "dummy" else ", from files"
-        for cache, phases in report["phases"].items():
-            rounded = {phase: round(seconds, 1) for phase, seconds in phases.items()}
-            seconds = round(report["seconds"][cache], 1)
-            put(results.start_up, StartUp(cache=cache + suffix, card=card, phases=rounded, seconds=seconds))
-        return
-    names = {"model": Path(report["model"]).name, "format": _format_of(report), "card": card}
+        _add_start_up(results, report, card)
+    elif report["kind"] == "bench sweep":
+        _add_sweep(results, report, names)
+    else:
+        _add_workloads(results, report, names)
+
+
+def _add_start_up(results: Results, report: dict[str, Any], card: str) -> None:
+    suffix = "" if report["settings"].get("load_format") == "dummy" else ", from files"
+    for cache, phases in report["phases"].items():
+        rounded = {phase: round(seconds, 1) for phase, seconds in phases.items()}
+        seconds = round(report["seconds"][cache], 1)
+        put(results.start_up, StartUp(cache=cache + suffix, card=card, phases=rounded, seconds=seconds))
+
+
+def _add_sweep(results: Results, report: dict[str, Any], names: dict[str, str]) -> None:
+    """Its decode steps: one row for each context."""
+    decodes = (point for point in report["points"] if point["phase"] == "decode")
+    for context, points in groupby(decodes, key=lambda point: point["context"]):
+        steps = [
+            Step(p["users"], round(p["seconds"] * 1e3, 2), round(p["share_of_limit"], 3), p["slower_than"] is not None)
+            for p in points
+        ]
+        put(results.sweeps, SweepRun(**names, workload=f"context {context:,}", steps=steps))
+
+
+def _add_workloads(results: Results, report: dict[str, Any], names: dict[str, str]) -> None:
     for measured in report["measurements"]:
         workload = msgspec.convert(measured["workload"], Workload)
         is_prefill = workload.output_tokens == 1
@@ -122,10 +162,3 @@ def add_report(results: Results, report: dict[str, Any]) -> None:
         else:
             run.tokens_per_second = round(measured["output_tokens_per_second"])
         put(results.workloads, run)
-
-
-def _format_of(report: dict[str, Any]) -> str:
-    settings = report["settings"]
-    if "weight_block_size" in settings.get("hf_overrides", {}).get("quantization_config", {}):
-        return "block fp8"
-    return settings.get("quantization") or ("MXFP4" if "gpt-oss" in report["model"] else "bf16")

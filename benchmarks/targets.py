@@ -91,7 +91,7 @@ def run_over_http(folder: Path, model: str = "Qwen3-8B", workload: Workload = MA
 def report(name: str, model: str, flags: dict[str, Any], benchmark: Benchmark, folder: Path) -> None:
     print(f"\n{model} {flags or ''}: {benchmark.results.ceilings}")
     print_results(benchmark.results, folder)
-    content = {"model": model, "settings": flags} | vars(benchmark.results)
+    content = {"model": model, "settings": flags, "weight_format": benchmark.weight_format} | vars(benchmark.results)
     write_report(folder / f"{name}.json", "bench", benchmark.device, **content)
 
 

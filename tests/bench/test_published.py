@@ -18,7 +18,7 @@ def test_the_pages_show_every_table_as_the_results_have_it():
     assert sorted(shown) == sorted(publish.blocks(figures))
 
 
-@pytest.mark.parametrize("name", publish.PLOTS)
+@pytest.mark.parametrize("name", [name for name, (field, _) in publish.PLOTS.items() if getattr(results.read(), field)])
 def test_a_plot_was_drawn_from_the_results(name):
     with Image.open(publish.ROOT / "docs" / name) as plot:
         assert plot.info["Description"] == publish.plotted(results.read(), publish.PLOTS[name][0])

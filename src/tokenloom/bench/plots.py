@@ -6,10 +6,11 @@ from pathlib import Path
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import StrMethodFormatter
+from matplotlib.ticker import LogLocator, NullFormatter, PercentFormatter, StrMethodFormatter
 
 from tokenloom.bench.ceilings import Ceilings
 from tokenloom.bench.kernel_bench import KernelTiming
+from tokenloom.bench.sweep import Point, Sweep
 from tokenloom.bench.workloads import Measurement
 from tokenloom.core.errors import TokenloomError
 from tokenloom.kernels.op import Cost
@@ -52,6 +53,41 @@ def plot_workloads(path: Path, title: str, measurements: Sequence[Measurement], 
             panels[1], [(m.target, m.limit.flops, m.limit.bytes, m.seconds) for m in measurements if m.limit], ceilings
         )
     _save(figure, title, path)
+
+
+def plot_sweep(path: Path, title: str, sweep: Sweep) -> None:
+    """For decoding and for prefill: the time, beside its limit, and the share of the limit."""
+    phases = [phase for phase in ("decode", "prefill") if any(point.phase == phase for point in sweep.points)]
+    figure = Figure((10, 0.4 + 3.4 * len(phases)), layout="constrained")
+    for phase, (times, shares) in zip(phases, figure.subplots(len(phases), 2, squeeze=False), strict=True):
+        curves = defaultdict(list)
+        for point in sweep.points:
+            if point.phase == phase:
+                curves[f"context {point.context:,}" if phase == "decode" else "one prompt"].append(point)
+        for label, points in curves.items():
+            sizes = [_swept_size(point) for point in points]
+            [line] = times.plot(sizes, [point.seconds * 1e3 for point in points], marker="o", markersize=4, label=label)
+            limits = [point.seconds * point.share_of_limit * 1e3 for point in points]
+            times.plot(sizes, limits, color=line.get_color(), linestyle="--", linewidth=1)
+            shares.plot(sizes, [point.share_of_limit for point in points], marker="o", markersize=4)
+        if marked := [point for points in curves.values() for point in points if sweep.slower_than(point)]:
+            sizes, milliseconds = [_swept_size(point) for point in marked], [point.seconds * 1e3 for point in marked]
+            times.plot(sizes, milliseconds, "ro", markersize=12, fillstyle="none", label="slower than a larger point")
+        times.set(yscale="log", ylabel=f"ms a {'step' if phase == 'decode' else 'prefill'} (dashed: the limit)")
+        times.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        times.yaxis.set(major_formatter=StrMethodFormatter("{x:g}"), minor_formatter=NullFormatter())
+        times.legend(fontsize=8)
+        shares.set(ylabel="share of the limit", ylim=(0, max(1, shares.get_ylim()[1])))
+        shares.yaxis.set_major_formatter(PercentFormatter(1))
+        for axes in (times, shares):
+            axes.set_xscale("log", base=2)
+            axes.set_xlabel("users" if phase == "decode" else "prompt tokens")
+            axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+    _save(figure, title, path)
+
+
+def _swept_size(point: Point) -> int:
+    return point.users if point.phase == "decode" else point.context
 
 
 def plot_start(path: Path, title: str, seconds: dict[str, float]) -> None:
