@@ -164,6 +164,27 @@ def test_attention_that_the_fused_node_cannot_express_stays_native(build, tmp_pa
     assert_matches(original, report.files[0], feeds_for(model, tokens=21))
 
 
+@pytest.mark.parametrize(
+    ("dtype", "length", "said"),
+    [
+        (onnx.TensorProto.FLOAT16, 8, ["Blackwell"]),
+        (onnx.TensorProto.FLOAT, 8, ["Blackwell", "is in float32"]),
+        (onnx.TensorProto.BFLOAT16, "tokens", ["Blackwell", "from 8 to 16 channels"]),
+    ],
+)
+def test_the_report_says_what_tensorrt_asks_of_the_fused_node(dtype, length, said, tmp_path):
+    net = graphs.Net(dtype=dtype)
+    _, report = sharded(net.model(net.attention(net.input(shape=("batch", length, 32)))), tmp_path, cp_type="fused")
+    assert all(words in note for words, note in zip(said, report.notes, strict=True))
+
+
+@pytest.mark.parametrize(("options", "groups"), [({}, []), ({"groups": [2, 3]}, [2, 3]), ({"group_size": 2}, [0, 1])])
+def test_group_size_is_always_the_length_of_groups(options, groups, tmp_path):
+    _, report = sharded(graphs.plain(), tmp_path, **options)
+    written = [attributes_of(node) for node in nodes_of(report.files[0], "DistCollective")]
+    assert {(node["group_size"], *node["groups"]) for node in written} == {(len(groups), *groups)}
+
+
 @pytest.mark.parametrize("options", [{}, {"cp_type": "fused"}, {"parallelism": "TP"}])
 @pytest.mark.parametrize("dtype", [TensorProto.FLOAT16, TensorProto.BFLOAT16])
 def test_half_precision_models_keep_their_types(dtype, options, tmp_path):

@@ -66,7 +66,7 @@ Sharded = Annotated[Path, typer.Argument(help="The sharded file. For TP, any ran
 NbRank = Annotated[int | None, typer.Option(help="The number of ranks.")]
 CpType = Annotated[
     Literal["native", "fused"],
-    typer.Option(case_sensitive=False, help="`fused` writes TensorRT's Attention node where it computes the same."),
+    typer.Option(case_sensitive=False, help="`fused` writes TensorRT's Attention node: 16 bits, Blackwell."),
 ]
 Inputs = Annotated[Path | None, typer.Option(help="An .npz file of inputs, where they cannot be invented.")]
 Tolerance = Annotated[float, typer.Option(help="The largest difference allowed between outputs of ordinary size.")]

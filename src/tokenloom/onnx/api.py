@@ -24,7 +24,7 @@ from tokenloom.onnx.planning import hinting
 from tokenloom.onnx.planning.context_parallel import plan_context
 from tokenloom.onnx.planning.plan import ShardingPlan
 from tokenloom.onnx.planning.tensor_parallel import plan_tensor
-from tokenloom.onnx.report import ShardReport, count_collectives, flop_shares, plan_notes
+from tokenloom.onnx.report import ShardReport, count_collectives, flop_shares, fusion_notes, plan_notes
 from tokenloom.onnx.rewriting.rewriter import rewrite
 from tokenloom.onnx.runtime.processes import run_ranks
 from tokenloom.onnx.runtime.program import Program
@@ -112,7 +112,7 @@ def shard(
         collectives=count_collectives(sharded),
         weight_shares=tuple(weights * (group.nb_rank // len(weights))),
         flop_shares=flop_shares(traced, plan, sharded, group.nb_rank),
-        notes=plan_notes(plan),
+        notes=plan_notes(plan) + fusion_notes(traced, plan, sharded),
         verification=verification,
     )
 

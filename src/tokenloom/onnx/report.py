@@ -6,12 +6,14 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from tokenloom.onnx.analysis.attention import AttentionLayer
 from tokenloom.onnx.analysis.flops import flops
 from tokenloom.onnx.analysis.placement import TracedModel
-from tokenloom.onnx.formats.graphs import label_of, op_of
+from tokenloom.onnx.formats.graphs import element_types, label_of, name_of, op_of
 from tokenloom.onnx.formats.trt_ops import is_collective, is_fused_attention, operation_of
 from tokenloom.onnx.planning.plan import ShardingPlan
 from tokenloom.onnx.rewriting.local_ops import MASK_CHANNELS
+from tokenloom.onnx.runtime.program import HALF_TYPES
 from tokenloom.onnx.verification import Verification
 
 
@@ -56,11 +58,9 @@ def flop_shares(traced: TracedModel, plan: ShardingPlan, model: ir.Model, nb_ran
     """Each rank's share of the original's MatMul FLOPs."""
     costs: dict[ir.Node, float] = {node: flops(traced, node) for node in traced.graph}
     total = sum(costs.values()) or 1
-    unwidened = {node.outputs[0].name for node in model.graph if is_fused_attention(node)}
-    for last, fusion in plan.fusions.items():
-        if last.outputs[0].name not in unwidened:
-            for node in fusion.layer.nodes:
-                costs[node] *= 1 + MASK_CHANNELS / traced.shape(fusion.layer.q)[3, 0]
+    for layer in _widened_layers(plan, model):
+        for node in layer.nodes:
+            costs[node] *= 1 + MASK_CHANNELS / traced.shape(layer.q)[3, 0]
 
     def share(node: ir.Node, rank: int) -> float:
         return plan.shardings[node].partition.share(rank, nb_rank) if node in plan.shardings else 1.0
@@ -68,6 +68,33 @@ def flop_shares(traced: TracedModel, plan: ShardingPlan, model: ir.Model, nb_ran
     return tuple(
         float(sum(cost * share(node, rank) for node, cost in costs.items()) / total) for rank in range(nb_rank)
     )
+
+
+def _widened_layers(plan: ShardingPlan, model: ir.Model) -> list[AttentionLayer]:
+    """The fused layers whose heads got channels that mask the padding. A Slice then makes their output."""
+    unwidened = {node.outputs[0].name for node in model.graph if is_fused_attention(node)}
+    return [fusion.layer for last, fusion in plan.fusions.items() if last.outputs[0].name not in unwidened]
+
+
+def fusion_notes(traced: TracedModel, plan: ShardingPlan, model: ir.Model) -> tuple[str, ...]:
+    """What TensorRT asks of its fused node, which verification cannot check."""
+    if not plan.fusions:
+        return ()
+    notes = ["TensorRT runs the fused node only on Blackwell (compute capability 10.0) and later cards."]
+    types = element_types(traced.model)
+    used = {types.get(name_of(fusion.layer.q)) for fusion in plan.fusions.values()}
+    if refused := sorted(dtype.numpy().name for dtype in used if dtype and dtype not in HALF_TYPES):
+        notes.append(
+            f"TensorRT's fused node takes only float16 and bfloat16, and this attention is in {' and '.join(refused)}. "
+            "Export the model in 16 bits, or use --cp-type native."
+        )
+    if widths := sorted({int(traced.shape(layer.q)[3, 0]) for layer in _widened_layers(plan, model)}):
+        grown = ", ".join(f"{width} to {width + MASK_CHANNELS}" for width in widths)
+        notes.append(
+            f"to mask padded tokens, the fused heads grow from {grown} channels, and TensorRT may have no such kernel. "
+            "A fixed length that the ranks divide needs no padding."
+        )
+    return tuple(notes)
 
 
 def plan_notes(plan: ShardingPlan) -> tuple[str, ...]:

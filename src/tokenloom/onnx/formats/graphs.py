@@ -87,12 +87,21 @@ def weight_bytes(graph: ir.Graph) -> int:
 
 def fixed_dims(model: ir.Model) -> dict[str, list[int | None]]:
     """By tensor, the sizes that shape inference proves to be the same for every input."""
+    return {
+        name: [dim.dim_value if dim.dim_value > 0 else None for dim in tensor.shape.dim]
+        for name, tensor in _inferred_types(model).items()
+    }
+
+
+def element_types(model: ir.Model) -> dict[str, ir.DataType]:
+    """By tensor, the type that it has in the file, where inference can tell. A run computes 16 bits in float32."""
+    return {name: ir.DataType(tensor.elem_type) for name, tensor in _inferred_types(model).items() if tensor.elem_type}
+
+
+def _inferred_types(model: ir.Model) -> dict[str, onnx.TypeProto.Tensor]:
     skeleton, _ = _without_weights(model)
     graph = onnx.shape_inference.infer_shapes(skeleton, data_prop=True).graph
-    return {
-        info.name: [dim.dim_value if dim.dim_value > 0 else None for dim in info.type.tensor_type.shape.dim]
-        for info in (*graph.input, *graph.value_info)
-    }
+    return {info.name: info.type.tensor_type for info in (*graph.input, *graph.value_info)}
 
 
 def with_opset(model: ir.Model, opset: int) -> ir.Model:

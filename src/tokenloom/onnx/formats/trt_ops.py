@@ -38,13 +38,15 @@ class RankGroup:
             raise ConfigError(f"The group size (--gpus) is {self.group_size}, but there are {self.nb_rank} ranks.")
 
     def attributes(self, operation: str, reduce_op: str) -> list[ir.Attr]:
+        # TensorRT takes group_size for the length of groups, so either of them implies the other.
+        groups = self.groups or tuple(range(self.group_size))
         return [
             ir.AttrString("collective_operation", operation),
             ir.AttrString("reduce_op", reduce_op),
             ir.AttrInt64("nb_rank", self.nb_rank),
             ir.AttrInt64("root", self.root),
-            ir.AttrInt64("group_size", self.group_size),
-            ir.AttrInt64s("groups", self.groups),
+            ir.AttrInt64("group_size", len(groups)),
+            ir.AttrInt64s("groups", groups),
         ]
 
 
