@@ -111,7 +111,8 @@ def _headline(results: Results) -> str:
         return min(runs, key=lambda run: run.release is not None)
 
     one, many = newest("1 × (128 in, 512 out)"), newest("128 × (512 in, 256 out)")
-    start = {run.cache: run.seconds for run in results.start_up}
+    starts = [run for run in results.start_up if run.cache in ("cold", "warm")]
+    start = {run.cache: run.seconds for run in starts}
     speeds, lost = [run.speed for run in results.race], list(filter(_loses, results.race))
     verdict = f"and slower in {len(lost)}" if lost else "and slower in none"
     lines = [
@@ -124,7 +125,12 @@ def _headline(results: Results) -> str:
         "All of this is with dummy weights.",
         f"On two CPU cores, SmolLM2 decodes {_cpu_speed(results):.2f} times as fast as in transformers.",
     ]
-    return "\n".join(f"- {line}" for line in lines)
+    sources: list[Sequence[Figures]] = [results.race, [one, many], starts, [results.cpu]]
+    releases = [next((own.release for own in figures if own.release), None) for figures in sources]
+    return "\n".join(
+        f"- {line} (From release {release}.)" if release else f"- {line}"
+        for line, release in zip(lines, releases, strict=True)
+    )
 
 
 def blocks(results: Results) -> dict[str, str]:

@@ -81,7 +81,11 @@ def test_only_steady_steps_are_timed_and_each_prompt_is_prefilled_once(swept, mo
     [
         (["--max-num-seqs", 3], [1, 2], "only 3 run at once"),
         (["--num-gpu-blocks-override", 20], [1, 2], "the KV cache is too small"),  # foreseen
-        (["--num-gpu-blocks-override", 32], [1, 2], "the KV cache is too small"),  # found as the replies grow
+        (
+            ["--num-gpu-blocks-override", 32, "--repeats", 20],
+            [1],
+            "the KV cache is too small",
+        ),  # found as the replies grow
         (["--max-model-len", 120], [1], "context ends at 120"),
     ],
 )
