@@ -79,7 +79,8 @@ class RankProcesses:
             variables = {_RANK_VARIABLE: msgspec.json.encode(rank_info).decode()}
             if rank_info.store_path is not None:
                 loopback = "lo0" if sys.platform == "darwin" else "lo"
-                variables |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+                nccl_interface = os.environ.get("NCCL_SOCKET_IFNAME") or loopback
+                variables |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": nccl_interface}
             self._processes[rank_info.rank] = start_module(module, arguments, variables, stdin=subprocess.DEVNULL)
 
     def exit_codes(self) -> dict[int, int]:

@@ -15,11 +15,14 @@ _TIMEOUT = timedelta(hours=1)
 
 
 class World:
-    """All ranks of an engine. `control` joins them on the CPU; `groups` makes communicators on `backend`."""
+    """All ranks of an engine. `control` joins them on the CPU; `groups` makes communicators for tensors.
 
-    def __init__(self, rank_info: RankInfo, backend: str = "gloo") -> None:
+    Those use NCCL where the rank has a GPU of its own, and Gloo otherwise: NCCL refuses two ranks on one card.
+    """
+
+    def __init__(self, rank_info: RankInfo, own_gpu: torch.device | None = None) -> None:
         self.rank_info = rank_info
-        self._backend = backend
+        self._own_gpu = own_gpu
         self._made: dict[object, Communicator] = {}
         self.control = Communicator()
         if rank_info.world_size > 1:
@@ -29,13 +32,15 @@ class World:
 
     def groups(self, partition: Sequence[Sequence[int]], backend: str | None = None) -> Communicator:
         """This rank's group among disjoint ones. Every rank must ask for the same partitions in the same order."""
-        backend = backend or self._backend
+        backend = backend or ("gloo" if self._own_gpu is None else "nccl")
+        # Without it, NCCL may pick the card by LOCAL_RANK, which every rank inherits from one parent.
+        device_id = self._own_gpu if backend == "nccl" else None
         key = (backend, tuple(tuple(ranks) for ranks in partition))
         if key not in self._made:
             self._made[key] = Communicator()
             for ranks in partition:
                 if len(ranks) > 1:
-                    group = dist.new_group(list(ranks), _TIMEOUT, backend)
+                    group = dist.new_group(list(ranks), _TIMEOUT, backend, device_id=device_id)
                     if self.rank_info.rank in ranks:
                         self._made[key] = Communicator(group)
         return self._made[key]
