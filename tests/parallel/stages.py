@@ -47,7 +47,7 @@ def parallel_block(name, mlp=DENSE):
 
 EVERY_FORM = model_of(
     norm("embedding_norm"),
-    Branch((Stage("0.attention", Attention.spec), norm("0.post_norm"))),
+    Branch((Stage("0.attention", replace(Attention.spec, two_stages=True)), norm("0.post_norm"))),
     Branch((norm("0.pre_norm"), Stage("0.mlp", DENSE)), scale=0.5),
     parallel_block("1", PLAIN_DENSE),
     Branch(

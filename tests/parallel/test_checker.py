@@ -23,7 +23,7 @@ def wrong_versions(step):
         yield [replace(step, adds=not step.adds)]
     if isinstance(step, Run) and step.norm:
         yield [replace(step, norm=None)]
-    if isinstance(step, AddNorm) and step.reduction:
+    if isinstance(step, Run | AddNorm) and step.reduction:
         yield [replace(step, reduction=None)]
         yield [step.reduction, step]
     if isinstance(step, Scale):

@@ -46,6 +46,7 @@ _MOST_STEP_TOKENS = 2**20
 _WORKING_BYTES = 3 * 2**30  # activations, graphs and the CUDA context
 _COLLECTIVE_SECONDS = 12e-6
 _STAGE_SECONDS = 3e-6  # a module's launches, which more ranks do not shorten
+_STATISTIC_BYTES = 8  # a token, between the two stages of a module: about two float32 values
 _HOST_RANKS = 8  # larger groups cross the network
 _NETWORK_BYTES_PER_SECOND = 50e9
 _STEP_WORDS = {
@@ -192,6 +193,8 @@ class LayoutStudy:
     def _bytes_sent(self, move: Move) -> float:
         """What one rank sends for each token of its attention group, when all groups hold equally many."""
         config = self._description.config
+        if move.value == "statistic":
+            return move.shards_sent * _STATISTIC_BYTES / self.layout.tensor_parallel
         width = config.vocab_size / config.hidden_size if move.source.cut_vocabulary else 1
         return move.shards_sent * width * self._row_bytes / self.layout.tensor_parallel
 
@@ -200,13 +203,15 @@ class LayoutStudy:
         specs = {name: spec if plan is self.plan else spec.exchanging() for name, spec in self.stages}
         steps = plan.body + plan.head
         for layer, step in zip(layer_names(steps), steps, strict=True):
-            move = step.reduction if isinstance(step, AddNorm) else step if isinstance(step, Move) else None
+            move = step.reduction if isinstance(step, Run | AddNorm) else step if isinstance(step, Move) else None
             placements, sent = (f"{move.source} → {move.target}", self._bytes_sent(move)) if move else ("", 0.0)
             match step:
                 case Run(module, norm, adds):
                     spec = specs[module]
                     text = " + ".join(filter(None, (norm, module, "add" if adds else "")))
                     placements = f"{_named(spec.input_placement)} → {_named(spec.output_placement)}"
+                    if move is not None:
+                        text += " (all-reduce of a statistic)"
                     if spec.call is Call.EXCHANGE and spec.exchanged_rows:
                         text += " (all-to-all)"
                         sent = spec.exchanged_rows * self._row_bytes / self.layout.tensor_parallel

@@ -212,7 +212,10 @@ class _Compiler:
         if wanted is None and stage.is_norm:
             wanted = _cheapest_meeting(self._hidden, None, self._wanted(following) or self._residual)
         self._move_hidden(wanted or self._hidden.whole)
-        self._steps.append(Run(stage.name, norm=self._handed_norm))
+        reduction = None
+        if stage.spec.two_stages and self._hidden.ranks > 1:
+            [reduction] = _route("statistic", replace(self._hidden, is_partial=True), self._hidden)
+        self._steps.append(Run(stage.name, norm=self._handed_norm, reduction=reduction))
         self._handed_norm = None
         if stage.spec.output_placement is not None:
             self._hidden = ResolvedPlacement.of(stage.spec.output_placement, self._layout)

@@ -165,6 +165,13 @@ class Executor:
             Call.NORM: lambda x, values: forward(x, None),
             Call.EXCHANGE: lambda x, values: module.exchange(x, values.batch, group),
         }[spec.call]
+        if step.reduction is not None:
+            reduce = self._transfer(step.reduction)
+
+            def call(x: Tensor, values: _Values) -> Tensor:
+                carried, statistic = module.first_stage(x, values.batch, norm)
+                residual = values.residual if adds else None
+                return module.second_stage(carried, reduce(statistic, values), values.batch, residual)
 
         def run(values: _Values) -> None:
             x = values.hidden if norm is None else values.residual

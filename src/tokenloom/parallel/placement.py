@@ -88,6 +88,10 @@ class ModuleSpec:
     skip_on_idle: bool = True  # a rank with no tokens skips the module, but joins the collectives
     exchanged_rows: float | None = None  # a module that also has `exchange`: the rows that it sends for each token
     piecewise_safe: bool = False  # it takes the batch, yet needs none of the metadata that a piecewise graph lacks
+    # A FUSED module that needs a sum over its input's group in its middle, such as a norm over all heads. With several
+    # ranks it runs as `first_stage(hidden, batch, norm)`, which gives what it carries and a small float32 statistic;
+    # an all-reduce of that statistic; and `second_stage(carried, statistic, batch, residual)`.
+    two_stages: bool = False
     declared_by: type | None = field(default=None, compare=False, repr=False)  # the class that first had this spec
 
     def __post_init__(self) -> None:
@@ -99,6 +103,8 @@ class ModuleSpec:
             raise ModelError("Only a module of ModuleKind.NORM can have Call.NORM.")
         if self.kind is ModuleKind.NORM and (self.call, self.output_placement) != (Call.NORM, self.input_placement):
             raise ModelError("A module of ModuleKind.NORM has Call.NORM, and gives the placement that it takes.")
+        if self.two_stages and (self.call is not Call.FUSED or not isinstance(self.input_placement, Replicate)):
+            raise ModelError("A module of two stages must have Call.FUSED, and take Replicate.")
 
     def __set_name__(self, owner: type, name: str) -> None:
         if self.declared_by is None:

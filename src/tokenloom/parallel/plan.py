@@ -55,7 +55,7 @@ class Collective(Enum):
     SLICE = "slice"
 
 
-Value = Literal["hidden", "residual", "saved", "aux"]  # of a stack, its top
+Value = Literal["hidden", "residual", "saved", "aux", "statistic"]  # of a stack, its top
 
 
 @dataclass(frozen=True)
@@ -86,6 +86,7 @@ class Run:
     module: str
     norm: str | None = None
     adds: bool = False
+    reduction: Move | None = None  # of the statistic between a module's two stages
 
 
 @dataclass(frozen=True)
@@ -185,5 +186,5 @@ class Plan:
         for step in self.body + self.head:
             if isinstance(step, Move):
                 yield step
-            elif isinstance(step, AddNorm) and step.reduction is not None:
+            elif isinstance(step, Run | AddNorm) and step.reduction is not None:
                 yield step.reduction
