@@ -23,11 +23,16 @@ TINY = {
 
 
 def random_model(model_type, seed=0, device="cpu", **settings):
-    """Every parameter and saved buffer is random, and attention is peaked: norms of one and zero biases hide bugs."""
     config = transformers.AutoConfig.for_model(model_type, **(TINY | settings))
     with torch.device(device):
-        model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").float().eval()
-    generator = torch.Generator(device).manual_seed(seed)
+        model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    return randomize(model, seed)
+
+
+def randomize(model, seed=0):
+    """Every parameter and saved buffer is random, and attention is peaked: norms of one and zero biases hide bugs."""
+    model = model.float().eval()
+    generator = torch.Generator(model.device).manual_seed(seed)
     for name, tensor in model.state_dict().items():
         if "norm" in name:
             tensor.normal_(tensor.mean().item(), 0.3, generator=generator)  # some are centred on zero

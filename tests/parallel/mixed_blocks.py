@@ -4,6 +4,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from tokenloom import modeling as tl
+from tokenloom.layers.attention import FullNormAttention
 from tokenloom.models.decoder import Block
 
 SCALE = 0.4
@@ -42,12 +43,12 @@ class LayerNorm(nn.Module):
 
 
 class PostNormBlock(nn.Module):
-    """EXAONE 4's layer, which has OLMo 2's form."""
+    """OLMo 2's layer. Its attention has two stages."""
 
     def __init__(self, site, config):
         super().__init__()
         self.post_attention_layernorm, self.post_feedforward_layernorm = rms_norm(site, config), rms_norm(site, config)
-        self.self_attn = tl.Attention(site, tl.attention_shape(config, qk_norm_eps=config.rms_norm_eps))
+        self.self_attn = FullNormAttention(site, tl.attention_shape(config), config.rms_norm_eps)
         self.mlp = InPlaceMLP(site, config)
 
     def equations(self):
@@ -104,7 +105,7 @@ def save(folder):
     from tests.oracle import random_model
 
     sources = [
-        ("exaone4", {"sliding_window": None, "layer_types": ["full_attention"] * 5}),
+        ("olmo2", {}),
         ("llama", {"attention_bias": True, "mlp_bias": True}),
         ("stablelm", {"use_parallel_residual": True, "partial_rotary_factor": 1.0}),
         ("llama", {}),

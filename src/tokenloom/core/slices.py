@@ -1,6 +1,7 @@
 """A rank's part of a tensor's dimension."""
 
 from dataclasses import dataclass
+from itertools import accumulate
 
 
 @dataclass(frozen=True)
@@ -36,3 +37,9 @@ class Slice:
 
     def __len__(self) -> int:
         return len(self.own)
+
+
+def end_to_end(*parts: Slice) -> list[Slice]:
+    """The same slices, once their dimensions are joined into one."""
+    *starts, total = accumulate((part.total for part in parts), initial=0)
+    return [part.shifted(start, total) for start, part in zip(starts, parts, strict=True)]

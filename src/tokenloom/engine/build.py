@@ -70,7 +70,7 @@ def build_engine(
     meta_model.plan()  # a layout that cannot work fails before the weights load
     memory.check_weights_fit(options, meta_model.weight_bytes, share)
     timer.end("device")
-    world = World(rank_info, device if share.is_own_gpu else None)
+    world = World(rank_info, share.device if share.is_own_gpu else None)
     try:
         return _build(options, description, meta_model, world, share, graphs, timer)
     except torch.OutOfMemoryError:

@@ -36,6 +36,7 @@ class Site:
     shared: dict[object, Tensor] = field(default_factory=dict)  # tables that many layers read
     quantization: Scheme | None = None
     count_expert_hits: bool = False
+    max_model_len: int | None = None  # `max_positions` less the room for drafts
 
     @property
     def cut_block(self) -> int:

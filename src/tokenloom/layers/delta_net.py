@@ -7,18 +7,20 @@ import torch
 from torch import Tensor
 
 from tokenloom.core.errors import ModelError
+from tokenloom.core.slices import end_to_end
 from tokenloom.kernels.batch import Batch
 from tokenloom.kernels.cache import StateCache
 from tokenloom.kernels.op import Cost
 from tokenloom.kernels.ops.delta_net import DELTA_COMMIT, DELTA_DECODE, DELTA_PREFILL, DeltaCase, DeltaWeights, by_head
 from tokenloom.kernels.ops.output_gate import OUTPUT_GATE, OutputGateCase
+from tokenloom.layers.attention import attention_spec
 from tokenloom.layers.base import Site, Slice, StepSize
 from tokenloom.layers.caching import CachingLayer, require_positive_sizes
 from tokenloom.layers.linear import Linear
 from tokenloom.layers.norm import RMSNorm
 from tokenloom.layers.pieces import Piece, TensorPiece
 from tokenloom.parallel.layout import cut_heads
-from tokenloom.parallel.placement import Call, Group, ModuleKind, ModuleSpec, Partial, Replicate
+from tokenloom.parallel.placement import Group
 
 _Parts = dict[str, list[Slice]]
 
@@ -38,13 +40,7 @@ class DeltaShape:
 class GatedDeltaNet(CachingLayer):
     """Value heads are cut over the attention group as query heads are, and key heads as KV heads."""
 
-    spec = ModuleSpec(
-        kind=ModuleKind.ATTENTION,
-        input_placement=Replicate(Group.ATTENTION),
-        output_placement=Partial(Group.ATTENTION),
-        call=Call.FUSED,
-        piecewise_safe=True,
-    )
+    spec = attention_spec()
 
     def __init__(self, site: Site, shape: DeltaShape) -> None:
         super().__init__()
@@ -55,7 +51,7 @@ class GatedDeltaNet(CachingLayer):
         heads, key_heads = cuts[site.position_in(Group.ATTENTION)]
         self._heads = Slice(shape.value_heads, heads)
         keys, values = Slice(shape.key_heads, key_heads).times(shape.key_size), self._heads.times(shape.value_size)
-        self._convolved = _end_to_end(keys, keys, values)
+        self._convolved = end_to_end(keys, keys, values)
         self._widths = [2 * (len(keys) + len(values)), 2 * len(heads)]
 
         mixed: _Parts = {"in_proj_qkv": self._convolved, "in_proj_z": [values]}
@@ -138,17 +134,6 @@ class GatedDeltaNet(CachingLayer):
 
     def cost(self, work: StepSize) -> Cost:
         return DELTA_PREFILL.cost(replace(self._case, tokens=work.rows, requests=work.requests))
-
-
-def _end_to_end(*parts: Slice) -> list[Slice]:
-    """The same slices, once their dimensions are joined into one."""
-    total, starts = (
-        sum(part.total for part in parts),
-        [sum(part.total for part in parts[:at]) for at in range(len(parts))],
-    )
-    return [
-        Slice(total, range(at + part.own.start, at + part.own.stop)) for at, part in zip(starts, parts, strict=True)
-    ]
 
 
 def _interleaved_parts(shape: DeltaShape, heads: range, key_heads: range) -> tuple[_Parts, _Parts]:

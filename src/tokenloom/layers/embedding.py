@@ -1,6 +1,7 @@
 """The two ends of a model. Both cut the vocabulary over the attention group, so they can share one matrix."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -81,3 +82,18 @@ class Head(Linear):
 
     def cost(self, work: StepSize) -> Cost:
         return super().cost(StepSize(work.requests, 1))
+
+
+class SoftCappedHead(Head):
+    """An LM head whose logits are bounded: cap * tanh(logits / cap)."""
+
+    spec = replace(Head.spec, declared_by=None)
+
+    def __init__(self, site: Site, embedding: Embedding, *, tied: bool, multiplier: float, cap: float) -> None:
+        super().__init__(site, embedding, tied=tied, multiplier=multiplier / cap)
+        self._cap = cap
+
+    def forward(  # type: ignore[override]
+        self, x: Tensor, batch: Batch, norm: RMSNorm | None, residual: Tensor | None
+    ) -> Tensor:
+        return super().forward(x, batch, norm, residual).tanh_().mul_(self._cap)

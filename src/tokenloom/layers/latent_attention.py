@@ -22,6 +22,7 @@ from tokenloom.kernels.ops.latent import (
     expanded_at_once,
 )
 from tokenloom.kernels.upload import upload
+from tokenloom.layers.attention import attention_spec
 from tokenloom.layers.base import Site, Slice, StepSize
 from tokenloom.layers.caching import CachingLayer, require_positive_sizes
 from tokenloom.layers.linear import Linear
@@ -29,7 +30,7 @@ from tokenloom.layers.norm import RMSNorm
 from tokenloom.layers.pieces import MatrixPiece, Piece
 from tokenloom.layers.rotary import shared_rotary_table
 from tokenloom.parallel.layout import cut_heads
-from tokenloom.parallel.placement import Call, Group, ModuleKind, ModuleSpec, Partial, Replicate
+from tokenloom.parallel.placement import Group
 
 _NORM_EPS = 1e-6  # of the latents, whatever the config gives the other norms
 _ABSORBED_AT_ONCE = 256  # groups of prompt tokens; absorbed queries are wide, and this bounds their memory
@@ -59,13 +60,7 @@ class _Forms(NamedTuple):
 class LatentAttention(CachingLayer):
     """MLA. Heads are cut over the attention group, but each of its ranks caches every latent."""
 
-    spec = ModuleSpec(
-        kind=ModuleKind.ATTENTION,
-        input_placement=Replicate(Group.ATTENTION),
-        output_placement=Partial(Group.ATTENTION),
-        call=Call.FUSED,
-        piecewise_safe=True,
-    )
+    spec = attention_spec()
 
     def __init__(self, site: Site, shape: LatentShape) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""RMS norm."""
+"""RMS norms."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -6,7 +6,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from tokenloom.core.slices import Slice
 from tokenloom.kernels.op import Cost
+from tokenloom.kernels.ops.group_norm import GROUP_RMS_NORM, GroupNormCase
 from tokenloom.kernels.ops.norm import ADD_RMS_NORM, NormCase
 from tokenloom.layers.base import Layer, Site, StepSize
 from tokenloom.layers.pieces import Piece, TensorPiece
@@ -44,3 +46,45 @@ class ZeroCentredNorm(RMSNorm):
 
     def pieces(self, name: str) -> Iterator[Piece]:
         yield TensorPiece(f"{name}.weight", self.weight.shape, self.weight, transform=lambda x: x.float() + 1, std=0.1)
+
+
+class GainlessNorm(RMSNorm):
+    """An RMS norm that has no gains, and so nothing in the checkpoint."""
+
+    def __init__(self, site: Site, width: int, eps: float) -> None:
+        super().__init__(site, width, eps)
+        self.weight.fill_(1)
+
+    def pieces(self, name: str) -> Iterator[Piece]:
+        return iter(())
+
+
+class SlicedNorm(Layer):
+    """An RMS norm on a rank's slice of some channels, over each group of `group_size` of them; by default, over all.
+
+    A slice has whole groups, or a part of one. In the second case the ranks sum their `mean_square` first.
+    """
+
+    def __init__(
+        self, site: Site, channels: Slice, eps: float, group_size: int | None = None, gated: bool = False
+    ) -> None:
+        super().__init__()
+        self._channels, self._group_size, self._eps = channels, group_size or channels.total, float(eps)
+        size = min(self._group_size, len(channels))
+        self.weight = site.parameter(len(channels) // size, size)
+        is_part = size < self._group_size
+        case = GroupNormCase(groups=len(self.weight), size=size, gated=gated, is_part=is_part, dtype=site.dtype)
+        self._kernel = site.kernels.bind(GROUP_RMS_NORM, case)
+
+    def mean_square(self, x: Tensor, holders: int = 1) -> Tensor:
+        """[tokens, 1] float32: this rank's term of its group's mean square, if `holders` ranks have these channels."""
+        length = torch.linalg.vector_norm(x, dim=1, keepdim=True, dtype=torch.float32)
+        return length.square_().div_(self._group_size * holders)
+
+    def apply_in_place(self, x: Tensor, gate: Tensor | None = None, mean_squares: Tensor | None = None) -> None:
+        """Norms x [tokens, channels], after multiplying it by silu(gate) if there is one."""
+        groups = x.unflatten(1, self.weight.shape)
+        self._kernel[x.shape[0]](groups, self.weight, self._eps, gate, mean_squares)
+
+    def pieces(self, name: str) -> Iterator[Piece]:
+        yield TensorPiece(f"{name}.weight", [self._channels], self.weight.view(-1), mean=1.0, std=0.1)

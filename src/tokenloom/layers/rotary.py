@@ -11,6 +11,8 @@ from tokenloom.core.errors import ModelError
 from tokenloom.kernels.ops.attention import rotary_table
 from tokenloom.layers.base import Site
 
+_IDENTITY_SIZE = 16
+
 
 def shared_rotary_table(site: Site, size: int, rope: Mapping[str, Any]) -> Tensor:
     """The table for a config's `rope_parameters`, made once for all layers."""
@@ -18,7 +20,7 @@ def shared_rotary_table(site: Site, size: int, rope: Mapping[str, Any]) -> Tenso
         raise ModelError(f"The config rotates {size} channels of each head; that must be even, and at least 2.")
     key = ("rotary", size, repr(rope))
     if key not in site.shared:
-        frequencies, gain = _frequencies(size, rope)
+        frequencies, gain = _frequencies(size, rope, site.max_model_len or site.max_positions)
         if site.device.type == "meta":  # arithmetic there is slow to import, and only the size matters
             site.shared[key] = torch.empty(site.max_positions, 2, size, device=site.device)
         else:
@@ -27,7 +29,13 @@ def shared_rotary_table(site: Site, size: int, rope: Mapping[str, Any]) -> Tenso
     return site.shared[key]
 
 
-def _frequencies(size: int, rope: Mapping[str, Any]) -> tuple[Tensor, float]:
+def identity_rotary_table(site: Site, head_size: int) -> Tensor:
+    """For a layer without rotary positions: a narrow table that turns nothing, so that the same kernels serve it."""
+    still = {"rope_type": "proportional", "rope_theta": 1.0, "partial_rotary_factor": 0.0}
+    return shared_rotary_table(site, min(_IDENTITY_SIZE, head_size // 2 * 2), still)
+
+
+def _frequencies(size: int, rope: Mapping[str, Any], context: int) -> tuple[Tensor, float]:
     """Radians a position for each pair of channels, and a gain on the result."""
     plain = 1.0 / rope["rope_theta"] ** (torch.arange(0, size, 2).float() / size)
     match rope.get("rope_type", "default"):
@@ -41,8 +49,25 @@ def _frequencies(size: int, rope: Mapping[str, Any]) -> tuple[Tensor, float]:
             return torch.lerp(plain / rope["factor"], plain, kept.clamp(0, 1)), 1.0
         case "yarn":
             return torch.lerp(plain, plain / rope["factor"], _yarn_ramp(size, rope)), _yarn_gain(rope)
+        case "longrope":
+            # One table serves all requests, so the engine's context chooses, where transformers goes by each sequence.
+            is_long = context > rope["original_max_position_embeddings"]
+            factors = rope["long_factor" if is_long else "short_factor"]
+            if len(factors) != len(plain):
+                raise ModelError(f"longrope has {len(factors)} factors for {len(plain)} pairs of channels.")
+            return plain / torch.tensor(factors, dtype=torch.float32), _longrope_gain(rope)
+        case "proportional":  # the slowest pairs stand still
+            plain[int(rope.get("partial_rotary_factor", 1.0) * size // 2) :] = 0
+            return plain / rope.get("factor", 1.0), 1.0
         case other:
-            raise ModelError(f"rope_type {other!r} is not supported; default, linear, dynamic, llama3 and yarn are.")
+            known = "default, linear, dynamic, llama3, yarn, longrope and proportional"
+            raise ModelError(f"rope_type {other!r} is not supported; {known} are.")
+
+
+def _longrope_gain(rope: Mapping[str, Any]) -> float:
+    if rope.get("attention_factor") is not None:
+        return rope["attention_factor"]
+    return math.sqrt(1 + math.log(max(rope["factor"], 1.0), rope["original_max_position_embeddings"]))
 
 
 def _yarn_ramp(size: int, rope: Mapping[str, Any]) -> Tensor:

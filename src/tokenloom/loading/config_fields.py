@@ -32,9 +32,15 @@ def transformers_config(raw: dict[str, Any], model: str) -> Any:
     if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
         raise ModelError(f"{model} has the model_type {model_type!r}, which transformers does not know.")
     try:
-        return CONFIG_MAPPING[model_type].from_dict(json.loads(json.dumps(raw)))  # a copy: it edits nested objects
+        copied = json.loads(json.dumps(raw), object_hook=_special_float)  # it edits nested objects
+        return CONFIG_MAPPING[model_type].from_dict(copied)
     except Exception as error:
         raise ModelError(f"The config of {model} is not valid: {one_line(error)}") from None
+
+
+def _special_float(found: dict[str, Any]) -> Any:
+    """transformers saves infinity as {"__float__": "Infinity"}."""
+    return float(found["__float__"]) if found.keys() == {"__float__"} else found
 
 
 class ConfigAttributes:

@@ -9,6 +9,8 @@ from tokenloom.loading import hub
 from tokenloom.loading.config_fields import ConfigReader
 
 _OF_THE_WHOLE = ("architectures", "quantization_config", "tie_word_embeddings", "eos_token_id", "dtype", "torch_dtype")
+# Model types whose text model has another's config. Qwen2.5-VL was published with its text settings at the top level.
+_READ_AS = {"kimi_k2": "deepseek_v3", "qwen2_5_vl": "qwen2_5_vl_text", "mistral3_text": "mistral"}
 
 
 class ConfigFiles:
@@ -38,7 +40,7 @@ def _text_model(raw: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any
         whole = {name: raw[name] for name in _OF_THE_WHOLE if raw.get(name) is not None}
         raw = {"model_type": f"{raw.get('model_type')}_text"} | text | whole
     raw = raw | {name: value for name, value in overrides.items() if name != "text_config"} | text_overrides
-    return raw | {"model_type": "deepseek_v3"} if raw.get("model_type") == "kimi_k2" else raw
+    return raw | {"model_type": _READ_AS[raw["model_type"]]} if raw.get("model_type") in list(_READ_AS) else raw
 
 
 def _architecture(raw: dict[str, Any]) -> str:

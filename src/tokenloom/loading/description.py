@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import torch
@@ -44,10 +45,24 @@ class ModelDescription:
     @property
     def max_context(self) -> int:
         """YaRN is often added to a config without raising max_position_embeddings."""
-        rope = self.config.rope_parameters
+        rope = self._rope
         stretched = rope.get("rope_type") == "yarn" and rope.get("factor")
         reach = int(rope["factor"] * rope["original_max_position_embeddings"]) if stretched else 0
         return max(self.config.max_position_embeddings, reach)
+
+    @property
+    def default_context(self) -> int:
+        """A longer context than LongRoPE's original one changes the rotary of short requests too, so it is opt-in."""
+        is_longrope = self._rope.get("rope_type") == "longrope"
+        return (
+            min(self._rope["original_max_position_embeddings"], self.max_context) if is_longrope else self.max_context
+        )
+
+    @property
+    def _rope(self) -> dict[str, Any]:
+        """The rotary parameters of the layers that see the whole context."""
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        return rope.get("full_attention") or rope
 
     def dtype(self, asked: str, device_type: str) -> torch.dtype:
         return choose_dtype(asked, device_type, saved=_DTYPES.get(str(self.config.dtype).removeprefix("torch.")))
@@ -71,9 +86,9 @@ def _eos_token_ids(files: ConfigFiles, vocab_size: int) -> list[int]:
 
 
 def _check(config: Config, model: str) -> None:
-    for name in _SIZES:
-        if getattr(config, name) < 1:
-            raise ModelError(f"The config of {model} is not valid: {name} is {getattr(config, name)}.")
+    for layer, name in product(config.per_layer_config or [config], _SIZES):
+        if getattr(layer, name) < 1:
+            raise ModelError(f"The config of {model} is not valid: {name} is {getattr(layer, name)}.")
     if getattr(config, "is_causal", True) is False:
         raise ModelError(f"{model} sets is_causal to false; only causal attention is supported.")
 

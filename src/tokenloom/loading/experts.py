@@ -84,7 +84,8 @@ class ExpertLayout:
         if layer.router_bias is not None:
             yield TensorPiece(f"{router}.bias", [experts], layer.router_bias[:experts])
         if layer.correction is not None:
-            yield TensorPiece(f"{router}.e_score_correction_bias", [experts], layer.correction)
+            correction = names.correction or f"{names.router}.e_score_correction_bias"
+            yield TensorPiece(f"{self._block}.{correction}", [experts], layer.correction)
 
     def _mlp(
         self, bank: Bank, index: int, module: str, parts: tuple[str, str, str], channels: Slice
@@ -101,8 +102,14 @@ class ExpertLayout:
         up, down = _select(bank, slice(len(bank.routed)))
         for half in (0, 1):
             rows = channels.shifted(half * channels.total, 2 * channels.total)
-            yield MatrixPiece(self._stacks[0], (bank.routed, rows, hidden), row_range(up, half * width, width))
-        yield MatrixPiece(self._stacks[1], (bank.routed, hidden, channels), down)
+            yield self._stack_piece(self._stacks[0], (bank.routed, rows, hidden), row_range(up, half * width, width))
+        yield self._stack_piece(self._stacks[1], (bank.routed, hidden, channels), down)
+
+    def _stack_piece(self, name: str, dimensions: tuple[Slice, ...], target: Matrix) -> MatrixPiece:
+        source, shape = self.source, [dimension.total for dimension in dimensions]
+        if self.layer.shape.names.may_be_transposed and source is not None and name in source:
+            return MatrixPiece(name, dimensions, target, transposed=list(source.header(name).shape) != shape)
+        return MatrixPiece(name, dimensions, target)
 
     def _interleaved(self, bank: Bank) -> Iterator[Piece]:
         """gpt-oss's stacks: transposed, with gate and up in alternating channels, and with biases."""

@@ -14,6 +14,16 @@ from tokenloom.quant.source import TensorSource
 
 logger = logging.getLogger(__name__)
 
+_TOWERS = (
+    "visual.",
+    "vision_",
+    "embed_vision.",
+    "audio_tower.",
+    "embed_audio.",
+    "multi_modal_projector.",
+    "mm_projector.",
+)
+
 
 def open_weights(options: EngineOptions, site: Site) -> TensorSource:
     if options.load_format == "dummy":
@@ -37,7 +47,12 @@ def load_model(description: ModelDescription, site: Site, options: EngineOptions
 
 
 def _other_models(description: ModelDescription) -> tuple[str, ...]:
-    """Where a checkpoint keeps its vision tower, and its MTP layers."""
+    """Where a checkpoint keeps its towers for pictures and sound, and its MTP layers."""
     first = description.config.num_hidden_layers
     predictors = range(first, first + (getattr(description.config, "num_nextn_predict_layers", 0) or 0))
-    return ("model.visual.", "mtp.", *(f"model.layers.{layer}." for layer in predictors))
+    return (
+        *_TOWERS,
+        *(f"model.{tower}" for tower in _TOWERS),
+        "mtp.",
+        *(f"model.layers.{layer}." for layer in predictors),
+    )

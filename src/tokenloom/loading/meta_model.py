@@ -22,6 +22,7 @@ def site_for(
 ) -> Site:
     dtype = description.dtype(options.dtype, kernels.platform.device_type)
     saved_format = description.raw.get("quantization_config")
+    max_model_len = options.max_model_len or description.default_context
     return Site(
         layout=Layout.of(options),
         rank=rank,
@@ -29,7 +30,8 @@ def site_for(
         dtype=dtype,
         cache_dtype=dtype if options.kv_cache_dtype == "auto" else torch.float8_e4m3fn,
         kernels=kernels,
-        max_positions=(options.max_model_len or description.max_context) + options.num_speculative_tokens,
+        max_positions=max_model_len + options.num_speculative_tokens,
+        max_model_len=max_model_len,
         page_size=options.block_size,
         quantization=choose_scheme(options.model, saved_format, options.quantization),
         count_expert_hits=options.count_expert_hits,

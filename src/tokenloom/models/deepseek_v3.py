@@ -1,28 +1,25 @@
-"""DeepSeek-V3, Kimi K2 and Moonlight: latent attention, a few dense layers, then routed and shared experts."""
+"""DeepSeek-V3, Kimi K2, Moonlight and GLM-4.7-Flash: latent attention (MLA), a few dense layers, then experts."""
 
-from tokenloom.core.errors import ModelError
 from tokenloom.layers.base import Site
 from tokenloom.layers.latent_attention import LatentAttention, LatentShape
 from tokenloom.layers.mlp import GatedMLP
 from tokenloom.layers.rotary import yarn_magnitude
-from tokenloom.models.decoder import Block, Config, Decoder, require_silu, rope_of
+from tokenloom.models.decoder import Block, Config, Decoder, is_dense_mlp, require, require_silu, rope_of
 from tokenloom.moe.layer import MoE
 from tokenloom.moe.shape import MoEShape, Routing
-
-# transformers ignores the first three, which the checkpoints' own code obeys.
-_ONLY_VALUES = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1, "attention_bias": False}
 
 
 def deepseek_v3(site: Site, config: Config) -> Decoder:
     require_silu(config)
-    for name, value in _ONLY_VALUES.items():
-        if getattr(config, name, value) != value:
-            raise ModelError(f"{name} {getattr(config, name)!r} is not supported for this family; only {value!r} is.")
+    # transformers ignores the first three, which the checkpoints' own code obeys.
+    require(config, scoring_func="sigmoid", topk_method="noaux_tc", moe_layer_freq=1, attention_bias=False)
     return Decoder(site, config, (block(site, config, layer) for layer in range(config.num_hidden_layers)))
 
 
 def block(site: Site, config: Config, layer: int) -> Block:
-    is_dense = layer < config.first_k_dense_replace
+    is_dense = (
+        layer < config.first_k_dense_replace if config.model_type == "deepseek_v3" else is_dense_mlp(config, layer)
+    )
     mlp = GatedMLP(site, config.hidden_size, config.intermediate_size) if is_dense else MoE(site, experts_of(config))
     return Block(site, config, LatentAttention(site, _attention_of(config)), mlp)
 

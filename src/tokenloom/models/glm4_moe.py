@@ -3,7 +3,7 @@
 from tokenloom.layers.attention import Attention
 from tokenloom.layers.base import Site
 from tokenloom.layers.mlp import GatedMLP
-from tokenloom.models.decoder import Block, Config, Decoder, attention_shape, require_silu
+from tokenloom.models.decoder import Block, Config, Decoder, attention_shape, partial_rotary, require_silu
 from tokenloom.models.deepseek_v3 import experts_of
 from tokenloom.moe.layer import MoE
 
@@ -14,10 +14,9 @@ def glm4_moe(site: Site, config: Config) -> Decoder:
 
 
 def block(site: Site, config: Config, layer: int) -> Block:
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     shape = attention_shape(
         config,
-        rotary_size=int(head_size * config.rope_parameters.get("partial_rotary_factor", 1.0)),
+        **partial_rotary(config),
         qkv_bias=config.attention_bias,
         qk_norm_eps=config.rms_norm_eps if config.use_qk_norm else None,
     )

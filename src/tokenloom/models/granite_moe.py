@@ -15,11 +15,7 @@ def granite_moe(site: Site, config: Config) -> Decoder:
     shape = attention_shape(
         config, qkv_bias=bias, output_bias=bias, scale=config.attention_multiplier, multiplier=multiplier
     )
-    # A softmax over the chosen logits is the renormalised softmax over all.
-    routing = Routing(
-        experts=config.num_local_experts, top_k=config.num_experts_per_tok, renormalize=True, scale=multiplier
-    )
-    experts = MoEShape(hidden_size=config.hidden_size, width=config.intermediate_size, routing=routing, names=_NAMES)
+    experts = experts_of(config)
     return Decoder(
         site,
         config,
@@ -27,3 +23,14 @@ def granite_moe(site: Site, config: Config) -> Decoder:
         embedding_multiplier=config.embedding_multiplier,
         logits_multiplier=1 / config.logits_scaling,
     )
+
+
+def experts_of(config: Config) -> MoEShape:
+    # A softmax over the chosen logits is the renormalised softmax over all.
+    routing = Routing(
+        experts=config.num_local_experts,
+        top_k=config.num_experts_per_tok,
+        renormalize=True,
+        scale=config.residual_multiplier,
+    )
+    return MoEShape(hidden_size=config.hidden_size, width=config.intermediate_size, routing=routing, names=_NAMES)

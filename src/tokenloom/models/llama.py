@@ -1,12 +1,16 @@
-"""Llama, and the dense families that differ from it only in options."""
+"""Llama, and the dense families that differ from it only in options.
 
-from collections.abc import Iterator
+Qwen2.5-VL's and Qwen3-VL's text models are among them: text has one position on all three axes of their rotary.
+"""
+
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tokenloom.layers.attention import Attention, AttentionShape
 from tokenloom.layers.base import Site
 from tokenloom.layers.mlp import GatedMLP
-from tokenloom.models.decoder import Block, Config, Decoder, attention_shape, require_silu, window_of
+from tokenloom.layers.paged_attention import TransformFactory, scale_queries
+from tokenloom.models.decoder import Block, Config, Decoder, attention_shape, require_silu, rope_of, window_of
 
 
 def llama(site: Site, config: Config) -> Decoder:
@@ -15,7 +19,11 @@ def llama(site: Site, config: Config) -> Decoder:
 
 
 def mistral(site: Site, config: Config) -> Decoder:
-    return Decoder(site, config, _blocks(site, config, attention_shape(config), windows=True))
+    """Also Ministral 3, whose queries grow with their position."""
+    rope, transforms = rope_of(config), []
+    if config.model_type == "ministral3" and rope.get("llama_4_scaling_beta"):
+        transforms.append(scale_queries(rope["llama_4_scaling_beta"], rope["original_max_position_embeddings"]))
+    return Decoder(site, config, _blocks(site, config, attention_shape(config), windows=True, transforms=transforms))
 
 
 def qwen2(site: Site, config: Config) -> Decoder:
@@ -25,7 +33,16 @@ def qwen2(site: Site, config: Config) -> Decoder:
 def qwen3(site: Site, config: Config) -> Decoder:
     bias = config.attention_bias
     shape = attention_shape(config, qkv_bias=bias, output_bias=bias, qk_norm_eps=config.rms_norm_eps)
-    return Decoder(site, config, _blocks(site, config, shape, windows=True))
+    return Decoder(site, config, _blocks(site, config, shape, windows=config.model_type != "qwen3_vl_text"))
+
+
+def smollm3(site: Site, config: Config) -> Decoder:
+    """Some layers have no rotary positions: those for which `no_rope_layers`, despite its name, has a zero."""
+    shape = attention_shape(config, qkv_bias=config.attention_bias, output_bias=config.attention_bias)
+    unrotated = [layer for layer, rotates in enumerate(config.no_rope_layers) if not rotates]
+    return Decoder(
+        site, config, _blocks(site, config, shape, windows=True, mlp_bias=config.mlp_bias, unrotated=unrotated)
+    )
 
 
 def granite(site: Site, config: Config) -> Decoder:
@@ -47,10 +64,18 @@ def granite(site: Site, config: Config) -> Decoder:
 
 
 def _blocks(
-    site: Site, config: Config, shape: AttentionShape, *, windows: bool = False, mlp_bias: bool = False
+    site: Site,
+    config: Config,
+    shape: AttentionShape,
+    *,
+    windows: bool = False,
+    mlp_bias: bool = False,
+    unrotated: Sequence[int] = (),
+    transforms: Sequence[TransformFactory] = (),
 ) -> Iterator[Block]:
     require_silu(config)
     for layer in range(config.num_hidden_layers):
-        attention = Attention(site, replace(shape, window=window_of(config, layer) if windows else None))
+        window, rope = window_of(config, layer) if windows else None, None if layer in unrotated else shape.rope
+        attention = Attention(site, replace(shape, window=window, rope=rope), transforms=transforms)
         mlp = GatedMLP(site, config.hidden_size, config.intermediate_size, bias=mlp_bias, multiplier=shape.multiplier)
         yield Block(site, config, attention, mlp)

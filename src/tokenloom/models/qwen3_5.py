@@ -3,12 +3,12 @@
 from torch import nn
 
 from tokenloom.core.errors import ModelError
-from tokenloom.layers.attention import Attention
+from tokenloom.layers.attention import Attention, gate_in_queries
 from tokenloom.layers.base import Site
 from tokenloom.layers.delta_net import DeltaShape, GatedDeltaNet
 from tokenloom.layers.mlp import GatedMLP
 from tokenloom.layers.norm import ZeroCentredNorm
-from tokenloom.models.decoder import Block, Config, Decoder, attention_shape, require_silu
+from tokenloom.models.decoder import Block, Config, Decoder, attention_shape, partial_rotary, require_silu
 from tokenloom.models.qwen3_moe import is_dense_layer
 from tokenloom.moe.layer import MoE
 from tokenloom.moe.shape import MoEShape, Names, Routing
@@ -35,14 +35,13 @@ def _full_attention(site: Site, config: Config) -> Attention:
     """Text gives the three axes of the multimodal rotary embedding one position, which makes it the plain one."""
     shape = attention_shape(
         config,
-        rotary_size=int(config.head_dim * config.rope_parameters.get("partial_rotary_factor", 1.0)),
+        **partial_rotary(config),
         qkv_bias=config.attention_bias,
         output_bias=config.attention_bias,
         qk_norm_eps=config.rms_norm_eps,
         norm=ZeroCentredNorm,
-        gated=True,
     )
-    return Attention(site, shape)
+    return Attention(site, shape, gate_in_queries)
 
 
 def _delta_net(site: Site, config: Config) -> GatedDeltaNet:

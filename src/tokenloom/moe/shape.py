@@ -17,6 +17,8 @@ class Names:
     one_by_one: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")  # under experts.N
     stacked: tuple[str, str] = ("experts.gate_up_proj", "experts.down_proj")  # [E, 2I, H] and [E, H, I]
     interleaved: bool = False  # gpt-oss's stacks instead: inputs first or MXFP4, gate and up alternating
+    correction: str | None = None  # by default, the router's e_score_correction_bias
+    may_be_transposed: bool = False  # stacks may have their inputs first, and their shapes tell
     shared: str = "shared_experts"
     shared_gate: str = "shared_expert_gate"
 

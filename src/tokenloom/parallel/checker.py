@@ -184,7 +184,9 @@ class _Replay:
         _require(stage.spec.call is Call.FUSED or not (run.norm or run.adds), "the module takes no norm or residual")
         ranks = self._read("hidden").placement.ranks
         partial, whole = ResolvedPlacement(ranks, is_partial=True), ResolvedPlacement(ranks)
-        needed = Move("statistic", Collective.ALL_REDUCE, partial, whole) if stage.spec.two_stages and ranks > 1 else None
+        needed = (
+            Move("statistic", Collective.ALL_REDUCE, partial, whole) if stage.spec.two_stages and ranks > 1 else None
+        )
         _require(run.reduction == needed, f"between its stages {run.module} needs {needed or 'no reduction'}")
         if run.adds:
             self._add()

@@ -12,7 +12,11 @@ from tokenloom.core.slices import Slice
 FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 # A checkpoint that also holds a vision tower keeps its text model under one of these prefixes.
-_WRAPPED = (("model.language_model.", "model."), ("language_model.", ""))
+_WRAPPED = (
+    ("model.language_model.", "model."),
+    ("language_model.model.blocks.", "model.layers."),  # as transformers saves Kimi-K2.5
+    ("language_model.", ""),
+)
 
 
 def unwrapped(name: str) -> str:

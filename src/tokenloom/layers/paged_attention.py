@@ -1,0 +1,133 @@
+"""The core of grouped-query attention: the transform of queries and keys, the KV cache, and the masked softmax."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from tokenloom.kernels.batch import AttentionMetadata, Batch
+from tokenloom.kernels.cache import PagedCache
+from tokenloom.kernels.op import Cost
+from tokenloom.kernels.ops.attention import (
+    DECODE_ATTENTION,
+    PREFILL_ATTENTION,
+    ROTATE_AND_CACHE,
+    AttentionCase,
+    Rotation,
+)
+from tokenloom.kernels.ops.group_norm import GROUP_RMS_NORM, GroupNormCase
+from tokenloom.layers.base import Site, StepSize
+from tokenloom.layers.caching import CachingLayer
+
+# An unfused step ahead of the fused QK-norm and rotary, for what the attention kernels do not do themselves. It takes
+# qkv [tokens, heads + 2 * kv heads, head size], which it may change in place, and returns it.
+Transform = Callable[[Tensor, AttentionMetadata], Tensor]
+TransformFactory = Callable[[Site, AttentionCase], Transform]
+
+
+class PagedAttention(CachingLayer):
+    """Causal attention, within the case's window, from one rank's projected queries, keys and values."""
+
+    def __init__(
+        self,
+        site: Site,
+        case: AttentionCase,
+        rotation: Rotation,
+        scale: float,
+        sinks: Tensor | None = None,
+        transforms: Sequence[Transform] = (),
+    ) -> None:
+        super().__init__()
+        self.case, self.rotation, self.transforms = case, rotation, list(transforms)
+        self._scores = (scale, sinks)
+        self.declared_cache = PagedCache((2, case.kv_heads, case.head_size), site.cache_dtype, case.window)
+        self.attn_output_shape = (case.heads, case.head_size)
+        self._rotate = site.kernels.bind(ROTATE_AND_CACHE, case)
+        self._prefill = site.kernels.bind(PREFILL_ATTENTION, case)
+        self._decode = site.kernels.bind(DECODE_ATTENTION, case)
+
+    def _attend(self, batch: Batch, *projected: Tensor) -> list[Tensor]:
+        [qkv], outputs = projected, []
+        if batch.decode:
+            rows = batch.decode[self.cache_group]
+            tokens = rows.positions.shape[0]
+            own = self._transformed(qkv[:tokens], rows)
+            outputs.append(self._decode[tokens](own, self.cache, rows, self.rotation, *self._scores))
+        if batch.prefill:
+            chunks = batch.prefill[self.cache_group]
+            tokens = chunks.positions.shape[0]
+            q = self._rotate[tokens](self._transformed(qkv[-tokens:], chunks), self.cache, chunks, self.rotation)
+            outputs.append(self._prefill[tokens](q, self.cache, chunks, *self._scores))
+        return outputs
+
+    def _transformed(self, qkv: Tensor, metadata: AttentionMetadata) -> Tensor:
+        for transform in self.transforms:
+            qkv = transform(qkv, metadata)
+        return qkv
+
+    def keep_keys_and_values(self, qkv: Tensor, metadata: AttentionMetadata) -> Tensor:
+        """A transform for a layer whose cache others share. It copies, since a graph's later pieces reuse `qkv`."""
+        metadata.derived[self] = qkv[:, self.case.heads :].clone()
+        return qkv
+
+    def cost(self, work: StepSize) -> Cost:
+        return PREFILL_ATTENTION.cost(replace(self.case, tokens=work.rows, requests=work.requests, past=work.past))
+
+
+class SharedPagedAttention(PagedAttention):
+    """Attention of a layer's own queries over an earlier layer's keys and values.
+
+    The fused kernels always write the cache, so they get the source's keys and values again, and write the same bytes.
+    It has no storage of its own: keep it out of the model's modules, among which the KV store finds its layers.
+    """
+
+    def __init__(self, site: Site, source: PagedAttention, query_norm: Tensor | None, scale: float) -> None:
+        rotation = source.rotation._replace(query_norm=query_norm)
+        super().__init__(site, source.case, rotation, scale, transforms=[self._with_keys_and_values])
+        self.source = source
+        if source.keep_keys_and_values not in source.transforms:
+            source.transforms.append(source.keep_keys_and_values)
+
+    def _attend(self, batch: Batch, *projected: Tensor) -> list[Tensor]:
+        self.cache, self.cache_group = self.source.cache, self.source.cache_group
+        return super()._attend(batch, *projected)
+
+    def _with_keys_and_values(self, q: Tensor, metadata: AttentionMetadata) -> Tensor:
+        return torch.cat([q, metadata.derived[self.source]], 1)
+
+
+def norm_values(eps: float) -> TransformFactory:
+    """An RMS norm without gains on each head's value."""
+
+    def make(site: Site, case: AttentionCase) -> Transform:
+        kernel = site.kernels.bind(
+            GROUP_RMS_NORM, GroupNormCase(groups=case.kv_heads, size=case.head_size, gains=False, dtype=site.dtype)
+        )
+
+        def transform(qkv: Tensor, metadata: AttentionMetadata) -> Tensor:
+            kernel[qkv.shape[0]](qkv[:, -case.kv_heads :], None, eps)
+            return qkv
+
+        return transform
+
+    return make
+
+
+def scale_queries(beta: float, period: int) -> TransformFactory:
+    """Queries grow with their position, by 1 + beta * log(1 + position // period). A QK-norm would undo it."""
+
+    def make(site: Site, case: AttentionCase) -> Transform:
+        key = ("query scales", beta, period)
+        if key not in site.shared:
+            periods = torch.arange(site.max_positions) // period
+            site.shared[key] = (1 + beta * periods.log1p()).view(-1, 1, 1).to(site.device)
+        scales = site.shared[key]
+
+        def transform(qkv: Tensor, metadata: AttentionMetadata) -> Tensor:
+            qkv[:, : case.heads].mul_(scales.index_select(0, metadata.positions))
+            return qkv
+
+        return transform
+
+    return make

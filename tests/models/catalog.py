@@ -1,0 +1,105 @@
+"""A tiny checkpoint of each further family, saved by transformers under the names that it is published with."""
+
+from typing import NamedTuple
+
+import transformers
+
+from tests.models.tiny import LATENT, YARN
+from tests.oracle import TINY, randomize, save_random_model
+
+WINDOWS = {"num_hidden_layers": 3, "sliding_window": 6}
+WINDOWS |= {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
+PLAIN = {"rope_type": "default", "rope_theta": 100.0}
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 20}
+THREE_AXES = {"rope_parameters": PLAIN | {"mrope_section": [2, 1, 1]}}
+LONGROPE = PLAIN | {"rope_type": "longrope", "short_factor": [1.0, 1.5], "long_factor": [3.0, 7.0]}
+TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+QWEN_TOWER = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 48}
+GRANITE_4 = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "mamba_n_heads": 6,
+    "mamba_d_state": 10,
+    "mamba_chunk_size": 16,
+    "shared_intermediate_size": 40,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "attention_multiplier": 0.2,
+    "logits_scaling": 0.8,
+}
+
+
+class Tiny(NamedTuple):
+    model_type: str
+    settings: dict  # of the text model
+    tower: dict | None = None  # for a checkpoint that also sees
+
+
+FAMILIES = {
+    "olmo2": Tiny("olmo2", {"attention_bias": True, "rms_norm_eps": 1e-2}),
+    "olmo3": Tiny("olmo3", WINDOWS | {"rope_parameters": {"sliding_attention": PLAIN, "full_attention": YARN}}),
+    "smollm3": Tiny("smollm3", {"no_rope_layers": [1, 0], "use_sliding_window": True, "sliding_window": 6}),
+    "phi3": Tiny(
+        "phi3",
+        {"sliding_window": 9, "original_max_position_embeddings": 128}
+        | {"rope_parameters": LONGROPE | {"partial_rotary_factor": 0.5}},
+    ),
+    "qwen2_5_vl": Tiny("qwen2_5_vl", THREE_AXES, QWEN_TOWER),
+    "qwen3_vl": Tiny("qwen3_vl", THREE_AXES | {"head_dim": 8}, QWEN_TOWER | {"deepstack_visual_indexes": [0]}),
+    "qwen3_vl_moe": Tiny("qwen3_vl_moe", THREE_AXES | EXPERTS, QWEN_TOWER | {"deepstack_visual_indexes": [0]}),
+    "mistral3": Tiny("mistral3", {"model_type": "mistral", "head_dim": 16, "sliding_window": None}, TOWER),
+    "ministral3": Tiny(
+        "mistral3",
+        {"model_type": "ministral3", "head_dim": 16, "max_position_embeddings": 96}
+        | {"rope_parameters": YARN | {"original_max_position_embeddings": 12, "llama_4_scaling_beta": 0.4}},
+        TOWER,
+    ),
+    "kimi_k25": Tiny("kimi_k25", LATENT | {"q_lora_rank": 28, "n_group": 1, "topk_group": 1}, TOWER),
+    "glm4_moe_lite": Tiny(
+        "glm4_moe_lite", LATENT | {"q_lora_rank": 28, "mlp_layer_types": ["sparse", "dense", "sparse"]}
+    ),
+    "minimax_m2": Tiny(
+        "minimax_m2", {"head_dim": 16, "rotary_dim": 8, "num_local_experts": 6, "num_experts_per_tok": 2}
+    ),
+    "muse_glimmer": Tiny(
+        "muse_glimmer",
+        WINDOWS
+        | {
+            "head_dim": 16,
+            "layer_rope_theta": [100.0, 0, 100.0],
+            "rope_parameters": PLAIN,
+            "output_multiplier": 0.7,
+            "final_logit_softcapping": 3.0,
+            "post_norm_eps": 0.1,
+        },
+        TOWER,
+    ),
+    "laguna": Tiny(
+        "laguna",
+        WINDOWS
+        | EXPERTS
+        | {"head_dim": 16, "num_attention_heads_per_layer": [8, 6, 4]}
+        | {"shared_expert_intermediate_size": 28, "moe_routed_scaling_factor": 2.5},
+    ),
+    "granite4": Tiny("granitemoehybrid", GRANITE_4 | {"num_local_experts": 4, "intermediate_size": 20}),
+    "granite4_dense": Tiny(
+        "granitemoehybrid",
+        GRANITE_4
+        | {"num_local_experts": 0, "position_embedding_type": "rope", "mamba_n_groups": 2}
+        | {"mamba_proj_bias": True, "mamba_conv_bias": False, "time_step_limit": (0.3, 1.0)},
+    ),
+}
+
+
+def save_tiny(folder, family, **changes):
+    """Returns transformers' model."""
+    model_type, settings, tower = FAMILIES[family]
+    if tower is None:
+        return save_random_model(folder, model_type, **settings | changes)
+    config = transformers.AutoConfig.for_model(model_type, text_config=TINY | settings | changes, vision_config=tower)
+    for size in ("projector_hidden_size", "projection_hidden_size", "out_hidden_size"):
+        if hasattr(config, size):
+            setattr(config, size, 16)
+    model = randomize(transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="eager"))
+    model.save_pretrained(folder)
+    return model

@@ -1,0 +1,106 @@
+import json
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from tests.models.catalog import FAMILIES, save_tiny
+from tests.oracle import assert_matches, assert_matches_in_every_regime, generate, load, random_prompts
+from tokenloom import LLM, SamplingParams
+from tokenloom.core.errors import ModelError
+
+TOLERANCE = 3e-4
+NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "adaptive": False}
+
+
+def assert_matches_in_one_engine(model, folder, **settings):
+    """Chunked, in a batch, well past any window, and from the prefix cache."""
+    prompts = random_prompts(40, 1, 9)
+    with load(folder, block_size=4, max_num_batched_tokens=17, **settings) as llm:
+        results = generate(llm, prompts, prompt_logprobs=1)
+        [again] = generate(llm, [prompts[0] + results[0].outputs[0].token_ids + [5, 6]], max_tokens=2)
+    assert again.num_cached_tokens == 44
+    assert_matches(model, [*results, again], TOLERANCE)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_matches_transformers_and_uses_every_tensor(tmp_path, caplog, family):
+    assert_matches_in_one_engine(save_tiny(tmp_path, family), tmp_path)
+    assert "has no use for" not in caplog.text
+
+
+@pytest.mark.opt_in
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_matches_in_every_regime(tmp_path, family):
+    assert_matches_in_every_regime(save_tiny(tmp_path, family), tmp_path, TOLERANCE)
+
+
+@pytest.mark.opt_in
+@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_matches_on_several_ranks(tmp_path, family, ranks):
+    assert_matches_in_one_engine(save_tiny(tmp_path, family), tmp_path, tensor_parallel_size=ranks)
+
+
+@pytest.mark.parametrize("family", ["granite4"])
+def test_drafts_leave_the_result_as_it_is(tmp_path, family):
+    model = save_tiny(tmp_path, family, vocab_size=6)
+    with load(tmp_path, speculative_config=NGRAM) as llm:
+        assert_matches(model, generate(llm, random_prompts(23, 7, vocab_size=6), max_tokens=24), TOLERANCE)
+        stats = llm.session.engine.stats
+        assert 0 < stats.accepted_tokens < stats.drafted_tokens
+
+
+def test_longrope_takes_its_long_factors_only_for_a_context_that_is_asked_for(tmp_path):
+    model = save_tiny(tmp_path, "phi3", original_max_position_embeddings=32)
+    with load(tmp_path, speculative_config=NGRAM) as llm:
+        assert llm.session.engine.info.max_model_len == 32
+        assert_matches(model, generate(llm, random_prompts(20)), TOLERANCE)
+    with load(tmp_path, max_model_len=64) as llm:
+        assert_matches(model, generate(llm, random_prompts(40)), TOLERANCE)
+
+
+def test_qwen_vl_loads_as_first_published(tmp_path):
+    """Qwen2.5-VL has its text settings at the top level, and Qwen3-VL its experts' stacks with the inputs first."""
+    model, file = save_tiny(tmp_path / "flat", "qwen2_5_vl"), tmp_path / "flat" / "config.json"
+    whole = json.loads(file.read_text())
+    text = whole.pop("text_config")
+    del text["rope_parameters"]
+    old_rope = {"rope_theta": 100.0, "rope_scaling": {"type": "mrope", "mrope_section": [2, 1, 1]}}
+    file.write_text(json.dumps(text | whole | old_rope))
+    assert_matches_in_one_engine(model, file.parent)
+
+    model, file = save_tiny(tmp_path / "moe", "qwen3_vl_moe"), tmp_path / "moe" / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    save_file({name: t.mT.contiguous() if ".experts." in name else t for name, t in tensors.items()}, file)
+    assert_matches_in_one_engine(model, file.parent)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "problem"),
+    [
+        ("minimax_m2", {"qk_norm_type": "per_head"}, "qk_norm_type 'per_head' is not supported"),
+        ("laguna", {"moe_router_logit_softcapping": 5.0}, "moe_router_logit_softcapping 5.0 is not supported"),
+        ("muse_glimmer", {"layer_rope_theta": [100.0, 0, 7.0]}, "layer_rope_theta has 7.0"),
+    ],
+)
+def test_a_setting_that_is_not_honoured_is_refused(tmp_path, family, settings, problem):
+    save_tiny(tmp_path, family)
+    with pytest.raises(ModelError, match=problem):
+        load(tmp_path, hf_overrides=settings)
+
+
+@pytest.mark.opt_in
+def test_olmo_2_gives_transformers_greedy_tokens_with_its_trained_weights():
+    name = "allenai/OLMo-2-0425-1B-Instruct"
+    with LLM(name, device="cpu", dtype="float32", max_model_len=128, num_gpu_blocks_override=16) as llm:
+        [result] = llm.chat(
+            [{"role": "user", "content": "Why is the sky blue?"}], SamplingParams(temperature=0, max_tokens=24)
+        )
+    prompt, tokens = result.prompt_token_ids, result.outputs[0].token_ids
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    with torch.no_grad():
+        logits = model(torch.tensor([prompt + tokens])).logits[0]
+    assert len(tokens) == 24
+    assert logits[len(prompt) - 1 : -1].argmax(-1).tolist() == tokens
