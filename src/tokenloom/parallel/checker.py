@@ -3,6 +3,7 @@
 It shares no logic with the compiler. It knows only what each step does, and what each equation means.
 """
 
+from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
@@ -110,7 +111,7 @@ class _Replay:
         self._meaning = meaning
         self._waiting = dict(meaning.stages)
         self._attention = ResolvedPlacement(plan.layout.size(Group.ATTENTION))
-        self._values: dict[Value, list[_Symbol]] = {"hidden": [], "residual": [], "saved": [], "aux": []}
+        self._values: dict[Value, list[_Symbol]] = defaultdict(list)
         self._set_hidden(_Symbol(self._attention, _TOKEN_IDS))
 
     def apply(self, step: Step) -> None:
