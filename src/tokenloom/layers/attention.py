@@ -118,6 +118,8 @@ class Attention(Layer):
     """Grouped-query attention with rotary positions. Heads are cut over the attention group."""
 
     spec = attention_spec()
+    q_norm: Layer
+    k_norm: Layer
 
     def __init__(
         self,
@@ -138,8 +140,8 @@ class Attention(Layer):
         else:
             rotation = Rotation(shared_rotary_table(site, shape.rotary_size or size, shape.rope))
         if shape.qk_norm_eps is not None:
-            self.q_norm, self.k_norm = (shape.norm(site, size, shape.qk_norm_eps) for _ in range(2))
-            rotation = Rotation(rotation.table, self.q_norm.weight, self.k_norm.weight, self.q_norm.eps)
+            self.q_norm, self.k_norm = q_norm, k_norm = [shape.norm(site, size, shape.qk_norm_eps) for _ in range(2)]
+            rotation = Rotation(rotation.table, q_norm.weight, k_norm.weight, q_norm.eps)
         case = AttentionCase(
             heads=len(heads.query_heads),
             kv_heads=len(heads.kv_heads),
@@ -181,6 +183,8 @@ class FullNormAttention(Attention):
     """Attention whose queries, and whose keys, have one RMS norm over all heads. That takes a sum over the ranks."""
 
     spec = attention_spec(two_stages=True)
+    q_norm: SlicedNorm
+    k_norm: SlicedNorm
 
     def __init__(self, site: Site, shape: AttentionShape, eps: float) -> None:
         super().__init__(site, shape)
