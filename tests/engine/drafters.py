@@ -19,6 +19,8 @@ CASES = {
     "ngram, states": (*FAMILIES["qwen3_next"], "ngram"),
     "eagle3, llama": ("llama", {"num_hidden_layers": 6}, "authors"),
     "eagle3, qwen3": ("qwen3", FOUR_LAYERS | {"head_dim": 16}, "speculators"),
+    "eagle3, version 3.1 and narrower": ("llama", {"num_hidden_layers": 6}, "3.1"),
+    "eagle3, the target's head": ("llama", {"num_hidden_layers": 6}, "headless"),
     "mtp, deepseek": (*FAMILIES["deepseek_v3"], "mtp"),
     "mtp, glm": ("glm4_moe", GLM, "mtp"),
     "mtp, qwen3.5": (*FAMILIES["qwen3_5_moe"], "mtp"),
@@ -35,10 +37,12 @@ class Eagle3Reference:
         hidden, vocab, layers = (
             getattr(target.config, key) for key in ("hidden_size", "vocab_size", "num_hidden_layers")
         )
+        tapped, hidden = hidden, 32 if layout == "3.1" else hidden
+        draft_vocab_size = vocab if layout == "headless" else draft_vocab_size
         self.inputs_of = [3, 1, 2] if layout == "speculators" else [2, layers // 2, layers - 3]
         queries, keys = self.HEADS * self.SIZE, self.KV_HEADS * self.SIZE
         shapes = {
-            "fc": (hidden, 3 * hidden),
+            "fc": (hidden, 3 * tapped),
             "norm": (hidden,),
             "lm_head": (draft_vocab_size, hidden),
             "L.input_layernorm": (hidden,),
@@ -51,17 +55,20 @@ class Eagle3Reference:
             "L.mlp.gate_proj": (self.WIDTH, hidden),
             "L.mlp.up_proj": (self.WIDTH, hidden),
             "L.mlp.down_proj": (hidden, self.WIDTH),
-        } | ({"embed_tokens": (vocab, hidden)} if layout == "speculators" else {})
+        } | ({"embed_tokens": (vocab, hidden)} if layout in ("speculators", "3.1") else {})
+        shapes |= {f"fc_norm.{index}": (tapped,) for index in range(3) if layout == "3.1"}
         generator = torch.Generator().manual_seed(1)
         self.w = {name: torch.randn(shape, generator=generator) for name, shape in shapes.items()}
         self.w = {name: w * 1.5 * w.shape[1] ** -0.5 if w.ndim == 2 else 1 + 0.3 * w for name, w in self.w.items()}
+        if layout == "headless":
+            self.w["lm_head"] = target.lm_head.weight.data
         self.target_ids = torch.randperm(vocab, generator=generator)[:draft_vocab_size].sort().values
 
     def save(self, folder):
         folder.mkdir()
         config = {
             "model_type": "llama",
-            "hidden_size": self.target.config.hidden_size,
+            "hidden_size": len(self.w["norm"]),
             "vocab_size": self.target.config.vocab_size,
             "num_hidden_layers": 1,
             "num_attention_heads": self.HEADS,
@@ -76,6 +83,10 @@ class Eagle3Reference:
         tensors = {f"{name.replace('L', layer)}.weight": w for name, w in self.w.items()}
         tensors["d2t"] = self.target_ids - torch.arange(len(self.target_ids))
         tensors["t2d"] = torch.isin(torch.arange(config["vocab_size"]), self.target_ids)
+        if self.layout == "headless":
+            tensors = {name: w for name, w in tensors.items() if name not in ("lm_head.weight", "d2t", "t2d")}
+        if self.layout == "3.1":
+            config |= {"fc_norm": True, "norm_output": True, "target_hidden_size": self.target.config.hidden_size}
         if self.layout == "speculators":
             config = {"transformer_layer_config": config, "norm_before_residual": True}
             config["eagle_aux_hidden_state_layer_ids"] = self.inputs_of
@@ -87,7 +98,10 @@ class Eagle3Reference:
 
     def from_target(self, token_ids):
         states = self.target(torch.tensor([token_ids]), output_hidden_states=True).hidden_states
-        return F.linear(torch.cat([states[layer][0] for layer in self.inputs_of], 1), self.w["fc"])
+        states = [states[layer][0] for layer in self.inputs_of]
+        if self.layout == "3.1":
+            states = [F.rms_norm(x, x.shape[-1:], self.w[f"fc_norm.{at}"], self.EPS) for at, x in enumerate(states)]
+        return F.linear(torch.cat(states, 1), self.w["fc"])
 
     def run(self, token_ids, target_hidden):
         def norm(x, name):
@@ -107,7 +121,7 @@ class Eagle3Reference:
         x = F.linear(mixed, self.w["L.self_attn.o_proj"]) + (normed if self.layout == "speculators" else target_hidden)
         gate, up = (F.linear(norm(x, "L.post_attention_layernorm"), self.w[f"L.mlp.{n}_proj"]) for n in ("gate", "up"))
         x = x + F.linear(F.silu(gate) * up, self.w["L.mlp.down_proj"])
-        return F.linear(norm(x, "norm"), self.w["lm_head"]), x
+        return F.linear(norm(x, "norm"), self.w["lm_head"]), norm(x, "norm") if self.layout == "3.1" else x
 
 
 class MtpReference:

@@ -99,7 +99,7 @@ def test_a_drafters_logits_match_its_reference(tmp_path, name):
 @pytest.mark.parametrize(
     ("name", "layout"),
     [
-        ("eagle3, llama", {"tensor_parallel_size": 2}),
+        ("eagle3, version 3.1 and narrower", {"tensor_parallel_size": 2}),
         ("mtp, qwen3.5", {"data_parallel_size": 2, "enable_expert_parallel": True}),
     ],
 )

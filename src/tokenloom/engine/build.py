@@ -161,7 +161,8 @@ def _make_runner(
 ) -> ModelRunner:
     def executor_of(module: nn.Module, captures: list[str]) -> Executor:
         plan = compile_plan(equations_of(module), site.layout, captures)
-        return Executor(plan, module, world, description.config.hidden_size, site.dtype)
+        owner = description.config if module is model or draft_model is None else draft_model
+        return Executor(plan, module, world, owner.hidden_size, site.dtype)
 
     drafts = options.num_speculative_tokens
     slots = Slots(max_num_seqs, site.max_positions, drafts, kv_store.layout, Transfers(site.device))

@@ -2,6 +2,7 @@
 
 import pickle
 import zlib
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from tokenloom.core.errors import ModelError, one_line
 from tokenloom.core.slices import Slice
+from tokenloom.loading.hub import WeightFiles
 from tokenloom.quant.source import FLOATS, Header, TensorSource, unwrapped
 
 _PIECE_BYTES = 2**25
@@ -26,6 +28,23 @@ def map_safetensors(path: Path) -> LazyTensors:
     except (SafetensorError, OSError) as error:
         raise ModelError(f"{path} is truncated or damaged ({error}). Download it again.") from None
     return {key: partial(file.get_tensor, key) for key in file.keys()}  # noqa: SIM118
+
+
+def map_weight_files(files: WeightFiles) -> LazyTensors:
+    """Where several files hold a tensor, the index says which one counts."""
+    tensors: LazyTensors = {}
+    holders: dict[str, list[Path]] = defaultdict(list)
+    for path in files.paths:
+        for name, tensor in map_safetensors(path).items():
+            holders[name].append(path)
+            if name not in tensors or files.assigned.get(name) == path:
+                tensors[name] = tensor
+    for name, paths in holders.items():
+        if len(paths) > 1 and files.assigned.get(name) not in paths:
+            raise ModelError(f"{paths[0]} and {paths[1].name} both hold {name}, and no index says which one counts.")
+    if "embed_tokens.weight" in tensors:  # saved from the model without its head
+        return {name if name.startswith("lm_head.") else f"model.{name}": tensor for name, tensor in tensors.items()}
+    return tensors
 
 
 def unpickle_tensors(path: Path) -> LazyTensors:

@@ -11,6 +11,7 @@ import logging
 import subprocess
 import sys
 import weakref
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -22,7 +23,7 @@ logger = logging.getLogger(__name__)
 _NESTED = "__config__"  # in JSON, the one key of an object that stands for a config
 
 
-def transformers_config(raw: dict[str, Any], model: str) -> Any:
+def transformers_config(raw: dict[str, Any], model: str, overridden: Sequence[str] = ()) -> Any:
     """transformers' config object. This is the one place where a config is interpreted."""
     from transformers import CONFIG_MAPPING
 
@@ -31,16 +32,18 @@ def transformers_config(raw: dict[str, Any], model: str) -> Any:
         model_type = "ministral"
     if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
         raise ModelError(f"{model} has the model_type {model_type!r}, which transformers does not know.")
+    kind = CONFIG_MAPPING[model_type]
+    # Some settings have two names. The one that was overridden counts.
+    meant = {kind.attribute_map.get(name, name) for name in overridden}
+    raw = {
+        name: value
+        for name, value in raw.items()
+        if name in overridden or kind.attribute_map.get(name, name) not in meant
+    }
     try:
-        copied = json.loads(json.dumps(raw), object_hook=_special_float)  # it edits nested objects
-        return CONFIG_MAPPING[model_type].from_dict(copied)
+        return kind.from_dict(copy.deepcopy(raw))  # it edits nested objects
     except Exception as error:
         raise ModelError(f"The config of {model} is not valid: {one_line(error)}") from None
-
-
-def _special_float(found: dict[str, Any]) -> Any:
-    """transformers saves infinity as {"__float__": "Infinity"}."""
-    return float(found["__float__"]) if found.keys() == {"__float__"} else found
 
 
 class ConfigAttributes:
@@ -70,8 +73,8 @@ class ConfigReader:
     """Reads a config's attributes. The work begins when this is made, and is done in this process if transformers is
     already imported here."""
 
-    def __init__(self, raw: dict[str, Any], model: str) -> None:
-        self._model, self._request = model, json.dumps([raw, model])
+    def __init__(self, raw: dict[str, Any], model: str, overridden: Sequence[str] = ()) -> None:
+        self._model, self._request = model, json.dumps([raw, model, overridden])
         self._process = None if "transformers.configuration_utils" in sys.modules else self._start()
 
     def result(self) -> ConfigAttributes:

@@ -1,18 +1,18 @@
 """What a model is, from its JSON files. A checkpoint's own code is never imported."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import product
 from typing import Any
 
 import torch
 from torch import nn
 
-from tokenloom.core.errors import ConfigError, InvalidRequestError, ModelError
+from tokenloom.core.errors import ConfigError, ModelError
 from tokenloom.core.protocol import Sampling
-from tokenloom.core.sampling_params import SamplingParams
 from tokenloom.layers.base import Site
 from tokenloom.loading.config_files import ConfigFiles
+from tokenloom.loading.generation_config import default_sampling, eos_token_ids
 
 Config = Any  # a transformers config, or its ConfigAttributes
 Family = Callable[[Site, Config], nn.Module]
@@ -22,7 +22,12 @@ _DTYPES = {
     **dict.fromkeys(("float16", "fp16", "half"), torch.float16),
     **dict.fromkeys(("float32", "fp32", "float"), torch.float32),
 }
-_SIZES = ("vocab_size", "hidden_size", "num_attention_heads", "num_key_value_heads", "max_position_embeddings")
+_POSITIVE = {
+    *("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
+    *("max_position_embeddings", "original_max_position_embeddings", "logits_scaling", "decoder_sparse_step"),
+    *("rope_theta", "factor", "low_freq_factor", "high_freq_factor"),
+}
+_NUMBERS = {"partial_rotary_factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim"}
 
 
 @dataclass(frozen=True)
@@ -39,8 +44,8 @@ class ModelDescription:
     @classmethod
     def of(cls, files: ConfigFiles, config: Config, family: Family) -> "ModelDescription":
         _check(config, files.model)
-        ends = _eos_token_ids(files, config.vocab_size)
-        return cls(files.model, config, family, ends, _default_sampling(files.generation), files.raw)
+        ends = eos_token_ids(files.generation, files.raw, config.vocab_size)
+        return cls(files.model, config, family, ends, default_sampling(files.generation), files.raw)
 
     @property
     def max_context(self) -> int:
@@ -79,27 +84,30 @@ def choose_dtype(asked: str, device_type: str, saved: torch.dtype | None = None)
     return _DTYPES[asked]
 
 
-def _eos_token_ids(files: ConfigFiles, vocab_size: int) -> list[int]:
-    ends = files.generation.get("eos_token_id")
-    ends = files.raw.get("eos_token_id") if ends is None else ends
-    return [token for token in ([ends] if isinstance(ends, int) else ends or []) if 0 <= token < vocab_size]
-
-
 def _check(config: Config, model: str) -> None:
-    for layer, name in product(config.per_layer_config or [config], _SIZES):
-        if getattr(layer, name) < 1:
-            raise ModelError(f"The config of {model} is not valid: {name} is {getattr(layer, name)}.")
+    """Refuses what transformers lets through, and would end in a traceback or in logits that are not numbers."""
     if getattr(config, "is_causal", True) is False:
         raise ModelError(f"{model} sets is_causal to false; only causal attention is supported.")
+    for name, value in _settings(vars(config)):
+        if problem := _problem(name, value):
+            raise ModelError(f"The config of {model} is not valid: {name} is {value!r:.80}, and must be {problem}.")
 
 
-def _default_sampling(generation: dict[str, Any]) -> Sampling:
-    names = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-    given = {name: generation[name] for name in names if generation.get(name) is not None}
-    if generation.get("do_sample") is False:
-        given["temperature"] = 0.0
-    try:
-        SamplingParams(**given)
-    except InvalidRequestError as error:
-        raise ModelError(f"generation_config.json is not valid: {error}") from None
-    return Sampling(**given)
+def _settings(settings: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """With those of the rotary embedding, which may be given for each layer type."""
+    for name, value in settings.items():
+        if isinstance(value, dict) and (name == "rope_parameters" or name.endswith("_attention")):
+            yield from _settings(value)
+        elif value is not None or (name == "rope_theta" and "rope_type" in settings):
+            yield name, value
+
+
+def _problem(name: str, value: Any) -> str | None:
+    is_finite = isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+    if name in _POSITIVE and not (is_finite and value > 0):
+        return "a number above 0"
+    if name.endswith(("_eps", "_epsilon")) and not (is_finite and value >= 0):
+        return "a number that is not negative"
+    if not is_finite and (name in _NUMBERS or isinstance(value, float)):
+        return "a finite number"
+    return None

@@ -13,36 +13,50 @@ from tokenloom.kernels.matrix import Matrix
 from tokenloom.layers.pieces import MatrixPiece, Piece, TensorPiece
 from tokenloom.moe.bank import Bank
 from tokenloom.moe.layer import MoE
+from tokenloom.moe.shape import Names
+from tokenloom.quant.encodings import values_names
 from tokenloom.quant.repack import map_tensors, row_range
 from tokenloom.quant.source import TensorSource
 
 _MLP = ("gate_proj", "up_proj", "down_proj")
-_VALUES = ("weight",)  # the last part of the name of a module's values
 
 
 @dataclass(frozen=True)
 class ExpertLayout:
-    """Where a source keeps the tensors of one MoE layer: experts one by one if it has them so, or else stacked."""
+    """Where a source keeps the tensors of one MoE layer: experts one by one if it has them so, or else stacked.
+
+    Beside the family's published names it knows those of transformers' modules, which other tools often write.
+    """
 
     layer: MoE
     module_name: str
     source: TensorSource | None
 
+    def _has(self, name: str) -> bool:
+        """Whether the source has that tensor, or a quantised form of it."""
+        return self.source is not None and any(key in self.source for key in values_names(name))
+
     @cached_property
     def _block(self) -> str:
         block = self.layer.shape.names.block
-        return self.module_name if block is None else f"{self.module_name.rpartition('.')[0]}.{block}"
+        own = self.module_name if block is None else f"{self.module_name.rpartition('.')[0]}.{block}"
+        return self.module_name if self._has(f"{self.module_name}.gate.weight") else own
+
+    @cached_property
+    def _router(self) -> str:
+        names = [f"{self._block}.{name}" for name in (self.layer.shape.names.router, "gate", "router")]
+        return next((name for name in names if self._has(f"{name}.weight")), names[0])
 
     @cached_property
     def _parts(self) -> tuple[str, str, str] | None:
         """The names of an expert's three matrices, if experts are stored one by one."""
-        parts = self.layer.shape.names.one_by_one
-        first = (f"{self._block}.experts.0.{parts[0]}.{values}" for values in _VALUES)
-        return parts if self.source is not None and any(name in self.source for name in first) else None
+        known = (self.layer.shape.names.one_by_one, _MLP)
+        return next((parts for parts in known if self._has(f"{self._block}.experts.0.{parts[0]}.weight")), None)
 
     @cached_property
     def _stacks(self) -> list[str]:
-        return [f"{self._block}.{name}" for name in self.layer.shape.names.stacked]
+        known = [[f"{self._block}.{name}" for name in pair] for pair in (self.layer.shape.names.stacked, Names.stacked)]
+        return next((pair for pair in known if self._has(pair[0])), known[0])
 
     def routed_matrices(self) -> list[str]:
         """The names that decide the routed experts' format. A config speaks of experts one by one."""
@@ -50,8 +64,7 @@ class ExpertLayout:
         if self._parts is not None:
             experts = range(shape.routing.experts)
             return [f"{self._block}.experts.{expert}.{part}.weight" for expert in experts for part in self._parts]
-        stack = self._stacks[0]
-        if self.source is not None and (stack in self.source or f"{stack}_blocks" in self.source):
+        if self._has(self._stacks[0]):
             return self._stacks
         return [f"{self._block}.experts.0.{part}.weight" for part in shape.names.one_by_one]
 
@@ -59,7 +72,7 @@ class ExpertLayout:
         return [f"{self._block}.{self.layer.shape.names.shared}.{part}.weight" for part in _MLP]
 
     def pieces(self) -> Iterator[Piece]:
-        yield from self._router()
+        yield from self._routing()
         shape = self.layer.shape
         for bank in filter(None, (self.layer.bank, self.layer.shared_bank)):
             if self._parts is not None:
@@ -73,10 +86,10 @@ class ExpertLayout:
                     bank, len(bank.routed) + index, f"{self._block}.{shape.names.shared}", _MLP, channels
                 )
 
-    def _router(self) -> Iterator[Piece]:
+    def _routing(self) -> Iterator[Piece]:
         layer, names = self.layer, self.layer.shape.names
         experts, hidden = layer.shape.routing.experts, Slice.whole(layer.shape.hidden_size)
-        router = f"{self._block}.{names.router}"
+        router = self._router
         yield MatrixPiece(f"{router}.weight", (Slice.whole(experts), hidden), Matrix(layer.router[:experts]))
         if layer.shape.routing.shared_gate:
             gate = f"{self._block}.{names.shared_gate}.weight"
@@ -95,6 +108,11 @@ class ExpertLayout:
         for part, first in zip(parts[:2], (0, width), strict=True):
             yield MatrixPiece(f"{module}.{part}.weight", (channels, hidden), row_range(up, first, width))
         yield MatrixPiece(f"{module}.{parts[2]}.weight", (hidden, channels), down)
+        if bank.up_bias is not None and index < len(bank.routed):
+            for part, target in zip(parts[:2], bank.up_bias[index].view(2, width), strict=True):
+                yield TensorPiece(f"{module}.{part}.bias", [channels], target)
+        if bank.down_bias is not None and index < len(bank.routed):
+            yield TensorPiece(f"{module}.{parts[2]}.bias", [hidden], bank.down_bias[index])
 
     def _stacked(self, bank: Bank) -> Iterator[Piece]:
         """[experts, 2 * width, hidden] with the gate first, and [experts, hidden, width]."""

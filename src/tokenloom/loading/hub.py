@@ -1,13 +1,26 @@
 """Finds a model's files: a folder, a Hugging Face name or, for dummy weights, a preset."""
 
+import contextlib
 import json
+import logging
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from tokenloom.core.errors import ModelError
+from tokenloom.core.errors import ModelError, one_line
+
+logger = logging.getLogger(__name__)
 
 PRESETS = Path(__file__).parent / "presets"
 _DESCRIPTIONS = ["*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt"]
+_IN_SUBFOLDERS = ["*/*.json", "*/*.model"]  # a pattern's * matches slashes too, as in original/params.json
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_NO_GGUF = "GGUF is not supported. For 4 bits, take the model's compressed-tensors, AWQ, GPTQ or NVFP4 release."
+
+
+class WeightFiles(NamedTuple):
+    paths: list[Path]
+    assigned: dict[str, Path]  # by the index, if there is one: the file that counts for each tensor
 
 
 def preset_names() -> list[str]:
@@ -19,6 +32,8 @@ def locate(model: str, revision: str | None = None, *, presets: bool = False) ->
     path = Path(model).expanduser()
     if path.is_dir():
         return path
+    if model.lower().endswith(".gguf") or "gguf:" in model.lower():
+        raise ModelError(f"{model}: {_NO_GGUF}")
     if path.is_file():
         raise ModelError(f"{model} is a file. Name the folder that holds config.json and the safetensors weights.")
     if path.is_absolute() or model.startswith(".") or model.count("/") > 1:
@@ -27,35 +42,51 @@ def locate(model: str, revision: str | None = None, *, presets: bool = False) ->
         for name in preset_names():
             if path.name.lower() == name.lower():
                 return PRESETS / name
-    return _download(model, revision, _DESCRIPTIONS)
+    return _download(model, revision, _DESCRIPTIONS, _IN_SUBFOLDERS)
 
 
-def weight_files(model: str, revision: str | None = None) -> list[Path]:
-    """The checkpoint's safetensors files, downloaded if need be."""
-    folder = locate(model, revision)
-    index = folder / "model.safetensors.index.json"
-    names = sorted(set(read_json(index).get("weight_map", {}).values())) if index.exists() else ["model.safetensors"]
-    is_local = Path(model).expanduser().is_dir()
-    if not is_local and not all((folder / name).exists() for name in names):
-        folder = _download(model, revision, names)
-    files = [folder / name for name in names]
-    if not index.exists() and not files[0].exists():
-        files = sorted(folder.glob("*.safetensors"))
-    if not files:
+def weight_files(model: str, revision: str | None = None) -> WeightFiles:
+    """The checkpoint's safetensors files, downloaded if need be.
+
+    Saving over a folder leaves earlier files behind. As in transformers, a single file comes before an index.
+    """
+    folder, is_local = locate(model, revision), Path(model).expanduser().is_dir()
+    assigned = _read_index(folder / _INDEX)
+    shards = sorted(set(assigned.values()))
+    for names in (shards, [_SINGLE]):
+        if names and not is_local and not _has_all(folder, shards) and not _has_all(folder, [_SINGLE]):
+            folder = _download(model, revision, names)
+    if (folder / _SINGLE).exists() and _SINGLE not in shards:
+        if _has_all(folder, shards):
+            logger.warning("%s holds two saves. %s is loaded, not the files that %s lists.", model, _SINGLE, _INDEX)
+        return WeightFiles([folder / _SINGLE], {})
+    for name in shards:
+        if not (folder / name).exists():
+            raise ModelError(f"{folder / name} is missing, though {_INDEX} lists it. Download the model again.")
+    paths = [folder / name for name in shards] or sorted(folder.glob("[!.]*.safetensors"))
+    if not paths:
         raise ModelError(
-            f"{model} has no safetensors weights. Pickled (.bin, .pt) and GGUF files are not read; "
+            f"{model} has no safetensors weights. Pickled (.bin, .pt) files are not read, and {_NO_GGUF} "
             "--load-format dummy runs on random weights."
         )
-    for file in files:
-        if not file.exists():
-            raise ModelError(f"{file} is missing, though {index.name} lists it. Download the model again.")
+    return WeightFiles(paths, {tensor: folder / name for tensor, name in assigned.items()})
+
+
+def _has_all(folder: Path, names: Sequence[str]) -> bool:
+    return bool(names) and all((folder / name).exists() for name in names)
+
+
+def _read_index(path: Path) -> dict[str, str]:
+    files = read_json(path).get("weight_map") if path.exists() else {}
+    if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
+        raise ModelError(f"{path} is not valid: its weight_map must name a file for each tensor.")
     return files
 
 
 def first_file(model: str, revision: str | None, names: list[str]) -> Path:
     """The first of these files that the model has, downloaded if need be."""
     folder, is_local = locate(model, revision), Path(model).expanduser().is_dir()
-    for name in names:
+    for name in sorted(names, key=lambda name: not (folder / name).exists()):
         if not is_local and not (folder / name).exists():
             folder = _download(model, revision, [name])
         if (folder / name).exists():
@@ -63,20 +94,32 @@ def first_file(model: str, revision: str | None, names: list[str]) -> Path:
     raise ModelError(f"{model} has neither {' nor '.join(names)}.")
 
 
+def read_config(model: str, folder: Path) -> dict[str, Any]:
+    path = folder / "config.json"
+    if not path.exists() and ("gguf" in Path(model).name.lower() or any(folder.glob("*.gguf"))):
+        raise ModelError(f"{model} has no config.json. {_NO_GGUF}")
+    return read_json(path)
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())  # bytes, so that json detects a BOM or UTF-16
+        content = json.loads(path.read_bytes(), object_hook=_tagged_float)  # bytes: json detects a BOM or UTF-16
     except FileNotFoundError:
         raise ModelError(f"{path.parent} has no {path.name}.") from None
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise ModelError(f"{path} cannot be read as JSON: {error}.") from None
     if not isinstance(content, dict):
         raise ModelError(f"{path} must hold a JSON object.")
     return content
 
 
-def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
-    import httpx
+def _tagged_float(found: dict[str, Any]) -> Any:
+    """How transformers writes the floats that JSON lacks."""
+    return float(found["__float__"]) if found.get("__float__") in ("Infinity", "-Infinity", "NaN") else found
+
+
+def _download(model: str, revision: str | None, patterns: list[str], ignored: list[str] | None = None) -> Path:
+    """The snapshot's folder. Where the Hub cannot be asked, a cached one serves if it has what is needed."""
     from huggingface_hub import errors, snapshot_download
     from huggingface_hub.utils import tqdm
 
@@ -85,9 +128,8 @@ def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
             super().__init__(*args, **{**kwargs, "delay": 2, "leave": False})
 
     def fetch(**options: Any) -> Path:
-        return Path(
-            snapshot_download(model, revision=revision, allow_patterns=patterns, tqdm_class=QuietUnlessSlow, **options)
-        )
+        wanted = {"allow_patterns": patterns, "ignore_patterns": ignored}
+        return Path(snapshot_download(model, revision=revision, tqdm_class=QuietUnlessSlow, **wanted, **options))
 
     try:
         return fetch()
@@ -100,6 +142,15 @@ def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
             f"{model} is neither a folder nor a model on Hugging Face. Check the name; for a private model, "
             "run `hf auth login`."
         ) from None
-    except (OSError, httpx.HTTPError) as error:
-        reason = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise ModelError(f"{model} is not a folder, and Hugging Face did not provide it: {reason}") from None
+    except Exception as error:  # its HTTP library changes with its version, and a proxy may answer with anything
+        cached = getattr(error, "snapshot_path", None)  # the Hub is out of reach, and the cache has only some files
+        if cached is not None and patterns is _DESCRIPTIONS and Path(cached, "config.json").exists():
+            return Path(cached)
+        with contextlib.suppress(OSError):
+            folder = fetch(local_files_only=True)
+            if _has_all(folder, ["config.json"] if patterns is _DESCRIPTIONS else patterns):
+                return folder
+        cause = error.__cause__ or error
+        reason = "the answer was not the Hub's" if isinstance(cause, json.JSONDecodeError) else one_line(cause)[:300]
+        lacking = f"{model} is not a folder" if patterns is _DESCRIPTIONS else f"A weight file of {model} is not cached"
+        raise ModelError(f"{lacking}, and Hugging Face did not provide it: {reason}") from None

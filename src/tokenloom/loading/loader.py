@@ -7,7 +7,7 @@ from torch import nn
 from tokenloom.core.options import EngineOptions
 from tokenloom.layers.base import Site
 from tokenloom.loading import hub
-from tokenloom.loading.checkpoint import Checkpoint, RandomWeights, map_safetensors
+from tokenloom.loading.checkpoint import Checkpoint, RandomWeights, map_weight_files
 from tokenloom.loading.description import ModelDescription
 from tokenloom.loading.weight_map import load_weights
 from tokenloom.quant.source import TensorSource
@@ -28,8 +28,7 @@ _TOWERS = (
 def open_weights(options: EngineOptions, site: Site) -> TensorSource:
     if options.load_format == "dummy":
         return RandomWeights(site.device, site.dtype)
-    files = hub.weight_files(options.model, options.revision)
-    tensors = {name: tensor for path in files for name, tensor in map_safetensors(path).items()}
+    tensors = map_weight_files(hub.weight_files(options.model, options.revision))
     return Checkpoint(options.model, tensors, site.device)
 
 

@@ -52,13 +52,17 @@ class _JoinedAttention(nn.Module):
 
 
 class Eagle3(DraftModel):
-    def __init__(self, site: Site, config: Eagle3Config, target: Any, own_embedding: bool) -> None:
+    """Without an embedding or a head of its own, it uses the target's."""
+
+    def __init__(self, site: Site, config: Eagle3Config, target: Any, own_embedding: bool, own_head: bool) -> None:
         layer, hidden = config.layer, config.layer.hidden_size
         require_silu(layer)
         super().__init__(site, hidden)
-        taps = len(config.target_layers)
-        self.input_norm = RMSNorm(site, taps * hidden, layer.rms_norm_eps) if config.norm_before_fc else None
-        self.fc = Linear(site, taps * hidden, hidden)
+        taps, tapped, eps = len(config.target_layers), config.target_hidden_size, layer.rms_norm_eps
+        self.input_norm = RMSNorm(site, taps * tapped, eps) if config.norm_before_fc else None
+        self.fc_norm = nn.ModuleList(RMSNorm(site, tapped, eps) for _ in range(taps)) if config.fc_norm else None
+        self.fc = Linear(site, taps * tapped, hidden)
+        self._norms_output = config.norm_output
         self.embed_tokens = Embedding(site, layer.vocab_size, hidden) if own_embedding else target.model.embed_tokens
         self.attention = _JoinedAttention(site, config)
         self.feed_forward = nn.Module()
@@ -66,7 +70,7 @@ class Eagle3(DraftModel):
         self.feed_forward.mlp = GatedMLP(site, hidden, layer.intermediate_size, bias=layer.mlp_bias)
         self.norm = RMSNorm(site, hidden, layer.rms_norm_eps)
         only_a_shape = Embedding(replace(site, device=torch.device("meta")), config.draft_vocab_size, hidden)
-        self.lm_head = Head(site, only_a_shape, tied=False)
+        self.lm_head = Head(site, only_a_shape, tied=False) if own_head else target.lm_head
         self.target_ids = torch.arange(config.draft_vocab_size, dtype=torch.int32, device=site.device)
 
         captured = sorted(set(config.target_layers))
@@ -75,10 +79,13 @@ class Eagle3(DraftModel):
         self.set_stages(*stages, capture_after=self.feed_forward, target_layers=captured)
 
     def from_target(self, aux: Sequence[Tensor]) -> Tensor:
-        return self.fc.forward(torch.cat([aux[tap] for tap in self._taps], 1), self.input_norm)
+        states = [aux[tap] for tap in self._taps]
+        if self.fc_norm is not None:
+            states = [norm.forward(state) for norm, state in zip(self.fc_norm, states, strict=True)]
+        return self.fc.forward(torch.cat(states, 1), self.input_norm)
 
     def from_self(self, residual: Tensor) -> Tensor:
-        return residual
+        return self.norm.forward(residual) if self._norms_output else residual
 
     def choose(self, logits: Tensor) -> Tensor:
         return self.target_ids[logits.argmax(-1)]
@@ -94,12 +101,16 @@ def load_eagle3(description: ModelDescription, site: Site, options: EngineOption
         if is_dummy
         else open_checkpoint(asked.model, asked.revision, site.device)
     )
-    own_embedding = "embed_tokens.weight" in weights
-    model = Eagle3(replace(site, quantization=None), config, target, own_embedding)
+    is_as_wide = config.layer.hidden_size == config.target_hidden_size
+    own_embedding = "embed_tokens.weight" in weights or not is_as_wide
+    own_head = "lm_head.weight" in weights or not is_as_wide or config.draft_vocab_size != config.layer.vocab_size
+    model = Eagle3(replace(site, quantization=None), config, target, own_embedding, own_head)
     layer = "midlayer" if "midlayer.hidden_norm.weight" in weights else "layers.0"
-    parts: dict[str, nn.Module] = {"fc": model.fc, "norm": model.norm, "lm_head": model.lm_head}
+    parts: dict[str, nn.Module] = {"fc": model.fc, "norm": model.norm}
     parts |= {"embed_tokens": model.embed_tokens} if own_embedding else {}
+    parts |= {"lm_head": model.lm_head} if own_head else {}
     parts |= {"input_norm": model.input_norm} if model.input_norm else {}
+    parts |= {"fc_norm": model.fc_norm} if model.fc_norm else {}
     for half in (model.attention, model.feed_forward):
         parts |= {f"{layer}.{name}": child for name, child in half.named_children()}
     weight_map = model.load(weights, parts)
@@ -107,7 +118,7 @@ def load_eagle3(description: ModelDescription, site: Site, options: EngineOption
         _map_vocabulary(model, weights, asked.model, description.config.vocab_size)
         # A tensor that is left over is a part that this drafter was trained with, and would run without.
         if unused := [name for name in weight_map.unused() if not name.endswith(_NOT_LEFT_OVER)]:
-            raise ModelError(f"{asked.model} has the tensor {unused[0]}, which a plain EAGLE-3 drafter does not.")
+            raise ModelError(f"{asked.model} has the tensor {unused[0]}, for which its config has no use.")
     return model
 
 

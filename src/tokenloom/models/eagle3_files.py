@@ -16,11 +16,16 @@ _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 
 @dataclass(frozen=True)
 class Eagle3Config:
+    """What an EAGLE-3 drafter's config.json says."""
+
     layer: Config
+    target_hidden_size: int
     draft_vocab_size: int
     target_layers: list[int]  # it reads what leaves these
     norm_before_residual: bool
-    norm_before_fc: bool
+    norm_before_fc: bool  # one norm over the joined hidden states
+    fc_norm: bool  # EAGLE-3.1: a norm for each of them
+    norm_output: bool  # EAGLE-3.1: a further draft starts from the state after the final norm
 
 
 def read_config(model: str, revision: str | None, target: Config) -> Eagle3Config:
@@ -30,20 +35,31 @@ def read_config(model: str, revision: str | None, target: Config) -> Eagle3Confi
         raise ModelError(f"The config of {model} is not valid: transformer_layer_config must be an object.")
     layer = ConfigReader(given | {"model_type": "llama"}, model).result()
     try:
+        nested = dict(raw.get("eagle_config") or {})
         layers = _target_layers(raw, target.num_hidden_layers)
         draft_vocab_size = int(raw.get("draft_vocab_size") or layer.vocab_size)
     except Exception as error:
         raise ModelError(f"The config of {model} is not valid: {one_line(error)}") from None
     if layer.num_hidden_layers != 1:
         raise ModelError(f"{model} has {layer.num_hidden_layers} layers, and an EAGLE-3 drafter has one.")
-    for name in ("hidden_size", "vocab_size"):
-        own, wanted = getattr(layer, name), getattr(target, name)
+    target_hidden_size = raw.get("target_hidden_size") or layer.hidden_size
+    for name, own in (("hidden_size", target_hidden_size), ("vocab_size", layer.vocab_size)):
+        wanted = getattr(target, name)
         if own != wanted:
             raise ModelError(f"{model} was made for another model: its {name} is {own}, not {wanted}.")
     if not all(0 <= index < target.num_hidden_layers for index in layers):
         raise ModelError(f"{model} reads the layers {layers}, and the model has {target.num_hidden_layers}.")
-    norms = (bool(raw.get(name)) for name in ("norm_before_residual", "norm_before_fc"))
-    return Eagle3Config(layer, draft_vocab_size, layers, *norms)
+    flags = raw | nested
+    return Eagle3Config(
+        layer=layer,
+        target_hidden_size=target.hidden_size,
+        draft_vocab_size=draft_vocab_size,
+        target_layers=layers,
+        norm_before_residual=bool(flags.get("norm_before_residual")),
+        norm_before_fc=bool(flags.get("norm_before_fc")),
+        fc_norm=bool(flags.get("fc_norm") or flags.get("use_aux_norm")),
+        norm_output=bool(flags.get("norm_output")),
+    )
 
 
 def _target_layers(raw: dict[str, Any], count: int) -> list[int]:

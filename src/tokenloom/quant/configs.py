@@ -41,7 +41,7 @@ def _parse(method: str, config: Mapping[str, Any]) -> Scheme:
         return Scheme(method, (Rule.of(ignored, None), Rule.of(_ALL, Bytes(_compressed_format(config)))))
     if method not in ("fp8", "mxfp4"):
         raise ModelError(repr(method))
-    if config.get("fmt", "e4m3") != "e4m3":
+    if config.get("fmt") not in (None, "e4m3", "e4m3fn", "float8_e4m3fn"):
         raise ModelError(f"fp8 {config['fmt']!r}")
     # A name stands for whole parts of a module's path, anywhere in it.
     names = config.get("modules_to_not_convert") or config.get("ignored_layers") or ()

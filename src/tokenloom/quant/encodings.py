@@ -64,6 +64,11 @@ class GptOssBlocks(Encoding):
         return Matrix(values.flatten(-2), scales, self.format)
 
 
+def values_names(name: str) -> list[str]:
+    """Every name under which some encoding keeps the matrix's values."""
+    return [name, f"{name}_blocks"]
+
+
 def read_scales(source: TensorSource, name: str, format: Format, *dimensions: Slice) -> Tensor:
     """The scales of the blocks in those slices. One scale for a whole matrix is repeated for each block."""
     *stack, rows, columns = dimensions
