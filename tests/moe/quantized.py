@@ -102,7 +102,8 @@ CHECKPOINTS = {
         "glm4_moe",
         {},
         in_8_bits(INT8, 1, None, kept=r"shared_experts|layers\.0\.self_attn\.k_proj"),
-        compressed_tensors("int", "channel") | {"ignore": ["re:.*shared_experts.*", "model.layers.0.self_attn.k_proj"]},
+        compressed_tensors("int", "channel")
+        | {"ignore": ["lm_head", "re:.*shared_experts.*", "model.layers.0.self_attn.k_proj"]},
     ),
     "mxfp4": ("gpt_oss", GPT_OSS, in_mxfp4, MXFP4),
 }

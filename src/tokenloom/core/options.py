@@ -49,7 +49,7 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True):
     hf_overrides: Annotated[dict[str, Any] | None, _flag("JSON that overrides keys of config.json.")] = None
     device: Annotated[str, _flag("auto, cpu, cuda or cuda:N.")] = "auto"
     dtype: Annotated[str, _flag("auto, bfloat16, float16 or float32.")] = "auto"
-    quantization: Annotated[str | None, _flag("fp8 or int8: quantise a 16-bit checkpoint at load.")] = None
+    quantization: Annotated[str | None, _flag("fp8, int8 or int4: quantise a 16-bit checkpoint at load.")] = None
     kv_cache_dtype: Annotated[Literal["auto", "fp8", "fp8_e4m3"], _flag("auto or fp8.")] = "auto"
     seed: Annotated[int | None, _flag("Seeds the requests that bring no seed of their own.")] = None
 

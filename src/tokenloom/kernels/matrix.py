@@ -1,55 +1,74 @@
 """Weight matrices as the kernels take them, and the quantised formats' arithmetic."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from tokenloom.kernels.op import Platform, Random
+from tokenloom.kernels.packing import E2M1, pack_e2m1, pack_int4, unpack_e2m1, unpack_e8m0, unpack_int4
 
 LEAST_ABSMAX = 1e-10  # keeps the scale of a block of zeros above zero
-_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_VALUE_DTYPES = {"fp8": torch.float8_e4m3fn, "int8": torch.int8}  # 4-bit values are packed into uint8
 
 
 @dataclass(frozen=True)
 class Format:
     """A quantised format: 8- or 4-bit values, with a scale for each block. Blocks at the edges may be short.
 
-    fp8 (e4m3) and int8 have float32 scales. mxfp4 packs two e2m1 values into a byte, the first in the low half, and
-    its scales are bytes: powers of two, biased by 127.
+    kind   values                    scales                weight
+    fp8    e4m3                      float32               value * scale
+    int8   int8                      float32               (value - zero) * scale; without zero points, zero is 0
+    int4   0 to 15, as `pack_int4`   the model's dtype     (value - zero) * scale; without zero points, zero is 8
+    mxfp4  e2m1, as `pack_nibbles`   uint8, for each 32    value * 2 ** (scale - 127)
+    nvfp4  e2m1, as `pack_nibbles`   e4m3, for each 16     value * scale * the row's scale
     """
 
-    kind: Literal["fp8", "int8", "mxfp4"]
+    kind: Literal["fp8", "int8", "int4", "mxfp4", "nvfp4"]
     block_rows: int = 1
     block_columns: int | None = None  # None: the whole row
+    zero_points: bool = False
+    weights_only: bool = False  # 8-bit values that were made for 16-bit activations
 
     @property
     def dtype(self) -> torch.dtype:
-        return {"fp8": torch.float8_e4m3fn, "int8": torch.int8, "mxfp4": torch.uint8}[self.kind]
-
-    @property
-    def scale_dtype(self) -> torch.dtype:
-        return torch.uint8 if self.kind == "mxfp4" else torch.float32
+        return _VALUE_DTYPES.get(self.kind, torch.uint8)
 
     @property
     def values_per_byte(self) -> int:
-        return 2 if self.kind == "mxfp4" else 1
+        return 1 if self.kind in _VALUE_DTYPES else 2
 
     @property
     def for_inputs(self) -> "Format | None":
         """The format that activations are quantised to for these weights (W8A8), if there is one."""
-        return None if self.kind == "mxfp4" else Format(self.kind, 1, self.block_columns)
+        if self.values_per_byte > 1 or self.zero_points or self.weights_only:
+            return None
+        return Format(self.kind, 1, self.block_columns)
 
     def scales_shape(self, rows: int, columns: int) -> tuple[int, int]:
         return -(-rows // self.block_rows), -(-columns // self.block_columns) if self.block_columns else 1
 
+    def storage(self, rows: int, columns: int, dtype: torch.dtype) -> dict[str, tuple[tuple[int, int], torch.dtype]]:
+        """The shape and dtype of each tensor of a Matrix, in a model of that dtype."""
+        blocks = self.scales_shape(rows, columns)
+        scale_dtype = {"int4": dtype, "mxfp4": torch.uint8, "nvfp4": torch.float8_e4m3fn}.get(self.kind, torch.float32)
+        tensors = {"values": ((rows, columns // self.values_per_byte), self.dtype), "scales": (blocks, scale_dtype)}
+        if self.zero_points:
+            tensors["zeros"] = blocks, self.dtype
+        if self.kind == "nvfp4":
+            tensors["row_scales"] = (rows, 1), torch.float32
+        return tensors
+
     def __str__(self) -> str:
-        return f"{self.kind}/{self.block_rows}x{self.block_columns or 'row'}"
+        return f"{self.kind}/{self.block_rows}x{self.block_columns or 'row'}{'+zeros' if self.zero_points else ''}"
 
 
 MXFP4 = Format("mxfp4", 1, 32)
+NVFP4 = Format("nvfp4", 1, 16)
 
 
 class Matrix(NamedTuple):
@@ -58,14 +77,34 @@ class Matrix(NamedTuple):
     values: Tensor
     scales: Tensor | None = None
     format: Format | None = None
+    zeros: Tensor | None = None  # a zero point for each scale, unpacked
+    row_scales: Tensor | None = (
+        None  # [rows, 1]: NVFP4's tensor scale, which each part of a fused matrix has its own of
+    )
 
     @property
     def columns(self) -> int:
         return self.values.shape[-1] * (self.format.values_per_byte if self.format else 1)
 
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return {field: part for field, part in self._asdict().items() if isinstance(part, Tensor)}
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Matrix":
+        """With the function applied to each of its tensors."""
+        fields: list[Any] = [function(part) if isinstance(part, Tensor) else part for part in self]
+        return Matrix(*fields)
+
     def select(self, index: int | slice | Tensor) -> "Matrix":
         """Some matrices of a stack, or some rows where each has its own scales."""
-        return Matrix(self.values[index], None if self.scales is None else self.scales[index], self.format)
+        return self.map(lambda part: part[index])
+
+
+def lacks_kernels(format: Format | None) -> str | None:
+    """The refusal of every Triton kernel for the formats that only the references read."""
+    if format is not None and (format.kind in ("int4", "nvfp4") or format.zero_points):
+        return f"does not read {format}"
+    return None
 
 
 def needs_e4m3(platform: Platform) -> str | None:
@@ -77,6 +116,8 @@ def needs_e4m3(platform: Platform) -> str | None:
 
 def gemv_format_refusal(format: Format | None) -> str | None:
     """Why the GEMV kernels cannot read this format."""
+    if reason := lacks_kernels(format):
+        return reason
     return "a scale must cover a multiple of 8 columns" if format and (format.block_columns or 8) % 8 else None
 
 
@@ -84,6 +125,8 @@ def gemm_format_refusal(
     platform: Platform, format: Format | None, dtype: torch.dtype, quantized_inputs: bool
 ) -> str | None:
     """Why the GEMM kernel cannot read this format."""
+    if reason := lacks_kernels(format):
+        return reason
     least = 32 if quantized_inputs else 16
     if format and (format.block_columns or least) % least:
         return f"a scale must cover a multiple of {least} columns"
@@ -95,8 +138,7 @@ def gemm_format_refusal(
 def stored_bytes(rows: int, columns: int, format: Format | None, dtype: torch.dtype) -> int:
     if format is None:
         return rows * columns * dtype.itemsize
-    down, across = format.scales_shape(rows, columns)
-    return rows * columns // format.values_per_byte + down * across * format.scale_dtype.itemsize
+    return sum(math.prod(shape) * kind.itemsize for shape, kind in format.storage(rows, columns, dtype).values())
 
 
 def quantize(x: Tensor, format: Format | None) -> Matrix:
@@ -108,39 +150,76 @@ def quantize(x: Tensor, format: Format | None) -> Matrix:
     width = format.block_columns or max(1, columns)
     padded = F.pad(x.float(), (0, across * width - columns, 0, down * format.block_rows - rows))
     blocks = padded.reshape(*stack, down, format.block_rows, across, width)
-    absmax = blocks.abs().amax((-3, -1), keepdim=True).clamp_(min=LEAST_ABSMAX)
-    if format.kind == "mxfp4":
-        scales = (absmax / _E2M1[-1]).log2_().ceil_().exp2_()
+    scaled, scales, zeros, row_scales = _scale_blocks(blocks, format, x.dtype)
+    scaled = scaled.reshape(padded.shape)[..., :rows, :columns]
+    if format.kind in ("mxfp4", "nvfp4"):
+        values = pack_e2m1(scaled)
+    elif format.kind == "int4":
+        values = pack_int4(scaled.round().clamp_(0, 15).to(torch.uint8))
     else:
+        rounded = scaled.round().clamp_(-128, 127) if format.kind == "int8" else scaled.clamp(-448.0, 448.0)
+        values = rounded.to(format.dtype).contiguous()
+    return Matrix(
+        values,
+        scales.reshape(*stack, down, across),
+        format,
+        None if zeros is None else zeros.reshape(*stack, down, across).to(format.dtype),
+        None if row_scales is None else row_scales.reshape(*stack, rows, 1),
+    )
+
+
+def _scale_blocks(
+    blocks: Tensor, format: Format, dtype: torch.dtype
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+    """Blocks [..., down, rows, across, columns] in the format's range; their scales, zero points and rows' scales."""
+
+    def over(x: Tensor, divisor: float) -> Tensor:
         # By a tensor: on a GPU, PyTorch turns a division by a number into a product, which rounds differently.
-        scales = absmax / absmax.new_full((), 448.0 if format.kind == "fp8" else 127.0)
-    scaled = (blocks / scales).reshape(padded.shape)[..., :rows, :columns]
-    scales = scales.reshape(*stack, down, across)
+        return x.clamp(min=LEAST_ABSMAX) / x.new_full((), divisor)
+
+    def as_stored(scales: Tensor) -> Tensor:
+        return scales.clamp(min=torch.finfo(dtype).tiny).to(dtype) if format.kind == "int4" else scales
+
+    if format.zero_points:
+        least, steps = (0, 15) if format.kind == "int4" else (-128, 255)
+        low, high = blocks.amin((-3, -1), keepdim=True).clamp_(max=0), blocks.amax((-3, -1), keepdim=True).clamp_(min=0)
+        scales = as_stored(over(high - low, steps))
+        zeros = (-low / scales).round_().clamp_(max=steps) + least
+        return (blocks / scales).round_() + zeros, scales, zeros, None
+    absmax = blocks.abs().amax((-3, -1), keepdim=True)
     if format.kind == "mxfp4":
-        levels = scaled.new_tensor(_E2M1)
-        codes = torch.bucketize(scaled.abs().contiguous(), (levels[1:] + levels[:-1]) / 2) + 8 * (scaled < 0)
-        packed = codes[..., ::2] + 16 * codes[..., 1::2]
-        return Matrix(packed.to(torch.uint8), (scales.log2() + 127).round().to(torch.uint8), format)
-    rounded = scaled.round() if format.kind == "int8" else scaled.clamp(-448.0, 448.0)
-    return Matrix(rounded.to(format.dtype).contiguous(), scales, format)
+        exponents = over(absmax, E2M1[-1]).log2_().ceil_()
+        return blocks / exponents.exp2(), (exponents + 127).to(torch.uint8), None, None
+    if format.kind == "nvfp4":
+        row_scales = over(absmax.amax(-2, keepdim=True), E2M1[-1] * 448.0)
+        scales = (over(absmax, E2M1[-1]) / row_scales).clamp_(2.0**-9, 448.0).to(torch.float8_e4m3fn)
+        return blocks / (scales.float() * row_scales), scales, None, row_scales
+    scales = as_stored(over(absmax, {"fp8": 448.0, "int8": 127.0, "int4": 7.5}[format.kind]))
+    return blocks / scales + 8 if format.kind == "int4" else blocks / scales, scales, None, None
 
 
 def dequantize(matrix: Matrix, dtype: torch.dtype) -> Tensor:
-    values, scales, format = matrix
+    values, scales, format, zeros, row_scales = matrix
     if format is None or scales is None:
         return values.to(dtype)
-    if format.kind == "mxfp4":
-        codes = torch.stack([values & 15, values >> 4], -1).flatten(-2).to(torch.int16)
-        # Moved to float16's sign, low exponent bits and top mantissa bit, an e2m1 value is 2^14 times too small.
-        wide = ((codes & 8) << 12 | (codes & 7) << 9).view(torch.float16).float().mul_(2.0**14)
-        scales = (scales.float() - 127).exp2_()
+    if format.kind in ("mxfp4", "nvfp4"):
+        wide = unpack_e2m1(values)
     else:
-        wide = values.float()
-    if format.block_rows > 1:
-        scales = scales.repeat_interleave(format.block_rows, -2)[..., : wide.shape[-2], :]
-    if format.block_columns:
-        scales = scales.repeat_interleave(format.block_columns, -1)[..., : wide.shape[-1]]
-    return wide.mul_(scales).to(dtype)
+        wide = (unpack_int4(values) if format.kind == "int4" else values).float()
+
+    def spread(of_blocks: Tensor) -> Tensor:
+        if format.block_rows > 1:
+            of_blocks = of_blocks.repeat_interleave(format.block_rows, -2)[..., : wide.shape[-2], :]
+        if format.block_columns:
+            of_blocks = of_blocks.repeat_interleave(format.block_columns, -1)[..., : wide.shape[-1]]
+        return of_blocks
+
+    if zeros is not None:
+        wide.sub_(spread(zeros))
+    elif format.kind == "int4":
+        wide.sub_(8)
+    scales = unpack_e8m0(scales) if format.kind == "mxfp4" else scales.float()
+    return wide.mul_(spread(scales if row_scales is None else scales * row_scales)).to(dtype)
 
 
 def random_matrix(random: Random, *shape: int, dtype: torch.dtype, format: Format | None) -> Matrix:
@@ -148,5 +227,5 @@ def random_matrix(random: Random, *shape: int, dtype: torch.dtype, format: Forma
     matrix = quantize(random.normal(*shape, dtype=dtype, std=shape[-1] ** -0.5), format)
     if matrix.scales is not None:
         halvings = random.integers(0, 3, *matrix.scales.shape, dtype=torch.uint8)
-        matrix.scales.copy_(matrix.scales - halvings if format == MXFP4 else matrix.scales * 0.5**halvings)
+        matrix.scales.copy_(matrix.scales - halvings if format == MXFP4 else matrix.scales.float() * 0.5**halvings)
     return matrix

@@ -14,7 +14,6 @@ from tokenloom.kernels.registry import Registry
 from tokenloom.layers.pieces import Piece, whole_parameters
 from tokenloom.parallel.layout import Layout, cut
 from tokenloom.parallel.placement import Group
-from tokenloom.quant.repack import tensors_of
 from tokenloom.quant.scheme import Scheme
 
 # Cuts through channels keep rows aligned for the kernels' wide loads.
@@ -61,9 +60,11 @@ class Site:
         if format is None:
             return Matrix(self.parameter(*shape, zeroed=zeroed))
         *stack, rows, columns = shape
-        values = self.parameter(*stack, rows, columns // format.values_per_byte, dtype=format.dtype, zeroed=zeroed)
-        scales = self.parameter(*stack, *format.scales_shape(rows, columns), dtype=format.scale_dtype, zeroed=zeroed)
-        return Matrix(values, scales, format)
+        tensors = {
+            field: self.parameter(*stack, *size, dtype=dtype, zeroed=zeroed)
+            for field, (size, dtype) in format.storage(rows, columns, self.dtype).items()
+        }
+        return Matrix(format=format, **tensors)
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ class Layer(nn.Module):
 
     def register_matrix(self, name: str, matrix: Matrix) -> Matrix:
         """Registers the values under `name`, and the other tensors as `name_scales` and so on."""
-        for key, tensor in tensors_of(matrix).items():
+        for key, tensor in matrix.tensors.items():
             setattr(self, name if key == "values" else f"{name}_{key}", tensor)
         return matrix
 

@@ -56,7 +56,7 @@ class Head(Linear):
     )
 
     def __init__(self, site: Site, embedding: Embedding, *, tied: bool, multiplier: float = 1.0) -> None:
-        super().__init__(site, embedding.weight.shape[1], embedding.vocabulary, multiplier=multiplier, quantize=False)
+        super().__init__(site, embedding.weight.shape[1], embedding.vocabulary, multiplier=multiplier)
         self.vocabulary_widths = [len(own) for own in site.channel_cuts(embedding.vocabulary.total, Group.ATTENTION)]
         self._tied_to = [embedding] if tied else []  # in a list, or it would count as a child
         self.is_tied = False

@@ -1,6 +1,7 @@
 """A model's JSON files, with the user's overrides. It needs no torch, so a start can read them first."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 from tokenloom.core.errors import ConfigError, ModelError
@@ -12,6 +13,7 @@ from tokenloom.loading.overrides import overridden
 _OF_THE_WHOLE = ("architectures", "quantization_config", "tie_word_embeddings", "eos_token_id", "dtype", "torch_dtype")
 # Model types whose text model has another's config. Qwen2.5-VL was published with its text settings at the top level.
 _READ_AS = {"kimi_k2": "deepseek_v3", "qwen2_5_vl": "qwen2_5_vl_text", "mistral3_text": "mistral"}
+_QUANTIZATION_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
 
 
 class ConfigFiles:
@@ -27,6 +29,8 @@ class ConfigFiles:
         overrides = _flat(options.hf_overrides or {})
         self.overridden = list(overrides)
         self.raw = _text_model(self.whole, overrides)
+        if not self.raw.get("quantization_config") and "quantization_config" not in overrides:
+            self.raw |= _quantization_elsewhere(self.whole, folder)
         self.architecture = _architecture(self.raw)
         self.reader = ConfigReader(self.raw, options.model, self.overridden)
         generation_file = folder / "generation_config.json"
@@ -52,6 +56,16 @@ def _text_model(raw: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any
     if isinstance(raw.get("architectures"), str):
         raw["architectures"] = [raw["architectures"]]
     return raw | {"model_type": _READ_AS[raw["model_type"]]} if raw.get("model_type") in list(_READ_AS) else raw
+
+
+def _quantization_elsewhere(config: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """ModelOpt, and the first versions of other makers' tools, keep it outside of quantization_config."""
+    if config.get("compression_config"):
+        return {"quantization_config": config["compression_config"]}
+    for name, method in _QUANTIZATION_FILES.items():
+        if (folder / name).exists():
+            return {"quantization_config": {"quant_method": method} | hub.read_json(folder / name)}
+    return {}
 
 
 def _architecture(raw: dict[str, Any]) -> str:

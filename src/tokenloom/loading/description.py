@@ -1,7 +1,7 @@
 """What a model is, from its JSON files. A checkpoint's own code is never imported."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -88,12 +88,12 @@ def _check(config: Config, model: str) -> None:
     """Refuses what transformers lets through, and would end in a traceback or in logits that are not numbers."""
     if getattr(config, "is_causal", True) is False:
         raise ModelError(f"{model} sets is_causal to false; only causal attention is supported.")
-    for name, value in _settings(vars(config)):
+    for name, value in (setting for layer in config.per_layer_config or [config] for setting in _settings(vars(layer))):
         if problem := _problem(name, value):
             raise ModelError(f"The config of {model} is not valid: {name} is {value!r:.80}, and must be {problem}.")
 
 
-def _settings(settings: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+def _settings(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     """With those of the rotary embedding, which may be given for each layer type."""
     for name, value in settings.items():
         if isinstance(value, dict) and (name == "rope_parameters" or name.endswith("_attention")):
@@ -108,6 +108,6 @@ def _problem(name: str, value: Any) -> str | None:
         return "a number above 0"
     if name.endswith(("_eps", "_epsilon")) and not (is_finite and value >= 0):
         return "a number that is not negative"
-    if not is_finite and (name in _NUMBERS or isinstance(value, float)):
+    if (name in _NUMBERS and not is_finite) or (isinstance(value, float) and math.isnan(value)):
         return "a finite number"
     return None

@@ -14,8 +14,7 @@ from tokenloom.layers.pieces import MatrixPiece, Piece, TensorPiece
 from tokenloom.moe.bank import Bank
 from tokenloom.moe.layer import MoE
 from tokenloom.moe.shape import Names
-from tokenloom.quant.encodings import values_names
-from tokenloom.quant.repack import map_tensors, row_range
+from tokenloom.quant.repack import row_range
 from tokenloom.quant.source import TensorSource
 
 _MLP = ("gate_proj", "up_proj", "down_proj")
@@ -33,8 +32,7 @@ class ExpertLayout:
     source: TensorSource | None
 
     def _has(self, name: str) -> bool:
-        """Whether the source has that tensor, or a quantised form of it."""
-        return self.source is not None and any(key in self.source for key in values_names(name))
+        return self.source is not None and self.source.holds(name)
 
     @cached_property
     def _block(self) -> str:
@@ -144,7 +142,7 @@ class ExpertLayout:
 
 
 def _select(bank: Bank, index: int | slice) -> list[Matrix]:
-    return [map_tensors(matrix, lambda part: part[index]) for matrix in (bank.experts.up, bank.experts.down)]
+    return [matrix.select(index) for matrix in (bank.experts.up, bank.experts.down)]
 
 
 def _gate_first(stack: Tensor) -> Tensor:

@@ -30,7 +30,7 @@ def overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, A
 
 def _rope(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     """A new scaling replaces the file's, but leaves its base and its share of each head."""
-    saved, given = (next(filter(None, map(source.get, _ROPE_OBJECTS)), {}) for source in (config, overrides))
+    saved, given = (each.get("rope_scaling") or each.get("rope_parameters") or {} for each in (config, overrides))
     if not isinstance(given, dict) or not isinstance(saved, dict):
         raise ConfigError("rope_parameters and rope_scaling must be objects, in --hf-overrides as in config.json.")
     numbers = {name: overrides[name] for name in _ROPE_NUMBERS if overrides.get(name) is not None}

@@ -18,13 +18,14 @@ from tokenloom.layers.pieces import MatrixPiece, Piece, whole_parameters
 from tokenloom.loading.experts import ExpertLayout
 from tokenloom.moe.bank import Bank
 from tokenloom.moe.layer import MoE
-from tokenloom.quant.repack import copy_matrix, map_tensors, read_matrix, tensors_of
+from tokenloom.quant.repack import copy_matrix, read_matrix
 from tokenloom.quant.scheme import Scheme
 from tokenloom.quant.source import TensorSource
 
 NamedModules = Sequence[tuple[str, nn.Module]]  # each under its name in the checkpoint
 
-_NEVER_NEEDED = re.compile(r"rotary_emb\.|\.input_(scale|zero_point)$")  # activations are scaled as they come
+# Activations are scaled as they come, and a KV cache needs scales only in fp8.
+_NEVER_NEEDED = re.compile(r"rotary_emb\.|\.(input|output|q|k|v|kv|prob)_(global_scale|scale|zero_point)$")
 
 
 def allocate_weights(modules: NamedModules, scheme: Scheme | None, source: TensorSource | None) -> None:
@@ -48,11 +49,15 @@ def allocate_weights(modules: NamedModules, scheme: Scheme | None, source: Tenso
 
 def _has_own_head(modules: NamedModules, name: str, head: Head, source: TensorSource | None) -> bool:
     """As in transformers, a saved head that differs from the embedding wins over the config's tie."""
-    saved = [f"{name}.weight", *(f"{key}.weight" for key, module in modules if module is head.tied_to)]
-    if head.tied_to is None or source is None or not all(key in source for key in saved):
+    embedding = head.tied_to
+    saved = [f"{name}.weight", *(f"{key}.weight" for key, module in modules if module is embedding)]
+    if embedding is None or source is None or not source.holds(saved[0]):
         return False
-    own, embedding = (source.read(key, head.tied_to.vocabulary, head.tied_to.weight.shape[1]) for key in saved)
-    return not torch.equal(own, embedding)
+    if not source.is_plain(saved[0]):
+        return True
+    if not all(map(source.is_plain, saved)):
+        return False
+    return not torch.equal(*(source.read(key, embedding.vocabulary, embedding.weight.shape[1]) for key in saved))
 
 
 class WeightMap:
@@ -78,7 +83,7 @@ class WeightMap:
                 yield from ExpertLayout(module, name, self._source).pieces()
             case Bank():
                 return  # its MoE layer's pieces fill it
-            case Layer() if f"{name}.weight" not in self._source and self._tied.get(module, "") in self._source:
+            case Layer() if self._tied.get(module, "") in self._source and not self._source.holds(f"{name}.weight"):
                 yield from (replace(piece, name=self._tied[module]) for piece in module.pieces(name))
             case Layer():
                 yield from module.pieces(name)
@@ -112,7 +117,7 @@ class WeightMap:
                 target.values.dtype,
                 transposed=piece.transposed,
             )
-            copy_matrix(target, matrix if piece.reorder_rows is None else map_tensors(matrix, piece.reorder_rows))
+            copy_matrix(target, matrix if piece.reorder_rows is None else matrix.map(piece.reorder_rows))
 
     def unused(self) -> list[str]:
         """The source's tensors that nothing on this rank is read from."""
@@ -134,5 +139,5 @@ def load_weights(
 
 
 def _size(piece: Piece) -> int:
-    targets = tensors_of(piece.target).values() if isinstance(piece, MatrixPiece) else [piece.target]
+    targets = piece.target.tensors.values() if isinstance(piece, MatrixPiece) else [piece.target]
     return sum(target.nbytes for target in targets)

@@ -178,7 +178,7 @@ def _counts(group: Communicator, own: int, device: torch.device) -> list[int]:
 
 
 def _gather(group: Communicator, counts: list[int], tokens: Prepared, routes: Routed) -> tuple[Prepared, Routed]:
-    values, scales, format = tokens.rows
+    values, scales, format, *_ = tokens.rows
     if format is None or scales is None:
         rows = Matrix(group.all_gather(values, counts))
     else:  # as bytes, since Gloo has no fp8

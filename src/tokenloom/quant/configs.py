@@ -1,81 +1,84 @@
 """From a checkpoint's quantization_config, or from --quantization, to a scheme."""
 
 import re
-from collections.abc import Mapping
-from typing import Any, Literal
+from collections.abc import Callable
+from typing import Any
 
-from tokenloom.core.errors import ConfigError, ModelError
-from tokenloom.kernels.matrix import MXFP4, Format
-from tokenloom.quant.encodings import Bytes, GptOssBlocks
+from tokenloom.core.errors import ConfigError, ModelError, one_line
+from tokenloom.kernels.matrix import Format
+from tokenloom.quant import methods
+from tokenloom.quant.encodings import Bytes
+from tokenloom.quant.integer_encodings import PackedIntegers
+from tokenloom.quant.methods import ALL, HEAD, QuantizationConfig, UnsupportedError
 from tokenloom.quant.scheme import Rule, Scheme
 
-_SUPPORTED = "fp8, compressed-tensors (fp8 and int8) and mxfp4"
-_ALL = [""]
+_METHODS: dict[str, Callable[[QuantizationConfig], list[Rule]]] = {
+    "fp8": methods.fp8,
+    "mxfp4": methods.mxfp4,
+    "compressed-tensors": methods.compressed_tensors,
+    "awq": methods.awq,
+    "gptq": methods.gptq,
+    "auto-round": methods.auto_round,
+    "modelopt": methods.modelopt,
+}
+_AT_LOAD = {
+    "fp8": Bytes(Format("fp8")),
+    "int8": Bytes(Format("int8")),
+    "int4": PackedIntegers(Format("int4", 1, 128, zero_points=True)),
+}
+_DELTA_GATES = (
+    r".*\.in_proj_(a|b|ba)$"  # a few rows that steer a recurrent state; makers of 4-bit releases keep them too
+)
+# vLLM's names for --quantization that are not a method's, nor begin with one as awq_marlin does.
+_OTHER_NAMES = {"marlin": ("gptq",), "moe_wna16": ("awq", "gptq"), "inc": ("auto-round",)}
+_INSTEAD = (
+    "Take a release in fp8, compressed-tensors, AWQ, GPTQ, AutoRound or ModelOpt, "
+    "or the 16-bit one with --quantization fp8, int8 or int4."
+)
 
 
-def choose_scheme(model: str, config: Mapping[str, Any] | None, asked: str | None) -> Scheme | None:
+def choose_scheme(model: str, config: Any, asked: str | None) -> Scheme | None:
     """`config` is the checkpoint's quantization_config, and `asked` the --quantization flag."""
-    if not config:
+    scheme = _read(model, config) if config else None
+    if scheme is None or not scheme.encodings:  # a config may speak of the KV cache alone
         if asked is None:
             return None
-        if asked not in ("fp8", "int8"):
-            raise ConfigError(f"--quantization {asked} is not supported for a checkpoint in 16 bits; fp8 and int8 are.")
-        return Scheme(asked, (Rule.of(_ALL, Bytes(Format("fp8" if asked == "fp8" else "int8"))),), at_load=True)
-    try:
-        scheme = _parse(config.get("quant_method", "unnamed"), config)
-    except ModelError as error:
-        raise ModelError(
-            f"{model} is quantised in the format {error}, which is not supported. These are: {_SUPPORTED}."
-        ) from None
-    except (AttributeError, KeyError, TypeError, ValueError, re.error) as error:
-        raise ModelError(f"The quantization_config of {model} is not valid: {error!r}.") from None
-    kind = scheme.encodings[0].format.kind
-    if asked not in (None, scheme.method, kind):
-        raise ConfigError(f"{model} is already quantised ({kind}). Leave out --quantization {asked}.")
+        if asked not in _AT_LOAD:
+            raise ConfigError(
+                f"--quantization {asked} is not supported for a checkpoint in 16 bits; fp8, int8 and int4 are."
+            )
+        kept = [*HEAD, _DELTA_GATES] if asked == "int4" else HEAD
+        return Scheme(asked, (Rule.of(kept, None), Rule.of(ALL, _AT_LOAD[asked])), at_load=True)
+    kinds = sorted({encoding.format.kind for encoding in scheme.encodings})
+    if asked and not (
+        asked in kinds or asked.startswith(scheme.method) or scheme.method in _OTHER_NAMES.get(asked, ())
+    ):
+        raise ConfigError(f"{model} is already quantised ({', '.join(kinds)}). Leave out --quantization {asked}.")
     return scheme
 
 
-def _parse(method: str, config: Mapping[str, Any]) -> Scheme:
-    if method == "compressed-tensors":
-        ignored = [name[3:] if name.startswith("re:") else re.escape(name) + "$" for name in config.get("ignore") or ()]
-        return Scheme(method, (Rule.of(ignored, None), Rule.of(_ALL, Bytes(_compressed_format(config)))))
-    if method not in ("fp8", "mxfp4"):
-        raise ModelError(repr(method))
-    if config.get("fmt") not in (None, "e4m3", "e4m3fn", "float8_e4m3fn"):
-        raise ModelError(f"fp8 {config['fmt']!r}")
-    # A name stands for whole parts of a module's path, anywhere in it.
-    names = config.get("modules_to_not_convert") or config.get("ignored_layers") or ()
-    ignored = [r"(.*\.)?" + ".*".join(map(re.escape, name.split("*"))) + r"(\.|$)" for name in names]
-    if method == "mxfp4":
-        return Scheme(method, (Rule.of(ignored, None), Rule.of([r".*\.experts\."], GptOssBlocks(MXFP4))))
-    encoding = Bytes(_blocks("fp8", config.get("weight_block_size")))
-    return Scheme(method, (Rule.of(ignored, None), Rule.of(_ALL, encoding)))
+def _read(model: str, config: Any) -> Scheme:
+    try:
+        method = _method(config)
+        if method not in _METHODS:
+            raise UnsupportedError(repr(method))
+        return Scheme(method, tuple(_METHODS[method](config)))
+    except UnsupportedError as error:
+        raise ModelError(
+            f"{model} is quantised in the format {error.format}, which is not supported. {error.instead or _INSTEAD}"
+        ) from None
+    except KeyError as error:
+        raise ModelError(f"The quantization_config of {model} is not valid: it lacks {error}.") from None
+    except (AttributeError, TypeError, ValueError, re.error) as error:
+        raise ModelError(f"The quantization_config of {model} is not valid: {one_line(error)[:300]}.") from None
 
 
-def _compressed_format(config: Mapping[str, Any]) -> Format:
-    packing = config.get("format", "naive-quantized")
-    if packing not in ("float-quantized", "int-quantized", "naive-quantized"):
-        raise ModelError(f"compressed-tensors {packing!r}")
-    if config.get("transform_config") or (config.get("sparsity_config") or {}).get("format", "dense") != "dense":
-        raise ModelError("compressed-tensors with transforms or sparsity")
-    formats = set()
-    for group in config["config_groups"].values():
-        weights = group["weights"]
-        number, bits, strategy = weights.get("type", "int"), weights.get("num_bits", 8), weights.get("strategy")
-        symmetry = "symmetric" if weights.get("symmetric", True) else "asymmetric"
-        if bits != 8 or symmetry != "symmetric" or strategy not in (None, "tensor", "channel", "block"):
-            raise ModelError(f"compressed-tensors with {symmetry} {number}{bits} weights by {strategy}")
-        formats.add(_blocks("int8" if number == "int" else "fp8", strategy == "block" and weights["block_structure"]))
-    if len(formats) != 1:
-        raise ModelError(f"compressed-tensors with {len(formats)} kinds of weights")
-    return formats.pop()
-
-
-def _blocks(kind: Literal["fp8", "int8"], size: Any) -> Format:
-    """One scale for a whole tensor is kept as one for each row."""
-    if not size:
-        return Format(kind)
-    rows, columns = map(int, size)
-    if min(rows, columns) < 1:
-        raise ValueError(f"blocks of {rows} x {columns}")
-    return Format(kind, rows, columns)
+def _method(config: QuantizationConfig) -> str:
+    method = str(config.get("quant_method") or "").lower()
+    if method.startswith("modelopt") or (not method and "quant_algo" in config):
+        return "modelopt"
+    if not method and (config.get("load_in_4bit") or config.get("load_in_8bit")):
+        return "bitsandbytes"
+    if not method:
+        raise KeyError("quant_method")
+    return "auto-round" if method in ("intel/auto-round", "auto_round") else method

@@ -1,26 +1,20 @@
 """A rank's part of a checkpoint's matrix, read and repacked into the device format that the rank keeps it in."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from tokenloom.core.slices import Slice
-from tokenloom.kernels.matrix import MXFP4, Format, Matrix, dequantize, quantize
+from tokenloom.kernels.matrix import Format, Matrix, dequantize, quantize
+from tokenloom.kernels.packing import INT4_WORD
 from tokenloom.quant.scheme import Scheme
 from tokenloom.quant.source import TensorSource
 
+_COLUMN_STEPS = {"int4": INT4_WORD, "nvfp4": 16, "mxfp4": 32}  # packed rows can be cut only at multiples of these
 _MATRICES_AT_ONCE = 8  # of a stack; quantising takes float32 copies
-
-
-def tensors_of(matrix: Matrix) -> dict[str, Tensor]:
-    return {field: part for field, part in matrix._asdict().items() if isinstance(part, Tensor)}
-
-
-def map_tensors(matrix: Matrix, function: Callable[[Tensor], Tensor]) -> Matrix:
-    return matrix._replace(**{field: function(part) for field, part in tensors_of(matrix).items()})  # type: ignore[arg-type]
 
 
 def fit_format(
@@ -33,7 +27,7 @@ def fit_format(
     """
     if format is None:
         return None
-    if format == MXFP4 and any(edge % 32 for edge in (*column_edges, *column_ends)):
+    if any(edge % _COLUMN_STEPS.get(format.kind, 1) for edge in (*column_edges, *column_ends)):
         return None
     columns = format.block_columns and math.gcd(format.block_columns, *column_edges)
     return replace(format, block_rows=math.gcd(format.block_rows, *row_edges), block_columns=columns)
@@ -43,13 +37,13 @@ def row_range(matrix: Matrix, first: int, count: int) -> Matrix:
     """A view of some rows, the first of which is on a block edge."""
     rows = Slice(matrix.values.shape[-2], range(first, first + count))
     blocks = rows.blocks(matrix.format.block_rows if matrix.format else 1)
-    views = map_tensors(matrix, lambda part: part[..., blocks.index, :])
+    views = matrix.map(lambda part: part[..., blocks.index, :])
     return views._replace(values=matrix.values[..., rows.index, :])
 
 
 def copy_matrix(target: Matrix, part: Matrix) -> None:
     """Into the target's first rows and columns. Both have the same format."""
-    for into, source in zip(tensors_of(target).values(), tensors_of(part).values(), strict=True):
+    for into, source in zip(target.tensors.values(), part.tensors.values(), strict=True):
         into[..., : source.shape[-2], : source.shape[-1]] = source
 
 
@@ -65,13 +59,14 @@ def read_matrix(
 ) -> Matrix:
     """A slice of a matrix or of a stack of them, in `format` or else in `dtype`, however the source stores it.
 
-    With `transposed`, a source that has it unquantised stores it as [..., columns, rows].
+    With `transposed`, the unquantised tensor is [..., columns, rows].
     """
     *stack, rows, columns = dimensions
     encoding = None if scheme is None else scheme.stored(name, source)
     if encoding is not None:
         outer = _on_block_edges(rows, columns, encoding.format)
-        return _crop(encoding.read(source, name, *stack, *outer), outer, rows, columns, format, dtype)
+        read = encoding.read_transposed if transposed else encoding.read
+        return _crop(read(source, name, *stack, *outer), outer, rows, columns, format, dtype)
 
     def read_plain(rows: Slice, columns: Slice) -> Tensor:
         plain = source.read(
@@ -88,14 +83,14 @@ def read_matrix(
 
 
 def _on_block_edges(rows: Slice, columns: Slice, format: Format) -> tuple[Slice, Slice]:
-    return rows.widened(format.block_rows), columns.widened(format.block_columns or 1)
+    return rows.widened(format.block_rows), columns.widened(format.block_columns or _COLUMN_STEPS.get(format.kind, 1))
 
 
 def _quantize(plain: Tensor, format: Format) -> Matrix:
     if plain.ndim == 2:
         return quantize(plain, format)
     runs = [quantize(run, format) for run in plain.split(_MATRICES_AT_ONCE)]
-    joined = {field: torch.cat([getattr(run, field) for run in runs]) for field in tensors_of(runs[0])}
+    joined = {field: torch.cat([getattr(run, field) for run in runs]) for field in runs[0].tensors}
     return runs[0]._replace(**joined)  # type: ignore[arg-type]
 
 
@@ -109,9 +104,19 @@ def _crop(
     )
     if format is None:
         return Matrix(dequantize(matrix, dtype)[..., rows.index, columns.index])
-    values = matrix.values[..., rows.index, columns.blocks(format.values_per_byte).index]
-    scales = _regroup(matrix.scales.mT, rows, matrix.format.block_rows, format.block_rows).mT
-    return Matrix(values, _regroup(scales, columns, matrix.format.block_columns, format.block_columns), format)
+    stored, kept = matrix.format, format
+
+    def regroup(of_blocks: Tensor) -> Tensor:
+        of_blocks = _regroup(of_blocks.mT, rows, stored.block_rows, kept.block_rows).mT
+        return _regroup(of_blocks, columns, stored.block_columns, kept.block_columns)
+
+    return Matrix(
+        matrix.values[..., rows.index, columns.blocks(format.values_per_byte).index],
+        regroup(matrix.scales),
+        format,
+        None if matrix.zeros is None else regroup(matrix.zeros),
+        None if matrix.row_scales is None else matrix.row_scales[..., rows.index, :],
+    )
 
 
 def _regroup(scales: Tensor, part: Slice, block: int | None, smaller: int | None) -> Tensor:

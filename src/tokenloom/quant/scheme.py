@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tokenloom.kernels.matrix import Format
 from tokenloom.quant.encodings import Encoding
-from tokenloom.quant.source import FLOATS, TensorSource, spellings
+from tokenloom.quant.source import TensorSource, spellings
 
 
 class Rule(NamedTuple):
@@ -49,7 +49,7 @@ class Scheme:
     def stored(self, name: str, source: TensorSource) -> Encoding | None:
         """The encoding in which the source holds it, if any. The tensors have the last word, since configs are
         careless about what they leave unconverted."""
-        if self.at_load or _is_plain(name, source):
+        if self.at_load or source.is_plain(name):
             return None
         found = [encoding for encoding in self.encodings if encoding.is_in(source, name)]
         if len(found) == 1:
@@ -61,11 +61,7 @@ class Scheme:
 
     def format_of(self, name: str, source: TensorSource | None) -> Format | None:
         """The device format for the matrix: as the source holds it, or else by the config."""
-        if source is not None and not self.at_load and _is_plain(name, source):
+        if source is not None and not self.at_load and source.is_plain(name):
             return None
         encoding = (None if source is None else self.stored(name, source)) or self.configured(name)
         return None if encoding is None else encoding.format
-
-
-def _is_plain(name: str, source: TensorSource) -> bool:
-    return name in source and source.header(name).dtype in FLOATS

@@ -56,3 +56,13 @@ class TensorSource(ABC):
         std: float = 0.02,
     ) -> Tensor:
         """A slice of a tensor, whose whole shape and dtype are checked first. `mean` and `std` shape a stand-in."""
+
+    def is_plain(self, name: str) -> bool:
+        """Whether it has that tensor unquantised."""
+        return name in self and self.header(name).dtype in FLOATS
+
+    def holds(self, name: str) -> bool:
+        """Whether it has that matrix, plain or in any encoding."""
+        return any(
+            key in self for key in (name, f"{name}_blocks", f"{name}_packed", name.removesuffix("weight") + "qweight")
+        )

@@ -19,7 +19,7 @@ def scaled_linear(
     residual: Tensor | None = None,
 ) -> Tensor:
     """With blocks, cuBLAS wants a multiple of four tokens, and their scales column-major."""
-    (values, scales, format), tokens = x, x.values.shape[0]
+    values, scales, format, tokens = x.values, x.scales, x.format, x.values.shape[0]
     assert format is not None and scales is not None and weight.scales is not None
     if format.block_columns:
         if spare := -tokens % 4:

@@ -51,7 +51,7 @@ def column_major_scales(values: Tensor) -> Tensor:
 def silu_and_mul_or_fp8(x: Tensor, fp8_out: bool = False) -> Tensor | tuple[Tensor, Tensor]:
     if not fp8_out:
         return silu_and_mul(x)
-    values, scales, _ = quantize(silu_and_mul(x.float()), Format("fp8", 1, FP8_GROUP))
+    values, scales, *_ = quantize(silu_and_mul(x.float()), Format("fp8", 1, FP8_GROUP))
     assert scales is not None
     return values, column_major_scales(values).copy_(scales)
 

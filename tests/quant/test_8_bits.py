@@ -149,23 +149,6 @@ def test_an_fp8_cache_matches_a_reference_that_rounds_its_keys_and_values(tmp_pa
     assert_matches(model, results)
 
 
-@pytest.mark.parametrize(
-    ("config", "named"),
-    [
-        ({"quant_method": "awq", "bits": 4}, "'awq'"),
-        ({"quant_method": "gptq"}, "'gptq'"),
-        ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
-        (compressed_tensors("int", "group", num_bits=4) | {"format": "pack-quantized"}, "pack-quantized"),
-        (compressed_tensors("int", "channel", symmetric=False), "asymmetric int8"),
-        ({"quant_method": "compressed-tensors"}, "not valid.*config_groups"),
-        (BLOCK_FP8 | {"weight_block_size": [128]}, "not valid"),
-    ],
-)
-def test_any_other_format_is_refused_by_name(config, named):
-    with pytest.raises(ModelError, match=named):
-        meta_model("Qwen3-8B", hf_overrides={"quantization_config": config})
-
-
 def test_a_flag_that_cannot_be_followed_is_refused():
     with pytest.raises(ConfigError, match="--quantization awq is not supported"):
         meta_model("Qwen3-8B", quantization="awq")
