@@ -34,6 +34,8 @@ def randomize(model, seed=0):
     model = model.float().eval()
     generator = torch.Generator(model.device).manual_seed(seed)
     for name, tensor in model.state_dict().items():
+        if not tensor.is_floating_point():
+            continue
         if "norm" in name:
             tensor.normal_(tensor.mean().item(), 0.3, generator=generator)  # some are centred on zero
         elif name.endswith("A_log"):  # so that recurrent states remember more than a few tokens

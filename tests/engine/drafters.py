@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
+from tests.models import catalog
 from tests.models.tiny import FAMILIES
 from tests.oracle import random_model
 
@@ -23,6 +24,7 @@ CASES = {
     "eagle3, the target's head": ("llama", {"num_hidden_layers": 6}, "headless"),
     "mtp, deepseek": (*FAMILIES["deepseek_v3"], "mtp"),
     "mtp, glm": ("glm4_moe", GLM, "mtp"),
+    "mtp, sparse": (*catalog.FAMILIES["deepseek_v32"][:2], "mtp"),
     "mtp, qwen3.5": (*FAMILIES["qwen3_5_moe"], "mtp"),
 }
 
@@ -134,6 +136,8 @@ class MtpReference:
         main.config.num_mtp_layers, main.config.mtp_layer_types = 1, ["full_attention"]
         if getattr(main.config, "mlp_only_layers", None):
             main.config.mlp_only_layers = []
+        if hasattr(main.config, "index_topk"):
+            main.config.mtp_layer_types, main.config.mtp_mlp_layer_types = ["indexed_attention"], ["sparse"]
         self.mtp = MtpModel(main, 1).float().eval()
         norm = type(target.model.norm)
         for name in ("enorm", "hnorm", "post_norm"):  # it would take the class of a delta net's gated norm

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import transformers
 
-from tests.models.tiny import LATENT, YARN
+from tests.models.tiny import HYBRID, LATENT, YARN
 from tests.oracle import TINY, randomize, save_random_model
 
 WINDOWS = {"num_hidden_layers": 3, "sliding_window": 6}
@@ -27,6 +27,13 @@ GRANITE_4 = {
     "attention_multiplier": 0.2,
     "logits_scaling": 0.8,
 }
+# With many heads, an indexer's scores never tie at zero.
+SPARSE = LATENT | {"q_lora_rank": 28, "n_group": 1, "topk_group": 1, "index_topk": 8, "index_n_heads": 24}
+SPARSE |= {"index_head_dim": 12}
+QWEN_4 = HYBRID | {"hc_count": 3, "hc_lowrank": 10, "indexer_n_heads": 24, "indexer_kv_heads": 1}
+QWEN_4 |= {"indexer_head_dim": 12, "indexer_budget": 8, "indexer_compress_ratio": 4}
+NGRAMS = {"ple_layer_ids": [1, 3], "ple_embed_dim": 24, "heads_per_ngram": 2, "ngram_vocab_size_base": 50}
+NGRAMS |= {"split_ngram_parts": 4, "eos_token_id": 3}
 
 
 class Tiny(NamedTuple):
@@ -80,6 +87,14 @@ FAMILIES = {
         | EXPERTS
         | {"head_dim": 16, "num_attention_heads_per_layer": [8, 6, 4]}
         | {"shared_expert_intermediate_size": 28, "moe_routed_scaling_factor": 2.5},
+    ),
+    "deepseek_v32": Tiny("deepseek_v32", SPARSE | {"rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 1.0}}),
+    "glm5": Tiny("glm_moe_dsa", SPARSE | {"indexer_types": ["full", "shared", "full"]}),
+    "qwen4": Tiny("qwen4_text", QWEN_4),
+    "qwen4_moe": Tiny("qwen4_moe_text", QWEN_4 | EXPERTS | {"shared_expert_intermediate_size": 28}),
+    "qwen4_exp": Tiny(
+        "qwen4_exp_text",
+        QWEN_4 | EXPERTS | NGRAMS | {"shared_expert_intermediate_size": 28, "output_gate_type": "sigmoid"},
     ),
     "granite4": Tiny("granitemoehybrid", GRANITE_4 | {"num_local_experts": 4, "intermediate_size": 20}),
     "granite4_dense": Tiny(

@@ -43,11 +43,13 @@ def test_a_family_matches_on_several_ranks(tmp_path, family, ranks):
     assert_matches_in_one_engine(save_tiny(tmp_path, family), tmp_path, tensor_parallel_size=ranks)
 
 
-@pytest.mark.parametrize("family", ["granite4"])
+@pytest.mark.parametrize("family", ["granite4", "qwen4_exp"])
 def test_drafts_leave_the_result_as_it_is(tmp_path, family):
     model = save_tiny(tmp_path, family, vocab_size=6)
     with load(tmp_path, speculative_config=NGRAM) as llm:
-        assert_matches(model, generate(llm, random_prompts(23, 7, vocab_size=6), max_tokens=24), TOLERANCE)
+        assert_matches(
+            model, generate(llm, random_prompts(23, 7, vocab_size=6), max_tokens=24, ignore_eos=True), TOLERANCE
+        )
         stats = llm.session.engine.stats
         assert 0 < stats.accepted_tokens < stats.drafted_tokens
 

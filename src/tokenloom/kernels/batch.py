@@ -1,7 +1,7 @@
 """Everything that one forward step needs to know, as one explicit argument."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -121,3 +121,4 @@ class Batch:
     token_mask: Tensor | None = None  # bool over all groups' tokens, false for padding; None where there is none
     target_hidden: Tensor | None = None  # for a drafter: the hidden state that each of the tokens was chosen from
     split_point: SplitPoint | None = None  # only while a piecewise graph is captured; there is then no metadata
+    shared: dict[object, Any] = field(default_factory=dict)  # what a module leaves for later ones in the same pass

@@ -165,14 +165,14 @@ class Attention(Layer):
     def forward(self, x: Tensor, batch: Batch, norm: RMSNorm | None, residual: Tensor | None) -> Tensor:
         return self.o_proj.forward(self._attend(self.qkv_proj.forward(x, norm), batch), residual=residual)
 
-    def _attend(self, projected: Tensor, batch: Batch) -> Tensor:
-        """From the projection's result to the output projection's input."""
+    def _attend(self, projected: Tensor, batch: Batch, *others: Tensor) -> Tensor:
+        """From the projection's result to the output projection's input. `others` are for a core that takes more."""
         tokens = projected.shape[0]
         qkv = projected.view(tokens, -1, self.heads.size)
         if self._gate is None:
-            return self.attn.attend(batch, qkv).flatten(1)
+            return self.attn.attend(batch, qkv, *others).flatten(1)
         gate, qkv = qkv.tensor_split([self.attn.case.heads], 1)
-        return self._gate[tokens](self.attn.attend(batch, qkv.contiguous()).flatten(1), gate.flatten(1))
+        return self._gate[tokens](self.attn.attend(batch, qkv.contiguous(), *others).flatten(1), gate.flatten(1))
 
     def pieces(self, name: str) -> Iterator[Piece]:
         if self.sinks is not None:

@@ -1,12 +1,12 @@
 """Layers that keep something from step to step. They declare it, and the runner's `KVStore` gives them the storage."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from tokenloom.core.errors import ModelError
-from tokenloom.kernels.batch import Batch
+from tokenloom.kernels.batch import Batch, DecodeMetadata, PrefillMetadata
 from tokenloom.kernels.cache import PagedCache, StateCache
 from tokenloom.layers.base import Layer
 
@@ -47,6 +47,14 @@ class CachingLayer(Layer):
     def _attend(self, batch: Batch, *projected: Tensor) -> list[Tensor]:
         """The results of the tokens that decode, then of the prefill chunks; either may be missing."""
         raise NotImplementedError
+
+
+def phases_of(batch: Batch) -> Iterator[tuple[slice, Sequence[DecodeMetadata] | Sequence[PrefillMetadata]]]:
+    """The rows that decode, then those of the prefill chunks, each with every cache group's metadata."""
+    if batch.decode:
+        yield slice(len(batch.decode[0].positions)), batch.decode
+    if batch.prefill:
+        yield slice(-len(batch.prefill[0].positions), None), batch.prefill
 
 
 def require_positive_sizes(shape: object, layer: str) -> None:

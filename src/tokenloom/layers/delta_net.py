@@ -1,5 +1,6 @@
 """Gated delta-net: linear attention, whose cache is a state of fixed size."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -23,6 +24,7 @@ from tokenloom.parallel.layout import cut_heads
 from tokenloom.parallel.placement import Group
 
 _Parts = dict[str, list[Slice]]
+_CONSTANT_GATE = 16.0  # its SiLU is itself in 16 bits, so the product with it rounds nothing
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +36,7 @@ class DeltaShape:
     value_size: int
     taps: int  # of the convolution
     eps: float
+    multiplier: float = 1.0  # on the output
     interleaved: bool = False  # as in Qwen3-Next: two input projections, each laid out by key head
 
 
@@ -62,7 +65,7 @@ class GatedDeltaNet(CachingLayer):
         self.in_proj = Linear(site, shape.hidden_size, mixed if site.quantization else mixed | gates)
         self.gates_proj = Linear(site, shape.hidden_size, gates) if site.quantization else None
         self.norm = RMSNorm(site, shape.value_size, shape.eps)
-        self.out_proj = Linear(site, values, shape.hidden_size)
+        self.out_proj = Linear(site, values, shape.hidden_size, multiplier=shape.multiplier)
 
         channels = 2 * shape.key_size + shape.value_size
         self.convolution = site.parameter(len(heads), shape.taps, channels)
@@ -89,11 +92,13 @@ class GatedDeltaNet(CachingLayer):
         self._gate = site.kernels.bind(OUTPUT_GATE, gate)
 
     def forward(self, x: Tensor, batch: Batch, norm: RMSNorm | None, residual: Tensor | None) -> Tensor:
+        return self.out_proj.forward(self.attend(batch, *self._project(x, norm)), residual=residual)
+
+    def _project(self, x: Tensor, norm: RMSNorm | None) -> tuple[Tensor, ...]:
+        """`mixed` and `gates`, as the ops take them."""
         if self.gates_proj is None:
-            mixed, gates = self.in_proj.forward(x, norm).split(self._widths, 1)
-        else:
-            mixed, gates = self.in_proj.forward(x, norm), self.gates_proj.forward(x, norm)
-        return self.out_proj.forward(self.attend(batch, mixed, gates), residual=residual)
+            return self.in_proj.forward(x, norm).split(self._widths, 1)
+        return self.in_proj.forward(x, norm), self.gates_proj.forward(x, norm)
 
     def _attend(self, batch: Batch, *projected: Tensor) -> list[Tensor]:
         (mixed, gates), outputs = projected, []
@@ -134,6 +139,26 @@ class GatedDeltaNet(CachingLayer):
 
     def cost(self, work: StepSize) -> Cost:
         return DELTA_PREFILL.cost(replace(self._case, tokens=work.rows, requests=work.requests))
+
+
+class SigmoidGatedDeltaNet(GatedDeltaNet):
+    """Its output gate is a sigmoid, where the fused kernels have SiLU. They get a constant, and the gate runs apart."""
+
+    spec = attention_spec()
+
+    def __init__(self, site: Site, shape: DeltaShape) -> None:
+        silu_of_constant = _CONSTANT_GATE / (1 + math.exp(-_CONSTANT_GATE))
+        super().__init__(site, replace(shape, multiplier=shape.multiplier / silu_of_constant))
+        gate = OutputGateCase(heads=self._case.heads, head_size=shape.value_size, dtype=site.dtype)
+        self._sigmoid_gate = site.kernels.bind(OUTPUT_GATE, gate)
+
+    def forward(self, x: Tensor, batch: Batch, norm: RMSNorm | None, residual: Tensor | None) -> Tensor:
+        mixed, gates = self._project(x, norm)
+        gate_columns = mixed[:, -self.attn_output_shape[0] :]
+        logits = gate_columns.clone()
+        gate_columns.fill_(_CONSTANT_GATE)
+        gated = self._sigmoid_gate[x.shape[0]](self.attend(batch, mixed, gates), logits)
+        return self.out_proj.forward(gated, residual=residual)
 
 
 def _interleaved_parts(shape: DeltaShape, heads: range, key_heads: range) -> tuple[_Parts, _Parts]:

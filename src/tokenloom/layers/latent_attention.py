@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from tokenloom.kernels.batch import QUERY_TILE, Batch, DecodeMetadata, PrefillMetadata, Span
+from tokenloom.kernels.batch import QUERY_TILE, AttentionMetadata, Batch, DecodeMetadata, PrefillMetadata, Span
 from tokenloom.kernels.cache import PagedCache
 from tokenloom.kernels.matrix import Matrix
 from tokenloom.kernels.op import Cost
@@ -21,10 +21,11 @@ from tokenloom.kernels.ops.latent import (
     contexts_of,
     expanded_at_once,
 )
+from tokenloom.kernels.registry import Chosen
 from tokenloom.kernels.upload import upload
 from tokenloom.layers.attention import attention_spec
 from tokenloom.layers.base import Site, Slice, StepSize
-from tokenloom.layers.caching import CachingLayer, require_positive_sizes
+from tokenloom.layers.caching import CachingLayer, phases_of, require_positive_sizes
 from tokenloom.layers.linear import Linear
 from tokenloom.layers.norm import RMSNorm
 from tokenloom.layers.pieces import MatrixPiece, Piece
@@ -105,27 +106,27 @@ class LatentAttention(CachingLayer):
         return self.o_proj.forward(self.attend(batch, q, latents).flatten(1), residual=residual)
 
     def _attend(self, batch: Batch, *projected: Tensor) -> list[Tensor]:
-        q, latents = projected
-        q, q_rotary = q.unflatten(1, (self._case.heads, -1)).tensor_split([self._case.qk_nope_head_dim], 2)
-        rotation = (self._table, self.kv_a_layernorm.weight, _NORM_EPS, self._shape.interleaved)
         outputs = []
-        if batch.decode:
-            rows = batch.decode[self.cache_group]
-            tokens = rows.positions.shape[0]
-            turned = self._write[tokens](q_rotary[:tokens], latents[:tokens], self.cache, rows, *rotation)
-            outputs.append(self._attend_absorbed(q[:tokens], turned, rows))
-        if batch.prefill:
-            chunks = batch.prefill[self.cache_group]
-            tokens = chunks.positions.shape[0]
-            turned = self._write[tokens](q_rotary[-tokens:], latents[-tokens:], self.cache, chunks, *rotation)
-            outputs.append(self._prefill(q[-tokens:], turned, chunks))
+        for rows, groups in phases_of(batch):
+            metadata = groups[self.cache_group]
+            q, q_rotary = self._cache_latents(projected[0][rows], projected[1][rows], metadata)
+            if isinstance(metadata, DecodeMetadata):
+                outputs.append(self._attend_absorbed(q, q_rotary, metadata, self._absorbed))
+            else:
+                outputs.append(self._prefill(q, q_rotary, metadata))
         return outputs
 
-    def _attend_absorbed(self, q: Tensor, q_rotary: Tensor, rows: DecodeMetadata) -> Tensor:
+    def _cache_latents(self, q: Tensor, latents: Tensor, metadata: AttentionMetadata) -> tuple[Tensor, Tensor]:
+        """Writes the cache, and returns each head's query in its two parts, the second rotated."""
+        q, q_rotary = q.unflatten(1, (self._case.heads, -1)).tensor_split([self._case.qk_nope_head_dim], 2)
+        rotation = (self._table, self.kv_a_layernorm.weight, _NORM_EPS, self._shape.interleaved)
+        return q, self._write[q.shape[0]](q_rotary, latents, self.cache, metadata, *rotation)
+
+    def _attend_absorbed(self, q: Tensor, q_rotary: Tensor, rows: DecodeMetadata, kernels: Chosen) -> Tensor:
         tokens, nope = q.shape[0], q.shape[2]
         q = self._absorb[tokens](q, self.up[:, :nope])
-        mixed = self._absorbed[tokens](q, q_rotary, self.cache, rows, self._shape.scale)
-        return self._project[tokens](mixed, self.up[:, nope:].mT)
+        attended = kernels[tokens](q, q_rotary, self.cache, rows, self._shape.scale)
+        return self._project[tokens](attended, self.up[:, nope:].mT)
 
     def _prefill(self, q: Tensor, q_rotary: Tensor, chunks: PrefillMetadata) -> Tensor:
         if self._case not in chunks.derived:
@@ -136,7 +137,7 @@ class LatentAttention(CachingLayer):
         else:
             out = self._expanded[q.shape[0]](q, q_rotary, self.cache, self.up, expanded, self._shape.scale)
         for index, rows in absorbed:
-            out[index] = self._attend_absorbed(q[index], q_rotary[index], rows)
+            out[index] = self._attend_absorbed(q[index], q_rotary[index], rows, self._absorbed)
         return out
 
     def _choose_forms(self, chunks: PrefillMetadata) -> _Forms:

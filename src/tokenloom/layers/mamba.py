@@ -15,10 +15,11 @@ from tokenloom.kernels.op import Cost
 from tokenloom.kernels.ops.mamba import MAMBA_CONV, MAMBA_SCAN, MambaCase, Runs, ScanWeights
 from tokenloom.layers.attention import attention_spec
 from tokenloom.layers.base import Site, StepSize
-from tokenloom.layers.caching import CachingLayer, require_positive_sizes
+from tokenloom.layers.caching import require_positive_sizes
 from tokenloom.layers.linear import Linear
 from tokenloom.layers.norm import RMSNorm, SlicedNorm
 from tokenloom.layers.pieces import Piece, TensorPiece
+from tokenloom.layers.recurrent import RecurrentLayer
 from tokenloom.parallel.layout import cut_heads
 from tokenloom.parallel.placement import Group
 
@@ -40,7 +41,7 @@ class MambaShape:
     multiplier: float = 1.0  # on the output
 
 
-class Mamba2(CachingLayer):
+class Mamba2(RecurrentLayer):
     """Heads are cut over the attention group as query heads are, and groups as KV heads.
 
     With more ranks than groups, a group's norm spans ranks, and the layer runs in two stages.
@@ -100,28 +101,9 @@ class Mamba2(CachingLayer):
         gate, xbc, step_logits = self.in_proj.forward(x, norm).split(self._widths, 1)
         return self.attend(batch, xbc, step_logits), gate
 
-    def _attend(self, batch: Batch, *projected: Tensor) -> list[Tensor]:
-        (xbc, step_logits), outputs = projected, []
-        if batch.decode:
-            rows = batch.decode[self.cache_group]
-            own = xbc[: rows.positions.shape[0]], step_logits[: rows.positions.shape[0]]
-            outputs.append(self._advance(*own, Runs(rows.state_indices, keeps=rows.query_len == 1)))
-            if rows.query_len > 1:
-                rows.derived[self] = own
-        if batch.prefill:
-            chunks = batch.prefill[self.cache_group]
-            tokens = chunks.positions.shape[0]
-            runs = Runs(chunks.state_indices, True, chunks.bounds, [span.length for span in chunks.spans])
-            outputs.append(self._advance(xbc[-tokens:], step_logits[-tokens:], runs))
-        return outputs
-
-    def commit_state(self, batch: Batch, num_accepted: Tensor) -> None:
-        rows = batch.decode[self.cache_group]
-        xbc, step_logits = rows.derived[self]
-        self._advance(xbc, step_logits, Runs(rows.state_indices, keeps=True, counts=num_accepted))
-
-    def _advance(self, xbc: Tensor, step_logits: Tensor, runs: Runs) -> Tensor:
-        tokens, (history, memory) = xbc.shape[0], self.states
+    def _advance(self, runs: Runs, *projected: Tensor) -> Tensor:
+        (xbc, step_logits), (history, memory) = projected, self.states
+        tokens = xbc.shape[0]
         convolved = self._convolve[tokens](xbc, self.convolution, self.convolution_bias, history, runs)
         return self._scan[tokens](convolved, step_logits, self._weights, memory, runs)
 

@@ -25,7 +25,9 @@ from tokenloom.quant.source import TensorSource
 NamedModules = Sequence[tuple[str, nn.Module]]  # each under its name in the checkpoint
 
 # Activations are scaled as they come, and a KV cache needs scales only in fp8.
-_NEVER_NEEDED = re.compile(r"rotary_emb\.|\.(input|output|q|k|v|kv|prob)_(global_scale|scale|zero_point)$")
+_NEVER_NEEDED = re.compile(
+    r"rotary_emb\.|ple_embedding\.(layer_multipliers|ngram_heads_)|\.(input|output|q|k|v|kv|prob)_(global_scale|scale|zero_point)$"
+)
 
 
 def allocate_weights(modules: NamedModules, scheme: Scheme | None, source: TensorSource | None) -> None:

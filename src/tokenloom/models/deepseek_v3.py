@@ -1,5 +1,7 @@
 """DeepSeek-V3, Kimi K2, Moonlight and GLM-4.7-Flash: latent attention (MLA), a few dense layers, then experts."""
 
+from torch import nn
+
 from tokenloom.layers.base import Site
 from tokenloom.layers.latent_attention import LatentAttention, LatentShape
 from tokenloom.layers.mlp import GatedMLP
@@ -10,21 +12,28 @@ from tokenloom.moe.shape import MoEShape, Routing
 
 
 def deepseek_v3(site: Site, config: Config) -> Decoder:
-    require_silu(config)
-    # transformers ignores the first three, which the checkpoints' own code obeys.
-    require(config, scoring_func="sigmoid", topk_method="noaux_tc", moe_layer_freq=1, attention_bias=False)
+    check_settings(config)
     return Decoder(site, config, (block(site, config, layer) for layer in range(config.num_hidden_layers)))
 
 
+def check_settings(config: Config) -> None:
+    require_silu(config)
+    # transformers ignores the first three, which the checkpoints' own code obeys.
+    require(config, scoring_func="sigmoid", topk_method="noaux_tc", moe_layer_freq=1, attention_bias=False)
+
+
 def block(site: Site, config: Config, layer: int) -> Block:
+    return Block(site, config, LatentAttention(site, latent_shape(config)), mlp_of(site, config, layer))
+
+
+def mlp_of(site: Site, config: Config, layer: int) -> nn.Module:
     is_dense = (
         layer < config.first_k_dense_replace if config.model_type == "deepseek_v3" else is_dense_mlp(config, layer)
     )
-    mlp = GatedMLP(site, config.hidden_size, config.intermediate_size) if is_dense else MoE(site, experts_of(config))
-    return Block(site, config, LatentAttention(site, _attention_of(config)), mlp)
+    return GatedMLP(site, config.hidden_size, config.intermediate_size) if is_dense else MoE(site, experts_of(config))
 
 
-def _attention_of(config: Config) -> LatentShape:
+def latent_shape(config: Config) -> LatentShape:
     rope = rope_of(config)
     scale = (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5
     if rope.get("rope_type", "default") != "default" and rope.get("mscale_all_dim"):
@@ -38,7 +47,7 @@ def _attention_of(config: Config) -> LatentShape:
         qk_rope_head_dim=config.qk_rope_head_dim,
         v_head_dim=config.v_head_dim,
         rope=rope,
-        interleaved=bool(config.rope_interleave),
+        interleaved=bool(getattr(config, "rope_interleave", True)),
         scale=scale,
     )
 

@@ -94,6 +94,8 @@ class Eagle3(DraftModel):
 def load_eagle3(description: ModelDescription, site: Site, options: EngineOptions, target: nn.Module) -> DraftModel:
     asked = options.speculative_config
     assert asked is not None and asked.model is not None
+    if not hasattr(getattr(target, "model", None), "norm"):
+        raise ModelError(f"EAGLE-3 is not supported for {description.config.model_type} models. Try ngram.")
     config = read_config(asked.model, asked.revision, description.config)
     is_dummy = options.load_format == "dummy"
     weights = (

@@ -14,7 +14,7 @@ from tokenloom.layers.linear import Linear
 from tokenloom.layers.norm import RMSNorm
 from tokenloom.loading.description import ModelDescription
 from tokenloom.loading.loader import open_weights
-from tokenloom.models import deepseek_v3, glm4_moe, qwen3_5
+from tokenloom.models import deepseek_v3, deepseek_v32, glm4_moe, qwen3_5
 from tokenloom.models.decoder import Config
 from tokenloom.models.draft_model import DraftModel
 from tokenloom.parallel.placement import Call, Group, ModuleSpec, Replicate
@@ -40,6 +40,7 @@ _NEXT_LAYER = _Names(
 _APART = _Names("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.layers.0", "mtp.norm")
 _FAMILIES: dict[Any, tuple[Callable[[Site, Config, int], nn.Module], _Names]] = {
     deepseek_v3.deepseek_v3: (deepseek_v3.block, _NEXT_LAYER),
+    deepseek_v32.deepseek_v32: (deepseek_v32.block, _NEXT_LAYER),
     glm4_moe.glm4_moe: (glm4_moe.block, _NEXT_LAYER),
     qwen3_5.qwen3_5: (qwen3_5.block, _APART),
 }
@@ -83,7 +84,7 @@ class MultiTokenPredictor(DraftModel):
 def load_mtp(description: ModelDescription, site: Site, options: EngineOptions, target: nn.Module) -> DraftModel:
     if description.family not in _FAMILIES:
         raise ModelError(
-            f"{options.model} has no MTP layer: DeepSeek-V3, GLM-4-MoE and Qwen3.5 models do. Try ngram or eagle3."
+            f"{options.model} has no MTP layer that is supported: DeepSeek, GLM and Qwen3.5 models do. Try ngram."
         )
     config, (build_block, names) = description.config, _FAMILIES[description.family]
     names = _Names(*(name.format(config.num_hidden_layers) for name in names))

@@ -3,7 +3,7 @@
 from torch import nn
 
 from tokenloom.core.errors import ModelError
-from tokenloom.layers.attention import Attention, gate_in_queries
+from tokenloom.layers.attention import Attention, AttentionShape, gate_in_queries
 from tokenloom.layers.base import Site
 from tokenloom.layers.delta_net import DeltaShape, GatedDeltaNet
 from tokenloom.layers.mlp import GatedMLP
@@ -25,15 +25,19 @@ def block(site: Site, config: Config, layer: int) -> Block:
     kind = config.layer_types[layer] if layer < config.num_hidden_layers else "full_attention"
     mlp = _mlp(site, config, layer)
     if kind == "full_attention":
-        return Block(site, config, _full_attention(site, config), mlp, norm=ZeroCentredNorm)
+        return Block(
+            site, config, Attention(site, full_attention_shape(config), gate_in_queries), mlp, norm=ZeroCentredNorm
+        )
     if kind != "linear_attention":
         raise ModelError(f"layer_types names {kind!r}, which {config.model_type} models do not have.")
-    return Block(site, config, _delta_net(site, config), mlp, norm=ZeroCentredNorm, attention_name="linear_attn")
+    return Block(
+        site, config, GatedDeltaNet(site, delta_shape(config)), mlp, norm=ZeroCentredNorm, attention_name="linear_attn"
+    )
 
 
-def _full_attention(site: Site, config: Config) -> Attention:
+def full_attention_shape(config: Config) -> AttentionShape:
     """Text gives the three axes of the multimodal rotary embedding one position, which makes it the plain one."""
-    shape = attention_shape(
+    return attention_shape(
         config,
         **partial_rotary(config),
         qkv_bias=config.attention_bias,
@@ -41,11 +45,10 @@ def _full_attention(site: Site, config: Config) -> Attention:
         qk_norm_eps=config.rms_norm_eps,
         norm=ZeroCentredNorm,
     )
-    return Attention(site, shape, gate_in_queries)
 
 
-def _delta_net(site: Site, config: Config) -> GatedDeltaNet:
-    shape = DeltaShape(
+def delta_shape(config: Config) -> DeltaShape:
+    return DeltaShape(
         hidden_size=config.hidden_size,
         value_heads=config.linear_num_value_heads,
         key_heads=config.linear_num_key_heads,
@@ -55,7 +58,6 @@ def _delta_net(site: Site, config: Config) -> GatedDeltaNet:
         eps=config.rms_norm_eps,
         interleaved=config.model_type == "qwen3_next",
     )
-    return GatedDeltaNet(site, shape)
 
 
 def _mlp(site: Site, config: Config, layer: int) -> nn.Module:
@@ -63,8 +65,11 @@ def _mlp(site: Site, config: Config, layer: int) -> nn.Module:
     is_dense = is_dense_layer(config, layer) if is_next else config.model_type == "qwen3_5_text"
     if is_dense:
         return GatedMLP(site, config.hidden_size, config.intermediate_size)
-    renormalize = config.norm_topk_prob if is_next else True
-    shape = MoEShape(
+    return MoE(site, experts_of(config, renormalize=config.norm_topk_prob if is_next else True))
+
+
+def experts_of(config: Config, renormalize: bool) -> MoEShape:
+    return MoEShape(
         hidden_size=config.hidden_size,
         width=config.moe_intermediate_size,
         routing=Routing(experts=config.num_experts, top_k=config.num_experts_per_tok, renormalize=renormalize),
@@ -72,4 +77,3 @@ def _mlp(site: Site, config: Config, layer: int) -> nn.Module:
         shared_gate=True,
         names=Names(shared="shared_expert"),
     )
-    return MoE(site, shape)

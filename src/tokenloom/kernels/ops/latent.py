@@ -248,7 +248,7 @@ ABSORBED_ATTENTION = Op(
     inputs=_absorbed_inputs,
     cost=_absorbed_cost,
     kernels=[Kernel("triton", "tokenloom.kernels.gpu.absorbed_attention:absorbed_attention", refuses=_refuses)],
-    checks=[*_awkward(1, 2, 12), LatentCase(tokens=2, past=70, heads=40, cache_dtype=FP8)],
+    checks=[*_awkward(1, 2, 12), LatentCase(tokens=2, past=70, heads=40, cache_dtype=FP8, page_size=1)],
     benchmarks=[
         _like_moonlight(1, 1, 512),
         _like_moonlight(1, 1, 32768),

@@ -57,17 +57,25 @@ class MambaCase(Case):
 
 def mamba_conv(xbc: Tensor, weight: Tensor, bias: Tensor, history: Tensor, runs: Runs) -> Tensor:
     """silu(causal convolution + bias). `weight` is [taps, channels], the oldest input's first."""
-    taps, outputs = len(weight), []
+    inputs = earlier_rows(xbc, history, runs, range(len(weight) - 1, -1, -1))
+    return F.silu((inputs * weight.float()).sum(1) + bias).to(xbc.dtype)
+
+
+def earlier_rows(x: Tensor, history: Tensor, runs: Runs, distances: Sequence[int]) -> Tensor:
+    """[tokens, distances, width]: for each row of x, its request's rows so far before it.
+
+    `history` [states, the largest distance, width] holds a request's last rows, and advances with the runs.
+    """
+    kept, outputs = history.shape[1], []
     for rows, sources, targets in _equal_runs(runs):
-        inputs = torch.cat([_start_states(history, sources), xbc[rows].unflatten(0, (len(sources), -1))], 1)
-        length = inputs.shape[1] - taps + 1
-        terms = (inputs[:, tap : tap + length] * weight[tap].float() for tap in range(taps))
-        outputs.append(F.silu(sum(terms, bias.float())).flatten(0, 1))
+        joined = torch.cat([_start_states(history, sources), x[rows].unflatten(0, (len(sources), -1))], 1)
+        length = joined.shape[1] - kept
+        outputs.append(torch.stack([joined.narrow(1, kept - back, length) for back in distances], 2).flatten(0, 1))
         if runs.keeps:
-            last = torch.arange(taps - 1, device=xbc.device)[:, None]
+            last = torch.arange(kept, device=x.device)[:, None]
             last = last + (length if runs.counts is None else runs.counts[:, None, None])
-            history[targets] = inputs.gather(1, last.expand(len(sources), taps - 1, xbc.shape[1]))
-    return torch.cat(outputs).to(xbc.dtype)
+            history[targets] = joined.gather(1, last.expand(len(sources), kept, x.shape[1]))
+    return torch.cat(outputs)
 
 
 def mamba_scan(xbc: Tensor, step_logits: Tensor, weights: ScanWeights, memory: Tensor, runs: Runs) -> Tensor:
