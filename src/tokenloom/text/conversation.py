@@ -50,6 +50,7 @@ class Chat(msgspec.Struct, kw_only=True):
     parallel_tool_calls: bool = True
     thinking: bool | None = None
     reasoning_effort: str | None = None
+    documents: list[dict[str, Any]] = []  # for retrieval-augmented generation, each with a "text" and often a "title"
     template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool = True
     continue_final_message: bool = False

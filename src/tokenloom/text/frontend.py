@@ -1,7 +1,7 @@
 """The text front end: turns prompts and conversations into the token ids that the engine gets."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 import msgspec
@@ -26,6 +26,14 @@ class Encoded(msgspec.Struct, frozen=True):
     resume_points: tuple[int, ...] = ()
 
 
+class ReasoningMarkers(msgspec.Struct, frozen=True):
+    """The token ids that open and close a reply's reasoning, for a thinking budget."""
+
+    open_ids: list[int]
+    close_ids: list[int]
+    is_open: bool  # the prompt has opened the reasoning
+
+
 class Frontend:
     """A model's tokeniser and chat templates. Each loads on first use, and may then be shared between threads."""
 
@@ -44,9 +52,9 @@ class Frontend:
         options = self._options
         if options.skip_tokenizer_init:
             return None
-        folder = hub.locate(
-            options.tokenizer or options.model, options.revision, presets=options.load_format == "dummy"
-        )
+        name = options.tokenizer or options.model
+        revision = options.revision if name == options.model else None  # a commit belongs to one repository
+        folder = hub.locate(name, revision, presets=options.load_format == "dummy")
         if has_tokenizer(folder):
             return Tokenizer(folder)
         if options.tokenizer:
@@ -101,6 +109,30 @@ class Frontend:
                 count += len(tokenizer.encode(text[start:end], add_special_tokens=False))
                 if count > 2 * max_tokens:
                     raise ContextLengthError(count * len(text) // end, max_tokens)
+
+    def bad_word_ids(self, words: Iterable[str]) -> list[list[int]]:
+        """The token sequences that `bad_words` bans, as in vLLM.
+
+        A word is banned as it starts a text, and also after a space if the space only changes its first token.
+        """
+        tokenizer = self.require_tokenizer()
+        sequences = []
+        for word in dict.fromkeys(word.lstrip() for word in words):
+            bare, spaced = (tokenizer.encode(text, add_special_tokens=False) for text in (word, " " + word))
+            if not bare:
+                raise InvalidRequestError("Each of bad_words must hold more than whitespace.", "bad_words")
+            sequences.append(bare)
+            if len(spaced) == len(bare) and spaced[0] != bare[0]:
+                sequences.append(spaced)
+        return sequences
+
+    def reasoning_markers(self, syntax: ReplySyntax | None) -> ReasoningMarkers | None:
+        """The markers of the reasoning that a reply may hold; None if it can hold none."""
+        if syntax is None or (tags := syntax.formats.reasoning) is None or syntax.reasoning == "over":
+            return None
+        tokenizer = self.require_tokenizer()
+        open_ids, close_ids = (tokenizer.encode_continuation(text) for text in (tags.open, tags.close))
+        return ReasoningMarkers(open_ids, close_ids, is_open=syntax.reasoning == "open")
 
     def end_of_turn_ids(self, syntax: ReplySyntax) -> list[int]:
         """The ids that end a chat turn besides the config's EOS ids, which often lack the tokeniser's own."""

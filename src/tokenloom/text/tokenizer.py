@@ -64,6 +64,14 @@ class Tokenizer:
         bos = self.added_ids.get(self.named_tokens.get("bos_token", ""))
         return ids[1:] if ids[:2] == [bos, bos] and encoding.special_tokens_mask[:2] == [1, 0] else ids
 
+    def encode_continuation(self, text: str) -> list[int]:
+        """The ids of a text in mid-reply: without BOS, and without the space that SentencePiece puts before a text."""
+        ids = self.encode(text, add_special_tokens=False)
+        if b"".join(map(self.token_bytes, ids)) == b" " + text.encode(errors="replace"):
+            line_break = self.encode("\n", add_special_tokens=False)
+            return self.encode("\n" + text, add_special_tokens=False)[len(line_break) :]
+        return ids
+
     def encode_with_points(self, text: str, offsets: Iterable[int]) -> tuple[list[int], list[int]]:
         """The ids, with no BOS added, and for each offset in the text the number of tokens that end by there."""
         [encoding] = self._backend.encode_batch([valid_unicode(text)], add_special_tokens=False)
@@ -74,7 +82,8 @@ class Tokenizer:
         return encoding.ids, [bisect.bisect_right(range(len(encoding)), offset, key=end_of) for offset in offsets]
 
     def decode(self, token_ids: Sequence[int]) -> str:
-        return str(self._backend.decode(token_ids, skip_special_tokens=False))
+        [text] = self._backend.decode_batch([token_ids], skip_special_tokens=False)  # the batch form releases the GIL
+        return str(text)
 
     def token_bytes(self, token_id: int) -> bytes:
         """The bytes of a token in mid-text. Ids that only pad the model's embedding have none."""
