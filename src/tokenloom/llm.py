@@ -23,7 +23,7 @@ from tokenloom.text.conversation import Chat
 from tokenloom.text.detokenizer import Delta
 from tokenloom.text.messages import ChatMessage, ChatTool, convert, read_message, read_tool
 from tokenloom.text.template import model_templates
-from tokenloom.text.tiktoken_file import TIKTOKEN_FILE, read_tiktoken
+from tokenloom.text.tokenizer import load_backend
 
 __all__ = ["LLM"]
 
@@ -102,8 +102,8 @@ class LLM:
 
         tokenizer = self.session.frontend.require_tokenizer()
         folder = tokenizer.folder
-        if tokenizer.is_tiktoken:  # transformers would need the checkpoint's code
-            backend = read_tiktoken(folder / TIKTOKEN_FILE, tokenizer.config)
+        if tokenizer.file not in (None, "tokenizer.json"):  # transformers would need code that it does not have
+            backend, _ = load_backend(folder, tokenizer.file, tokenizer.config)
             template = model_templates(tokenizer).get("default")
             return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, **tokenizer.named_tokens)
         # The plain class takes tokenizer.json as it stands, as the engine does; a model's own class may alter it.

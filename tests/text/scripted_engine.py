@@ -22,6 +22,17 @@ def allowed_ids(matcher: Matcher, vocab_size: int = VOCAB_SIZE) -> list[int]:
     return np.flatnonzero(np.unpackbits(row.view(np.uint8), bitorder="little")).tolist()
 
 
+def admits(matcher: Matcher, token_ids: list[int]) -> bool:
+    """Whether each of these tokens is in the mask when its turn comes."""
+    row = np.zeros(-(-VOCAB_SIZE // 32), np.int32)
+    for token_id in token_ids:
+        matcher.fill_mask(row)
+        if not row[token_id // 32] >> token_id % 32 & 1:
+            return False
+        matcher.accept(token_id)
+    return True
+
+
 def logprobs_of(token_id: int, top: int) -> TokenLogprobs:
     """The token is always the likeliest, and every other is impossible."""
     top_ids = [token_id, *range(100, 100 + top)][:top]

@@ -1,15 +1,21 @@
+import datetime
+import decimal
 import json
+import pathlib
 import random
 import re
+import typing
+import uuid
 
 import jsonschema
 import numpy as np
+import pydantic
 import pytest
 from msgspec.structs import replace
 
 from tests.text.samples import CALLS, SAMPLES, TOOLS
-from tests.text.scripted_engine import ScriptedEngine, allowed_ids
-from tests.text.toy_model import END_OF_TURN, TAGS, VOCAB_SIZE, write_toy_model
+from tests.text.scripted_engine import ScriptedEngine, admits, allowed_ids
+from tests.text.toy_model import END_OF_TEXT, END_OF_TURN, TAGS, VOCAB_SIZE, write_toy_model
 from tokenloom import SamplingParams, StructuredOutputsParams
 from tokenloom.core.errors import InvalidRequestError
 from tokenloom.core.options import engine_options
@@ -36,7 +42,11 @@ class Model:
 
     def prepare(self, structure=None, **chat):
         params = SamplingParams(max_tokens=None, structured_outputs=structure and StructuredOutputsParams(**structure))
-        prompt = Chat(messages=[Message("user", "Hi")], **chat) if chat else "Hi"
+        messages = [Message("user", "Hi")]
+        if "prefill" in chat:
+            messages.append(Message("assistant", chat.pop("prefill")))
+            chat["continue_final_message"] = True
+        prompt = Chat(messages=messages, **chat) if chat else "Hi"
         return self.session.prepare(Request([prompt], params))[0]
 
     def say(self, script, structure=None, **chat):
@@ -146,7 +156,7 @@ def no_reasoning(model, rng):
 def test_strict_tools_allow_text_and_valid_calls_but_no_invalid_call(tmp_path, name, text, markup_is_tokens):
     model = model_for(name, tmp_path, markup_is_tokens)
     tools = [replace(tool, strict=True) for tool in TOOLS]
-    lead = "" if name == "llama3_json" else "One moment. "
+    lead = "" if name in ("llama3_json", "pythonic") else "One moment. "
     assert [(c.name, json.loads(c.text)) for c in model.say(lead + text, tools=tools).calls] == CALLS
     assert model.say("Just text.", tools=tools).finish_reason == "stop"
     assert model.say(lead + text.replace("city", "town"), tools=tools).finish_reason == "error"
@@ -202,3 +212,167 @@ def test_a_schema_may_refer_to_itself(model):
     chain = {"json": {"type": "object", "properties": {"next": {"$ref": "#"}}}}
     assert model.say('{"next": {"next": {}}}', chain).finish_reason == "stop"
     assert model.say('{"next": {"next": 1}}', chain).finish_reason == "error"
+
+
+@pytest.mark.parametrize(
+    ("prefill", "rest"),
+    [
+        ('{"ok":', ' true, "size": "S"}'),
+        ('{\n  "ok": tr', 'ue, "size": "S"}'),
+        ('<think>Hm.</think>\n\n{"ok": true', ', "size": "S"}'),
+        ("<think>Hm", '.</think>{"ok": true, "size": "S"}'),
+    ],
+)
+def test_a_grammar_continues_from_the_prefill(model, prefill, rest):
+    assert model.say(rest, {"json": FINITE}, prefill=prefill).joined("text") == rest.rpartition("</think>")[2]
+    assert model.say('{"ok": true, "size": "S"}', {"json": FINITE}, prefill='{"ok":').finish_reason == "error"
+
+
+def test_a_prefill_that_does_not_fit_is_refused(model):
+    for structure in ({"json": FINITE}, {"choice": ["Sure"]}):
+        with pytest.raises(InvalidRequestError, match="cannot be continued"):
+            model.prepare(structure, prefill="Sure:")
+
+
+def test_a_required_call_continues_from_the_prefill(model):
+    text = SAMPLES[0][1]
+    reply = model.say(text[40:], tools=TOOLS, tool_choice="required", prefill="Wait. " + text[:40])
+    assert [(call.name, json.loads(call.text)) for call in reply.calls] == CALLS
+
+
+def test_calls_inside_reasoning_are_held_to_the_grammar_too(model):
+    chat, text = {"tools": TOOLS, "tool_choice": "required", "template_kwargs": {"open_thinking": True}}, SAMPLES[0][1]
+    for reply in (f"Look.\n{text}", f"A <tool_call> tag, as in {text}, and </tool_call>.</think>{text}"):
+        assert [(call.name, json.loads(call.text)) for call in model.say(reply, **chat).calls] == CALLS
+    for reply in ("Look.", "Look.\n" + text.replace("city", "town")):
+        assert model.say(reply, **chat).finish_reason == "error"
+
+
+def test_a_reply_may_end_with_the_tokenisers_end_token_though_the_config_names_another(toy_folder):
+    model = Model(toy_folder)
+    model.engine.info = replace(model.engine.info, eos_token_ids=[END_OF_TEXT])
+    assert model.say("Paris", {"regex": "[A-Za-z]+"}, thinking=False).finish_reason == "stop"
+
+
+def test_harmony_may_name_the_recipient_before_or_after_the_channel(tmp_path):
+    model = model_for("openai", tmp_path, markup_is_tokens=True)
+    for header in (" to=functions.now<|channel|>commentary json", "<|channel|>commentary to=functions.now"):
+        assert model.say(header + "<|message|>{}", tools=TOOLS, tool_choice="required").awaits_tools
+
+
+@pytest.mark.parametrize(
+    "bounds",
+    [
+        {"minimum": 0.01, "maximum": 0.99},
+        {"minimum": -1.25, "maximum": 1.255},
+        {"exclusiveMinimum": 1, "exclusiveMaximum": 1.55},
+        {"exclusiveMinimum": -1.55, "exclusiveMaximum": -1},
+        {"exclusiveMinimum": 0, "exclusiveMaximum": 0.0001},
+        {"minimum": 0, "maximum": 0.05},
+        {"exclusiveMaximum": 0.99},
+        {"minimum": -1.55},
+        {"maximum": 1.75, "multipleOf": 0.5},
+    ],
+    ids=str,
+)
+def test_just_the_numbers_in_a_range_can_be_written(model, bounds):
+    schema = {"type": "number", **bounds}
+    first = model.grammars.matcher(model.prepare({"json": schema}).request.constraint)
+    for text in [f"{hundredths / 100:g}" for hundredths in range(-200, 200)]:
+        matcher = first.copy()
+        is_admitted = admits(matcher, [*model.engine.encode(text), END_OF_TURN])
+        assert is_admitted == jsonschema.Draft202012Validator(schema).is_valid(json.loads(text)), text
+
+
+class Cat(pydantic.BaseModel):
+    kind: typing.Literal["cat"]
+    kittens: list["Cat"] = []
+
+
+class Dog(pydantic.BaseModel):
+    kind: typing.Literal["dog"]
+
+
+class Order(pydantic.BaseModel):
+    pet: Cat | Dog = pydantic.Field(discriminator="kind")
+    price: decimal.Decimal
+    id: pydantic.UUID4
+    day: datetime.date | None
+    file: pathlib.Path
+    place: tuple[int, str]
+    counts: dict[typing.Literal["a", "b"], pydantic.PositiveInt]
+
+
+def test_what_pydantic_writes_is_enforced(model):
+    order = Order(
+        pet=Cat(kind="cat", kittens=[Cat(kind="cat")]),
+        price=1,
+        id=uuid.UUID(int=7, version=4),
+        day=None,
+        file="a",
+        place=(1, "x"),
+        counts={"b": 2},
+    )
+    text, structure = order.model_dump_json().replace('"price":"1"', '"price":1'), {"json": Order.model_json_schema()}
+    assert model.say(text, structure).finish_reason == "stop"
+    for right, wrong in [
+        ('"cat"', '"dog"'),
+        ('"b":2', '"c":2'),
+        ('"b":2', '"b":0'),
+        ("0007", "000z"),
+        ("[1,", '["1",'),
+    ]:
+        assert model.say(text.replace(right, wrong, 1), structure).finish_reason == "error"
+
+
+@pytest.mark.parametrize(
+    ("schema", "right", "wrong"),
+    [
+        ({"type": "integer", "format": "int64", "nullable": True}, "null", '"1"'),
+        ({"type": "integer", "minimum": 1, "exclusiveMinimum": True}, "2", "1"),
+        ({"items": [{"type": "null"}], "additionalItems": False}, "[null]", "[null, null]"),
+        ({"properties": {"a/b": {"type": "null"}, "c": {"$ref": "#/properties/a~1b"}}}, '{"c": null}', '{"c": 1}'),
+        ({"$defs": {"n": {"$anchor": "n", "type": "null"}}, "$ref": "#n"}, "null", "1"),
+        ({"anyOf": [{"not": {}}, {"type": "null"}]}, "null", "1"),
+        ({"type": "string", "format": "email", "pattern": r"^(?!\.)[a-z.@]+$"}, '"a@b.cd"', '"a"'),
+        ({"allOf": [{"properties": {"a": {}}}, {"properties": {"b": {}}}]}, '{"a": 1, "b": 1}', '{"c": 1}'),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_the_dialects_of_zod_and_openapi_are_enforced(model, schema, right, wrong):
+    assert [model.say(text, {"json": schema}).finish_reason for text in (right, wrong)] == ["stop", "error"]
+
+
+def test_thousands_of_choices_and_optional_fields_work(model):
+    assert model.say("item-4999", {"choice": [f"item-{index}" for index in range(5000)]}).finish_reason == "stop"
+    fields = {"properties": {f"f{index}": {"type": "integer"} for index in range(1000)}}
+    assert model.say('{"f3": 1, "f999": 2}', {"json": fields}).finish_reason == "stop"
+
+
+def test_a_grammar_is_made_once_for_all_requests_that_share_it(model):
+    one, other = (model.prepare({"json": json.loads(json.dumps(FINITE))}).request.constraint for _ in range(2))
+    assert one is other
+
+
+_CHAIN = {f"d{i}": {"type": "array", "items": {"$ref": f"#/$defs/d{i + 1}"}} for i in range(5000)} | {"d5000": {}}
+_SLOW = {"allOf": [{"anyOf": [{"required": [f"a{i}"]}, {"required": [f"b{i}"]}]} for i in range(40)]}
+
+
+@pytest.mark.parametrize(
+    "structure",
+    [
+        {"json": {"$ref": "#/$defs/d0", "$defs": _CHAIN}},
+        {"grammar": "start: A0\n" + "".join(f"A{i}: A{i + 1}\n" for i in range(20000)) + 'A20000: "x"'},
+        {"json": _SLOW},
+    ],
+    ids=["deep schema", "deep grammar", "exponential"],
+)
+def test_a_grammar_that_crashes_or_never_ends_fails_only_its_request(model, structure):
+    with pytest.raises(InvalidRequestError, match=r"too much time or memory to enforce the (schema|grammar)"):
+        model.prepare(structure)
+    assert model.say("b", {"regex": f"b|{len(str(structure))}"}).finish_reason == "stop"
+
+
+def test_a_tool_that_is_not_strict_never_fails_the_request(model):
+    tools = [Tool("weather", parameters=_SLOW), Tool("now", strict=True)]
+    assert len(model.say(SAMPLES[0][1], tools=tools, tool_choice="required").calls) == 2

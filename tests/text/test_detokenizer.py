@@ -1,3 +1,4 @@
+import collections
 import json
 import random
 
@@ -5,11 +6,14 @@ import pytest
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
+from tests.text.samples import TOOLS
 from tests.text.scripted_engine import logprobs_of
 from tests.text.toy_model import END_OF_TURN, VOCAB_SIZE, write_toy_model
 from tokenloom.core.protocol import RequestEvent
 from tokenloom.core.sampling_params import SamplingParams
 from tokenloom.text.detokenizer import Detokenizer
+from tokenloom.text.formats import detect_formats
+from tokenloom.text.parser import ReplySyntax
 from tokenloom.text.tokenizer import Tokenizer
 
 
@@ -22,8 +26,8 @@ def ids_of(tokenizer, *pieces):
     return [id_ for piece in pieces for id_ in tokenizer.encode(piece, add_special_tokens=False)]
 
 
-def deltas(tokenizer, ids, step, finish="stop", starts_text=False, **params):
-    detokenizer = Detokenizer(tokenizer, SamplingParams(**params), starts_text=starts_text)
+def deltas(tokenizer, ids, step, finish="stop", syntax=None, **params):
+    detokenizer = Detokenizer(tokenizer, SamplingParams(**params), syntax=syntax)
     for start in range(0, len(ids), step):
         chunk, is_last = ids[start : start + step], start + step >= len(ids)
         event = RequestEvent("r", chunk, 0, finish if is_last else None, [logprobs_of(id_, 0) for id_ in chunk])
@@ -103,5 +107,40 @@ def test_sentencepiece_keeps_its_spaces_and_byte_tokens(tmp_path):
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"unk_token": {"content": "<unk>"}}))
     tokenizer = Tokenizer(tmp_path)
     ids = [*tokenizer.encode("a  b€ a"), 0]
-    assert text_of(tokenizer, ids, 1, "length", starts_text=True) == "a  b€ a"
+    assert text_of(tokenizer, ids, 1, "length", syntax=ReplySyntax(detect_formats("", (), None, None))) == "a  b€ a"
     assert text_of(tokenizer, ids, 1, "length") == " a  b€ a"
+
+
+def parsed(tokenizer, text, step, **params):
+    """A chat reply's deltas, and its parts."""
+    syntax = ReplySyntax(detect_formats("</think>", (), None, None), tools=TOOLS)
+    got = list(deltas(tokenizer, [*ids_of(tokenizer, text), END_OF_TURN], step, syntax=syntax, **params))
+    parts = collections.defaultdict(str)
+    for kind, piece in (piece for delta in got for piece in delta.pieces):
+        parts[kind] += piece
+    return got, parts
+
+
+_CALL = '<tool_call>{"name": "weather", "arguments": {"city": "x;y"}}</tool_call>'
+
+
+@pytest.mark.parametrize("step", [1, 3, 999])
+def test_a_stop_string_ends_only_the_answer(tokenizer, step):
+    got, parts = parsed(tokenizer, f"<think>x;y</think>One.{_CALL}Two;y three", step, stop=";y")
+    assert parts == {"reasoning": "x;y", "text": "One.Two", "call": "weather", "arguments": '{"city": "x;y"}'}
+    assert tokenizer.decode([id_ for delta in got for id_ in delta.token_ids]).endswith("Two;y")
+    assert got[-1].stop_reason == ";y"
+
+
+@pytest.mark.parametrize("step", [1, 3, 999])
+def test_a_stop_string_that_holds_a_tag_is_looked_for_in_the_raw_text(tokenizer, step):
+    got, parts = parsed(tokenizer, "<think>x</think>One.", step, stop="</think>")
+    assert (parts, got[-1].stop_reason) == ({"reasoning": "x"}, "</think>")
+
+
+@pytest.mark.parametrize("step", [1, 3, 999])
+def test_the_tokens_of_the_answer_spell_it(tokenizer, step):
+    got, parts = parsed(tokenizer, f"<think>\nno\n</think>\n\né < \n😀\n{_CALL}\nYes", step)
+    spelled = b"".join(tokenizer.token_bytes(id_) for delta in got for id_ in delta.text_token_ids)
+    assert spelled.decode() == parts["text"] == "é < \n😀Yes"
+    assert all(delta.text_logprobs == [logprobs_of(id_, 0) for id_ in delta.text_token_ids] for delta in got)

@@ -6,13 +6,15 @@ import pytest
 from tests.text.samples import CALLS, SAMPLES, TOOLS
 from tokenloom.text.conversation import Tool
 from tokenloom.text.formats import TOOL_FORMATS, detect_formats
-from tokenloom.text.parser import ReplyParser, ReplySyntax
+from tokenloom.text.parser import HELD_ARGUMENTS, ReplyParser, ReplySyntax
+from tokenloom.text.scanner import Scanner
 
 
-def parse(name, chunks, tools=TOOLS, cut=False, **syntax):
+def parse(name, chunks, tools=TOOLS, cut=False, stream=False, **syntax):
     """The pieces, with neighbours of one kind joined."""
-    parser = ReplyParser(ReplySyntax(detect_formats("</think>", (), name, None), tools=tools, **syntax))
-    pieces = [piece for chunk in chunks for piece in parser.feed(chunk)] + parser.feed("", end=True, cut=cut)
+    parser = ReplyParser(ReplySyntax(detect_formats("</think>", (), name, None), tools=tools, **syntax), stream)
+    pieces = [span[:2] for chunk in chunks for span in parser.feed(chunk)]
+    pieces += [span[:2] for span in parser.feed("", end=True, cut=cut)]
     joined = []
     for kind, text in pieces:
         if joined and joined[-1][0] == kind != "call":
@@ -45,10 +47,11 @@ def test_two_calls_are_read_whole_and_character_by_character(name, text):
 
 
 @pytest.mark.parametrize(("name", "text"), SAMPLES)
-def test_a_string_argument_streams_before_it_ends(name, text):
-    parser = ReplyParser(ReplySyntax(detect_formats("", (), name, None), tools=TOOLS))
-    pieces = parser.feed(text[: text.index("rich")])
-    assert "".join(text for kind, text in pieces if kind == "arguments") == '{"city": "Zü'
+def test_a_long_string_argument_streams_before_it_ends_and_fails_the_reply_if_it_then_breaks(name, text):
+    parser = ReplyParser(ReplySyntax(detect_formats("", (), name, None), tools=TOOLS), stream=True)
+    spans = parser.feed(text[: text.index("rich")]) + parser.feed("x" * HELD_ARGUMENTS)
+    assert "".join(span.text for span in spans if span.kind == "arguments") == '{"city": "Zü' + "x" * HELD_ARGUMENTS
+    assert not parser.feed("", end=True) and "malformed" in parser.error
 
 
 @pytest.mark.parametrize(("name", "text"), SAMPLES)
@@ -179,8 +182,88 @@ def test_a_second_call_is_dropped_where_only_one_is_allowed():
         ("<｜tool▁sep｜>", "deepseek_v3"),
         ("<|tool_calls_section_begin|>", "kimi_k2"),
         ("<|channel|>final", "openai"),
+        ("<|tool_call>call:", "gemma4"),
+        ("<minimax:tool_call>", "minimax_m2"),
+        ("｜DSML｜", "deepseek_v4"),
+        ("[func_name1(params_name1=params_value1)]", "pythonic"),
         ("no tools here", "hermes"),
     ],
 )
 def test_the_format_is_detected_from_the_template(template, name):
     assert set(detect_formats(template, (), None, None).calls) == set(TOOL_FORMATS[name])
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [sample for sample in SAMPLES if sample[1][0] in "<[" and sample[0] != "openai"]
+)
+def test_calls_inside_reasoning_count_only_if_the_reply_ends_with_them(name, text):
+    pieces = both_ways(name, f"I should look.\n{text}\n", reasoning="open")
+    assert (pieces[0], calls_in(pieces)) == (("reasoning", "I should look."), CALLS)
+    quoted = f"I could write {text}"
+    assert both_ways(name, quoted, reasoning="open", cut=True) == [("reasoning", quoted)]
+    assert both_ways(name, f"{quoted} but no.", reasoning="open") == [("reasoning", f"{quoted} but no.")]
+    assert both_ways(name, f"{quoted}</think>No.", reasoning="open") == [("reasoning", quoted), ("text", "No.")]
+    assert calls_in(both_ways(name, f"{quoted[:-30]}</think>{text}", reasoning="open")) == CALLS
+
+
+@pytest.mark.parametrize(("name", "text"), SAMPLES)
+def test_a_tool_that_was_not_offered_is_not_called(name, text):
+    pieces = both_ways(name, text.replace("weather", "browse"), tools=TOOLS[:1])
+    assert not calls_in(pieces) and "Zürich" in "".join(text for _, text in pieces)
+
+
+_KIMI = "<|tool_calls_section_begin|>{}<|tool_calls_section_end|>"
+_NOW = [("call", "now"), ("arguments", "{}")]
+_ROME = [("call", "weather"), ("arguments", '{"city": "Rome"}')]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "pieces"),
+    [
+        ("kimi_k2", _KIMI.format(""), []),
+        ("kimi_k2", _KIMI.format("<|tool_call_begin|> now:0 <|tool_call_argument_begin|>{}<|tool_call_end|>"), _NOW),
+        ("kimi_k2", _KIMI.format("So:<|tool_call_begin|>now<|tool_call_argument_begin|>{}"), [("text", "So:"), *_NOW]),
+        ("kimi_k2", "<|tool_call_begin|>functions.now:0<|tool_call_end|>", _NOW),
+        ("mistral", "[TOOL_CALLS][]", []),
+        ("mistral", '[TOOL_CALLS]weather{"city": "Rome"}', _ROME),
+        ("hermes", '<tool_call>{"name": "functions.Weather", "args": {"city": "Rome"}}}</tool_call>', _ROME),
+        ("hermes", '<tool_call>{"name": "weather", "city": "Rome"}</tool_call></tool_call>', _ROME),
+        ("hermes", '<tool_call>\n```json\n{"name": "now"}\n```\n</tool_call>', _NOW),
+        ("hermes", '<tool_call>{"name": "now"}\n{"name": "now"}</tool_call>', _NOW * 2),
+        ("qwen3_coder", '<tool_call>\n{"name": "weather", "arguments": {"city": "Rome"}}\n</tool_call>', _ROME),
+        ("qwen3_coder", '<function="weather">\n<parameter="city">Rome</parameter>\n</tool_call>', _ROME),
+        ("glm45", '<tool_call>weather\n{"city": "Rome"}\n</tool_call>', _ROME),
+        ("glm45", "<tool_call>weather<arg_key>city</arg_key><arg_value>Rome</tool_call>", _ROME),
+    ],
+)
+def test_the_usual_slips_in_markup_are_mended(name, text, pieces):
+    assert both_ways(name, text) == pieces
+
+
+def test_a_prefill_is_not_repeated_but_a_call_that_it_opened_comes_whole():
+    assert both_ways("hermes", " sunny.", reasoning="over", prefill="It is") == [("text", " sunny.")]
+    prefill = '<tool_call>{"name": "now"}</tool_call>Then: <tool_call>{"name": "weather", "arguments": {"ci'
+    assert both_ways("hermes", 'ty": "Rome"}}</tool_call>', reasoning="over", prefill=prefill) == _ROME
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen3_coder", "kimi_k2"])
+@pytest.mark.parametrize("reasoning", ["possible", "open"])
+def test_ten_times_the_text_takes_ten_times_the_reading(name, reasoning, monkeypatch):
+    """Counted in characters that the scanner takes in, or goes back over."""
+    syntax, work = TOOL_FORMATS[name][0], [0]
+    call = syntax.write([("weather", {"city": "@"})])
+    opening = call[: call.index("@")]
+    rewind = Scanner.rewind
+
+    def counted(scanner, offset):
+        work[0] += 1 + scanner.offset - offset
+        rewind(scanner, offset)
+
+    def cost(text):
+        work[0] = 0
+        parse(name, [text[start : start + 5] for start in range(0, len(text), 5)], reasoning=reasoning)
+        return work[0]
+
+    monkeypatch.setattr(Scanner, "rewind", counted)
+    for start, unit in [("", " "), (call, " "), ("", call), ("", opening), (opening, syntax.call_close)]:
+        assert cost(start + unit * 200 + ".") <= 12 * cost(start + unit * 20 + "."), (start, unit)

@@ -6,7 +6,7 @@ import msgspec
 
 from tokenloom.core.protocol import EngineRequest, FinishReason, RequestEvent, TokenLogprobs
 from tokenloom.text.detokenizer import Delta, Detokenizer
-from tokenloom.text.parser import Kind, ReplyParser
+from tokenloom.text.parser import Kind
 
 
 class Part(msgspec.Struct):
@@ -24,9 +24,7 @@ class Part(msgspec.Struct):
 class Reply:
     """One generated sequence: its engine request, and the tokens, text and calls that have come so far."""
 
-    def __init__(
-        self, index: int, request: EngineRequest, detokenizer: Detokenizer, parser: ReplyParser | None
-    ) -> None:
+    def __init__(self, index: int, request: EngineRequest, detokenizer: Detokenizer) -> None:
         self.index = index  # among the replies to one request: prompt by prompt, `n` each
         self.request = request
         self.parts: list[Part] = []
@@ -39,7 +37,6 @@ class Reply:
         self.stop_reason: str | int | None = None
         self.error: str | None = None
         self._detokenizer = detokenizer
-        self._parser = parser
 
     def joined(self, kind: Kind) -> str:
         return "".join(part.text for part in self.parts if part.kind == kind)
@@ -62,14 +59,6 @@ class Reply:
         self.token_ids += delta.token_ids
         if delta.logprobs:
             self.logprobs += delta.logprobs
-        if self._parser is None:
-            delta.pieces = (("text", delta.text),) if delta.text else ()
-        else:
-            finish = delta.finish_reason
-            is_cut = finish is not None and (finish != "stop" or isinstance(delta.stop_reason, str))
-            delta.pieces = self._parser.feed(delta.text, end=finish is not None, cut=is_cut)
-            if self._parser.done:
-                delta.finish_reason = "stop"
         for kind, text in delta.pieces:
             if kind == "call":
                 self.parts.append(Part(kind, text))
@@ -80,5 +69,5 @@ class Reply:
             if kind == "reasoning":
                 self.num_reasoning_tokens = len(self.token_ids)
         if delta.finish_reason:
-            self.finish_reason, self.stop_reason, self.error = delta.finish_reason, delta.stop_reason, event.error
+            self.finish_reason, self.stop_reason, self.error = delta.finish_reason, delta.stop_reason, delta.error
         return delta

@@ -20,7 +20,6 @@ from tokenloom.session.reply import Reply
 from tokenloom.text.conversation import Chat
 from tokenloom.text.detokenizer import Delta, Detokenizer
 from tokenloom.text.frontend import Encoded, Frontend
-from tokenloom.text.parser import ReplyParser
 
 if TYPE_CHECKING:
     from tokenloom.text.constraints import GrammarCompiler
@@ -98,13 +97,9 @@ class Session:
                 if params.min_tokens:
                     raise InvalidRequestError("min_tokens cannot be combined with a schema or grammar.", "min_tokens")
                 info = msgspec.structs.replace(info, eos_token_ids=self._grammars.vocabulary.eos_token_ids)
-            visible_ids: set[int] = set()
-            if syntax is not None and tokenizer is not None:
-                ends = [id_ for id_ in self.frontend.end_of_turn_ids(syntax) if id_ < info.vocab_size]
+            if syntax is not None:
+                ends = [id_ for id_ in self.frontend.end_of_turn_ids if id_ < info.vocab_size]
                 info = msgspec.structs.replace(info, eos_token_ids=[*info.eos_token_ids, *ends])
-                markup = syntax.formats.markup if syntax.tools else syntax.formats.reasoning_markup
-                visible_ids = {tokenizer.added_ids[text] for text in markup if text in tokenizer.added_ids}
-            starts_text = isinstance(prompt, Chat) and not prompt.continue_final_message
             name = str(next(self._numbers))
             for admitted in admit(
                 name,
@@ -115,9 +110,8 @@ class Session:
                 constraint=constraint,
                 resume_points=encoded.resume_points,
             ):
-                detokenizer = Detokenizer(tokenizer, params, visible_ids=visible_ids, starts_text=starts_text)
-                parser = ReplyParser(syntax) if syntax is not None and request.parse else None
-                replies.append(Reply(len(replies), admitted, detokenizer, parser))
+                detokenizer = Detokenizer(tokenizer, params, syntax=syntax, parse=request.parse)
+                replies.append(Reply(len(replies), admitted, detokenizer))
         return replies
 
     @functools.cached_property
@@ -125,8 +119,9 @@ class Session:
         from tokenloom.text.constraints import GrammarCompiler
 
         tokenizer, info = self.frontend.require_tokenizer(), self.engine.info
-        own_end = tokenizer.added_ids.get(tokenizer.named_tokens.get("eos_token", ""))
-        ends = info.eos_token_ids or ([] if own_end is None else [own_end])
+        ends = [
+            id_ for id_ in dict.fromkeys([*info.eos_token_ids, *self.frontend.end_of_turn_ids]) if id_ < info.vocab_size
+        ]
         if not ends:
             raise InvalidRequestError("Structured output needs an end-of-sequence token, and this model names none.")
         return GrammarCompiler(tokenizer, ends, info.vocab_size)

@@ -1,5 +1,6 @@
 """How model families write tool calls and reasoning. The parser, the grammars and the prompts all read this data."""
 
+import functools
 import json
 import re
 from collections.abc import Collection, Iterable
@@ -11,25 +12,65 @@ from msgspec.structs import replace
 from tokenloom.core.errors import ConfigError
 
 _WORD = re.compile(r"<[^<>]*>|\[[A-Z_/]+\]|\S[^\s<]*")
+_CONTROL_TAG = re.compile(r"</?[|｜][^<>]*>|<[^<>]*\|>|\[[A-Z_/]+\]")
 
 
-def words(markup: str) -> list[str]:
+@functools.cache
+def words(markup: str) -> tuple[str, ...]:
     """The tags and other runs of characters in some markup. A reader allows any whitespace between them."""
-    return _WORD.findall(markup)
+    return tuple(_WORD.findall(markup))
+
+
+def to_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
 
 
 class TaggedArguments(msgspec.Struct, frozen=True):
-    """Arguments as `key_open KEY key_close VALUE value_close`, with strings unquoted."""
+    """Arguments as `key_open KEY [label_open LABEL] key_close VALUE value_close`, with strings unquoted."""
 
     key_open: str
     key_close: str
     value_close: str
+    tag_name: str  # what the names of all these tags start with
+    label_open: str = ""  # the label tells a string from JSON
+    string_label: str = ""
+    json_label: str = ""
+
+    def write(self, key: str, value: Any) -> str:
+        label, text = (self.string_label, value) if isinstance(value, str) else (self.json_label, to_json(value))
+        return self.key_open + key + self.label_open + label + self.key_close + text + self.value_close
 
 
-class CallSyntax(msgspec.Struct, frozen=True, kw_only=True):
+class Notation(msgspec.Struct, frozen=True):
+    """How arguments that are not tagged differ from JSON."""
+
+    brackets: str = "{}"
+    assign: str = ":"
+    quote: str = ""  # stands around a string, in which nothing is escaped; keys then have no quotes
+
+    def write(self, arguments: dict[str, Any]) -> str:
+        if self == PYTHON:
+            return f"({', '.join(f'{key}={self.literal(value)}' for key, value in arguments.items())})"
+        return self.literal(arguments)
+
+    def literal(self, value: Any) -> str:
+        if self.quote and isinstance(value, str):
+            return self.quote + value + self.quote
+        if self.quote and isinstance(value, dict):
+            return "{" + ",".join(f"{key}:{self.literal(item)}" for key, item in value.items()) + "}"
+        if self.quote and isinstance(value, list):
+            return "[" + ",".join(map(self.literal, value)) + "]"
+        return repr(value) if self == PYTHON and (value is None or isinstance(value, bool)) else to_json(value)
+
+
+JSON = Notation()
+PYTHON = Notation("()", "=")
+
+
+class CallSyntax(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     """`section_open CALL separator CALL ... section_close`, where each CALL is `call_open BODY call_close`.
 
-    With a `name_close`, BODY is `NAME [id_open ID] name_close ARGUMENTS`. Without, it is one JSON object.
+    With a `name_close`, BODY is `name_prefix NAME [id_open ID] name_close ARGUMENTS`. Without, it is one JSON object.
     """
 
     sign: str = ""  # text that gives this syntax away in a chat template
@@ -38,22 +79,36 @@ class CallSyntax(msgspec.Struct, frozen=True, kw_only=True):
     separator: str = ""
     call_open: str = ""
     call_close: str = ""
+    name_prefix: str = ""
     id_open: str = ""
     name_close: str | None = None
     arguments_key: str = "arguments"
     tagged: TaggedArguments | None = None
+    notation: Notation = JSON
     history_id: str = ""  # the form of id that the template needs for earlier calls
+    end_token: str = ""  # ends a turn that has calls, in place of the usual one
 
-    @property
+    @functools.cached_property
     def trigger(self) -> str:
         """The tag that ends the text and starts the calls. Without one, calls can only start a reply."""
-        return next(iter(words(self.section_open + self.call_open)), "")
+        first = next(iter(words(self.section_open + self.call_open)), "")
+        return first if len(first) > 1 else ""
+
+    @functools.cached_property
+    def call_closers(self) -> list[str]:
+        return [tag for tag in re.split("\n|```", self.call_close) if tag]
+
+    @functools.cached_property
+    def closers(self) -> list[str]:
+        """The tags at which a call's arguments are over."""
+        return [*self.call_closers, *filter(None, [self.section_close.strip(), self.end_token])]
 
     @property
     def markup(self) -> list[str]:
-        tags = msgspec.structs.astuple(self.tagged) if self.tagged else ()
+        tags = (self.tagged.key_open, self.tagged.key_close, self.tagged.value_close) if self.tagged else ()
         outer = (self.section_open, self.section_close, self.call_open, self.call_close)
-        return [word for text in (*outer, self.id_open, self.name_close or "", *tags) for word in words(text)]
+        inner = (self.id_open, self.name_close or "", self.notation.quote, *tags)
+        return [word for text in (*outer, *inner) for word in words(text)]
 
     def write(self, calls: Iterable[tuple[str, dict[str, Any]]]) -> str:
         """Calls as the model would write them, from names and arguments."""
@@ -63,11 +118,10 @@ class CallSyntax(msgspec.Struct, frozen=True, kw_only=True):
     def _body(self, name: str, arguments: dict[str, Any]) -> str:
         if self.name_close is None:
             return to_json({"name": name, self.arguments_key: arguments})
-        if (tags := self.tagged) is None:
-            return name + self.name_close + to_json(arguments)
-        values = {key: value if isinstance(value, str) else to_json(value) for key, value in arguments.items()}
-        pairs = (tags.key_open + key + tags.key_close + value + tags.value_close for key, value in values.items())
-        return name + self.name_close + "".join(pairs)
+        head = self.name_prefix + name + self.name_close
+        if self.tagged is None:
+            return head + self.notation.write(arguments)
+        return head + "".join(self.tagged.write(key, value) for key, value in arguments.items())
 
 
 class ReasoningSyntax(msgspec.Struct, frozen=True):
@@ -76,16 +130,12 @@ class ReasoningSyntax(msgspec.Struct, frozen=True):
     answer_open: str = ""
 
 
-def to_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
 _HERMES = CallSyntax(sign="<tool_call>", call_open="<tool_call>\n", call_close="\n</tool_call>", separator="\n")
 _QWEN_XML = CallSyntax(
     sign="<parameter=",
     call_open="<tool_call>\n<function=",
     name_close=">\n",
-    tagged=TaggedArguments("<parameter=", ">\n", "\n</parameter>\n"),
+    tagged=TaggedArguments("<parameter=", ">\n", "\n</parameter>\n", "parameter"),
     call_close="</function>\n</tool_call>",
     separator="\n",
 )
@@ -93,7 +143,7 @@ _GLM = CallSyntax(
     sign="<arg_key>",
     call_open="<tool_call>",
     name_close="\n",
-    tagged=TaggedArguments("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n"),
+    tagged=TaggedArguments("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n", "arg_"),
     call_close="</tool_call>",
     separator="\n",
 )
@@ -121,27 +171,67 @@ _DEEPSEEK_FENCED = replace(
 _KIMI = CallSyntax(
     sign="<|tool_calls_section_begin|>",
     section_open="<|tool_calls_section_begin|>",
-    call_open="<|tool_call_begin|>functions.",
+    call_open="<|tool_call_begin|>",
+    name_prefix="functions.",
     id_open=":",
     name_close="<|tool_call_argument_begin|>",
     call_close="<|tool_call_end|>",
     section_close="<|tool_calls_section_end|>",
     history_id="functions.{name}:{index}",
 )
+_MINIMAX = CallSyntax(
+    sign="<minimax:tool_call>",
+    section_open="<minimax:tool_call>\n",
+    call_open='<invoke name="',
+    name_close='">\n',
+    tagged=TaggedArguments('<parameter name="', '">', "</parameter>\n", "parameter"),
+    call_close="</invoke>\n",
+    section_close="</minimax:tool_call>",
+)
+_DSML = CallSyntax(
+    sign="｜DSML｜",
+    section_open="<｜DSML｜tool_calls>\n",
+    call_open='<｜DSML｜invoke name="',
+    name_close='">\n',
+    tagged=TaggedArguments(
+        '<｜DSML｜parameter name="', '">', "</｜DSML｜parameter>\n", "｜DSML｜", '" string="', "true", "false"
+    ),
+    call_close="</｜DSML｜invoke>\n",
+    section_close="</｜DSML｜tool_calls>",
+)
+_DSML_V32 = replace(_DSML, section_open="<｜DSML｜function_calls>\n", section_close="</｜DSML｜function_calls>")
+_GEMMA = CallSyntax(
+    sign="<|tool_call>",
+    call_open="<|tool_call>call:",
+    name_close="",
+    notation=Notation(quote='<|"|>'),
+    call_close="<tool_call|>",
+    end_token="<|tool_response>",
+)
+_PYTHONIC = CallSyntax(
+    sign="func_name1(", section_open="[", name_close="", notation=PYTHON, separator=", ", section_close="]"
+)
 
 # Harmony is a series of messages whose headers vary, so the parser has a routine for it. This is its usual form.
 HARMONY = ReasoningSyntax("<|channel|>analysis<|message|>", "<|end|><|start|>assistant", "<|channel|>final<|message|>")
 HARMONY_CALLS = CallSyntax(
-    sign="<|channel|>final", call_open="<|channel|>commentary to=functions.", name_close=" <|constrain|>json<|message|>"
+    sign="<|channel|>final",
+    call_open="<|channel|>commentary to=functions.",
+    name_close=" <|constrain|>json<|message|>",
+    end_token="<|call|>",
 )
 
 # A format is all the syntaxes that its models are known to write. Detection goes in this order.
 TOOL_FORMATS: dict[str, tuple[CallSyntax, ...]] = {
     "openai": (HARMONY_CALLS,),
     "kimi_k2": (_KIMI,),
+    "deepseek_v4": (_DSML, _DSML_V32),
+    "deepseek_v32": (_DSML_V32, _DSML),
     "deepseek_v3": (_DEEPSEEK_FENCED, _DEEPSEEK),
-    "glm45": (_GLM,),
-    "qwen3_coder": (_QWEN_XML, replace(_QWEN_XML, call_open="<function=")),
+    "minimax_m2": (_MINIMAX,),
+    "gemma4": (_GEMMA,),
+    "glm45": (_GLM, replace(_HERMES, sign="")),
+    "qwen3_coder": (_QWEN_XML, replace(_QWEN_XML, call_open="<function="), replace(_HERMES, sign="")),
     "mistral": (
         _MISTRAL,
         replace(_JSON_LIST, sign="[TOOL_CALLS]", section_open="[TOOL_CALLS][", history_id=_MISTRAL.history_id),
@@ -152,12 +242,17 @@ TOOL_FORMATS: dict[str, tuple[CallSyntax, ...]] = {
         replace(_HERMES, sign=""),
     ),
     "hermes": (_HERMES,),
+    "pythonic": (
+        _PYTHONIC,
+        replace(_PYTHONIC, sign="", section_open="<|python_start|>[", section_close="]<|python_end|>"),
+    ),
     "llama3_json": (_LLAMA, replace(_LLAMA, sign="", section_open="<|python_tag|>")),
 }
 _TOOL_ALIASES = {
     "harmony": "openai",
     "qwen3_xml": "qwen3_coder",
     "glm47": "glm45",
+    "llama4_pythonic": "pythonic",
     "granite4": "hermes",
     "llama4_json": "llama3_json",
     "deepseek_v31": "deepseek_v3",
@@ -167,12 +262,14 @@ _THINK = ReasoningSyntax("<think>", "</think>")
 REASONING_FORMATS: dict[str, ReasoningSyntax | None] = {
     "openai_gptoss": HARMONY,
     "mistral": ReasoningSyntax("[THINK]", "[/THINK]"),
-    **dict.fromkeys(["think", "qwen3", "deepseek_r1", "deepseek_v3", "glm45", "kimi_k2"], _THINK),
+    "gemma4": ReasoningSyntax("<|channel>thought", "<channel|>"),
+    **dict.fromkeys(["think", "qwen3", "deepseek_r1", "deepseek_v3", "deepseek_v4", "glm45", "kimi_k2"], _THINK),
+    **dict.fromkeys(["minimax_m2", "nemotron_v3"], _THINK),
     "none": None,
 }
 
 
-class Formats(msgspec.Struct, frozen=True):
+class Formats(msgspec.Struct, frozen=True, dict=True):
     """One model's formats. The first of `calls` is the one that its template writes."""
 
     calls: tuple[CallSyntax, ...]
@@ -186,9 +283,14 @@ class Formats(msgspec.Struct, frozen=True):
     def reasoning_markup(self) -> set[str]:
         return set(words("".join(msgspec.structs.astuple(self.reasoning)))) if self.reasoning else set()
 
-    @property
+    @functools.cached_property
     def markup(self) -> set[str]:
         return self.reasoning_markup | {word for syntax in self.calls for word in syntax.markup}
+
+    @functools.cached_property
+    def control_tags(self) -> list[str]:
+        """The tags of calls that no prose holds, such as `<|tool_call_end|>`. A stray one is dropped from an answer."""
+        return sorted({word for syntax in self.calls for word in syntax.markup if _CONTROL_TAG.fullmatch(word)})
 
 
 def check_format_names(tool_parser: str | None, reasoning_parser: str | None) -> None:

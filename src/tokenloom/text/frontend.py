@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Iterable, Sequence
-from typing import Literal
 
 import msgspec
 
@@ -11,7 +10,7 @@ from tokenloom.core.options import EngineOptions
 from tokenloom.loading import hub
 from tokenloom.text.conversation import Chat
 from tokenloom.text.formats import Formats, check_format_names, detect_formats
-from tokenloom.text.parser import ReplySyntax
+from tokenloom.text.parser import ReasoningState, ReplySyntax
 from tokenloom.text.template import ChatTemplate, model_templates, read_template_option
 from tokenloom.text.tokenizer import Tokenizer, has_tokenizer
 
@@ -70,15 +69,24 @@ class Frontend:
         return self.tokenizer
 
     @functools.cached_property
+    def _sources(self) -> dict[str, str]:
+        sources = {"default": self._own_template} if self._own_template else model_templates(self.require_tokenizer())
+        return {name: source for name, source in sources.items() if name in ("default", "tool_use")}
+
+    @functools.cached_property
+    def _formats(self) -> dict[str, Formats]:
+        return {name: self._detect_formats(source) for name, source in self._sources.items()}
+
+    def _detect_formats(self, source: str) -> Formats:
+        options = self._options
+        return detect_formats(
+            source, self.require_tokenizer().added_ids, options.tool_call_parser, options.reasoning_parser
+        )
+
+    @functools.cached_property
     def _templates(self) -> dict[str, ChatTemplate]:
-        tokenizer, options = self.require_tokenizer(), self._options
-        sources = {"default": self._own_template} if self._own_template else model_templates(tokenizer)
-        parsers = options.tool_call_parser, options.reasoning_parser
-        return {
-            name: ChatTemplate(source, tokenizer, detect_formats(source, tokenizer.added_ids, *parsers))
-            for name, source in sources.items()
-            if name in ("default", "tool_use")
-        }
+        tokenizer = self.require_tokenizer()
+        return {name: ChatTemplate(source, tokenizer, self._formats[name]) for name, source in self._sources.items()}
 
     def encode_chat(self, chat: Chat, max_tokens: int, find_resume_points: bool = False) -> Encoded:
         template = (chat.tools and self._templates.get("tool_use")) or self._templates.get("default")
@@ -87,8 +95,8 @@ class Frontend:
                 "This model has no chat template. Give one with --chat-template, or send a plain prompt.", "messages"
             )
         rendered = template.render(chat, find_resume_points)
-        state = _reasoning_state(chat, rendered.text, template.formats)
-        syntax = ReplySyntax(template.formats, state, chat.callable_tools, chat.parallel_tool_calls)
+        state, prefill = _start_of_reply(chat, rendered.text, template.formats)
+        syntax = ReplySyntax(template.formats, state, chat.callable_tools, chat.parallel_tool_calls, prefill)
         if not rendered.resume_offsets:
             return Encoded(self.encode(rendered.text, max_tokens, add_special_tokens=False), syntax)
         self._refuse_huge(rendered.text, max_tokens)
@@ -111,45 +119,57 @@ class Frontend:
                     raise ContextLengthError(count * len(text) // end, max_tokens)
 
     def bad_word_ids(self, words: Iterable[str]) -> list[list[int]]:
-        """The token sequences that `bad_words` bans, as in vLLM.
-
-        A word is banned as it starts a text, and also after a space if the space only changes its first token.
-        """
+        """The token sequences that `bad_words` bans: each word as it starts a text, and as it follows a space."""
         tokenizer = self.require_tokenizer()
         sequences = []
         for word in dict.fromkeys(word.lstrip() for word in words):
-            bare, spaced = (tokenizer.encode(text, add_special_tokens=False) for text in (word, " " + word))
-            if not bare:
+            if not word:
                 raise InvalidRequestError("Each of bad_words must hold more than whitespace.", "bad_words")
-            sequences.append(bare)
-            if len(spaced) == len(bare) and spaced[0] != bare[0]:
-                sequences.append(spaced)
+            bare, spaced = tokenizer.encode_continuation(word), tokenizer.encode_continuation(" " + word)
+            sequences += [bare] if spaced[-len(bare) :] == bare else [bare, spaced]
         return sequences
 
-    def reasoning_markers(self, syntax: ReplySyntax | None) -> ReasoningMarkers | None:
-        """The markers of the reasoning that a reply may hold; None if it can hold none."""
-        if syntax is None or (tags := syntax.formats.reasoning) is None or syntax.reasoning == "over":
-            return None
-        tokenizer = self.require_tokenizer()
-        open_ids, close_ids = (tokenizer.encode_continuation(text) for text in (tags.open, tags.close))
-        return ReasoningMarkers(open_ids, close_ids, is_open=syntax.reasoning == "open")
+    def reasoning_markers(
+        self, syntax: ReplySyntax | None, prompt_token_ids: Sequence[int] = ()
+    ) -> ReasoningMarkers | None:
+        """The markers of the reasoning that a reply may hold; None if it can hold none.
 
-    def end_of_turn_ids(self, syntax: ReplySyntax) -> list[int]:
+        Without a syntax the prompt is a plain one, which its author may have templated.
+        """
+        tokenizer = self.require_tokenizer()
+        formats = syntax.formats if syntax else self._formats.get("default") or self._detect_formats("")
+        if (tags := formats.reasoning) is None or (syntax is not None and syntax.reasoning == "over"):
+            return None
+        if syntax is not None:
+            is_open = syntax.reasoning == "open"
+        else:
+            text = b"".join(map(tokenizer.token_bytes, prompt_token_ids))
+            is_open = text.rfind(tags.open.encode()) > text.rfind(tags.close.encode())
+        return ReasoningMarkers(*map(tokenizer.encode_continuation, (tags.open, tags.close)), is_open)
+
+    @functools.cached_property
+    def end_of_turn_ids(self) -> list[int]:
         """The ids that end a chat turn besides the config's EOS ids, which often lack the tokeniser's own."""
         tokenizer = self.require_tokenizer()
-        texts = [tokenizer.named_tokens.get("eos_token"), "<|call|>" if syntax.formats.is_harmony else None]
-        return [tokenizer.added_ids[text] for text in texts if text and text in tokenizer.added_ids]
+        ends = [formats.calls[0].end_token for formats in self._formats.values()]
+        texts = dict.fromkeys([tokenizer.named_tokens.get("eos_token", ""), *ends])
+        return [tokenizer.added_ids[text] for text in texts if text in tokenizer.added_ids]
 
 
-def _reasoning_state(chat: Chat, prompt: str, formats: Formats) -> Literal["open", "possible", "over"]:
-    """Whether the prompt has opened the reasoning block, has closed it, or leaves that to the model."""
+def _start_of_reply(chat: Chat, prompt: str, formats: Formats) -> tuple[ReasoningState, str | None]:
+    """Where the prompt leaves the reply: the state of its reasoning, and of a continued message the answer so far."""
     tags = formats.reasoning
-    if tags is None:
-        return "possible"
-    if chat.continue_final_message:
-        begun = chat.messages[-1].content
-        return "open" if begun.rfind(tags.open) > begun.rfind(tags.close) else "over"
-    ending = prompt[-64:].rstrip()
-    if ending.endswith(tags.open):
-        return "open"
-    return "over" if ending.endswith(tags.close) and not formats.is_harmony else "possible"
+    ending = prompt.rstrip()
+    if not chat.continue_final_message:
+        if tags is not None and ending.endswith(tags.open):
+            return "open", None
+        return "over" if tags and ending.endswith(tags.close) and not formats.is_harmony else "possible", None
+    begun = chat.messages[-1].content.strip()
+    answer = begun and begun + prompt[len(ending) :]  # templates differ in whether they keep whitespace at the end
+    if tags is None or formats.is_harmony:
+        return "over", answer
+    if tags.close in begun:
+        return "over", answer.rpartition(tags.close)[2].lstrip()
+    if begun.startswith(tags.open) or ending.removesuffix(begun).rstrip().endswith(tags.open):
+        return "open", ""
+    return ("over", answer) if begun or ending.endswith(tags.close) else ("possible", "")

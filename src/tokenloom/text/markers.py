@@ -1,5 +1,6 @@
 """Finds fixed strings in text that arrives in pieces."""
 
+import functools
 import re
 from collections.abc import Iterable
 
@@ -13,17 +14,23 @@ class Markers:
         self._whole = re.compile("|".join(map(re.escape, self._strings)) or "(?!)")
         self._first = re.compile("|".join({re.escape(string[0]) for string in self._strings}) or "(?!)")
 
-    def search(self, text: str) -> re.Match[str] | None:
+    @staticmethod
+    @functools.lru_cache(maxsize=256)
+    def of(*strings: str) -> "Markers":
+        """These markers, compiled once for all the replies that use them."""
+        return Markers(strings)
+
+    def search(self, text: str, start: int = 0) -> re.Match[str] | None:
         """The marker that is complete first, so that the answer does not depend on how the text was cut."""
-        found = self._whole.search(text)
+        found = self._whole.search(text, start)
         while found and (inner := self._whole.search(text, found.start() + 1, found.end() - 1)):
             found = inner
         return found
 
-    def safe_length(self, text: str) -> int:
+    def safe_length(self, text: str, start: int = 0) -> int:
         """How much of a text without a marker is certain not to belong to one that later pieces complete."""
-        for start in self._first.finditer(text, max(0, len(text) - self._longest + 1)):
-            tail = text[start.start() :]
+        for first in self._first.finditer(text, max(start, len(text) - self._longest + 1)):
+            tail = text[first.start() :]
             if any(string.startswith(tail) for string in self._strings):
-                return start.start()
+                return first.start()
         return len(text)

@@ -39,6 +39,10 @@ class ChatMessage(msgspec.Struct):
     tool_calls: list[ChatToolCall] | None = None
     tool_call_id: str | None = None
     name: str | None = None
+    function_call: FunctionCall | None = None  # the older form of one call
+    refusal: str | None = None
+    audio: Any = None
+    tools: Any = None
 
 
 class ChatTool(msgspec.Struct):
@@ -63,11 +67,16 @@ def convert(value: Any, shape: type[T], name: str = "") -> T:
 
 def read_message(message: ChatMessage) -> Message:
     role = read_role(message.role)
+    if message.audio:
+        raise InvalidRequestError("A message's audio is not supported: this model reads only text.", "audio")
+    if message.tools:
+        raise InvalidRequestError("A message's tools are not supported: list them in the request's tools.", "tools")
+    calls = message.tool_calls or ([ChatToolCall(message.function_call)] if message.function_call else [])
     return Message(
         role,
-        content_text(message.content, is_tool_result=role == "tool"),
+        content_text(message.content, is_tool_result=role == "tool") or message.refusal or "",
         message.reasoning or message.reasoning_content or "",
-        [ToolCall(call.id or "", call.function.name, call.function.arguments) for call in message.tool_calls or ()],
+        [ToolCall(call.id or "", call.function.name, call.function.arguments) for call in calls],
         message.tool_call_id or "",
         message.name or "",
     )
@@ -101,8 +110,13 @@ def _part_text(part: dict[str, Any] | str, is_tool_result: bool) -> str:
     if kind in _TEXT_KEYS:
         return convert(part.get(_TEXT_KEYS[kind]), str, f"The {_TEXT_KEYS[kind]} of a content part")
     source = part.get("source")
-    if kind == "document" and isinstance(source, dict) and source.get("type") == "text":
-        return convert(source.get("data"), str, "The data of a document")
+    if isinstance(citations := part.get("citations"), dict) and citations.get("enabled") and not is_tool_result:
+        raise InvalidRequestError(f"citations are not supported: leave them out of the {kind}.", "citations")
+    if kind == "document" and isinstance(source, dict) and source.get("type") in ("text", "content"):
+        body = source.get("data" if source["type"] == "text" else "content")
+        parts = convert([body] if isinstance(body, str) else body, list[dict[str, Any] | str], "A document's source")
+        text = content_text(parts, is_tool_result=is_tool_result)
+        return "\n".join([*(str(part[key]) for key in ("title", "context") if part.get(key)), text])
     if kind == "search_result":
         found = content_text(convert(part.get("content"), list[dict[str, Any] | str], "The content of a search result"))
         return f"{part.get('title', '')} ({part.get('source', '')})\n{found}"

@@ -1,301 +1,300 @@
-"""Splits a reply into reasoning, text and tool calls as it arrives. Streamed and whole replies both come this way."""
+"""The one place that knows where a reply stands: in its prefill, in reasoning, in the answer or in a call.
+
+It splits the reply as it arrives. Streamed and whole replies both come this way.
+"""
 
 import functools
 import re
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
-from tokenloom.text import schemas
+from tokenloom.text.calls import CallReader, OfferedTools
 from tokenloom.text.conversation import Tool
-from tokenloom.text.formats import CallSyntax, Formats, TaggedArguments, to_json, words
+from tokenloom.text.formats import HARMONY_CALLS, CallSyntax, Formats
 from tokenloom.text.markers import Markers
-from tokenloom.text.scanner import Reader, Scanner
+from tokenloom.text.scanner import Reader, Scanner, UnreadableError, discard
 
+ReasoningState = Literal["open", "possible", "over"]
 Kind = Literal["reasoning", "text", "call", "arguments"]
 Piece = tuple[Kind, str]  # a call's text is the tool's name; arguments are JSON text, and belong to the last call
 
-_ARGUMENT_KEYS = ("arguments", "parameters")
-_PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}  # as templates print them, and so models do
-_KEY = re.compile(r"[^<>\n]{0,256}")
-_HARMONY_HEADER_END = Markers(["<|message|>"])
-_HARMONY_BODY_END = Markers(["<|end|>", "<|call|>", "<|return|>", "<|start|>"])
+# A stream cannot take a call back, so one is held until it is whole, or has this many characters of arguments.
+HELD_ARGUMENTS = 128
+BROKEN_CALL = "The model's tool call turned out to be malformed after it had begun to stream. Send the request again."
+
+_HARMONY_HEADER_END = Markers.of("<|message|>")
+_HARMONY_BODY_END = Markers.of("<|end|>", "<|call|>", "<|return|>", "<|start|>")
+_HARMONY_RECIPIENT = re.compile(r"to=(?!assistant\b)([^\s<]+)")
 
 
-class ReplySyntax(msgspec.Struct, frozen=True):
-    """What the replies to one prompt may hold."""
+class ReplySyntax(msgspec.Struct, frozen=True, dict=True):
+    """What the replies to one prompt may hold, and where they start."""
 
     formats: Formats
-    reasoning: Literal["open", "possible", "over"] = "possible"  # as the prompt left it
+    reasoning: ReasoningState = "possible"  # as the prompt left it
     tools: Sequence[Tool] = ()  # without any, markup for calls is only text
     parallel_calls: bool = True
+    prefill: str | None = None  # of a reply that continues a message: what the prompt holds of its answer
+
+    @functools.cached_property
+    def offered(self) -> OfferedTools:
+        return OfferedTools(self.tools)
+
+    @functools.cached_property
+    def markup(self) -> set[str]:
+        """The tags that the parser reads in these replies."""
+        return self.formats.markup if self.tools else self.formats.reasoning_markup
+
+    @functools.cached_property
+    def calls(self) -> list[CallSyntax]:
+        """The syntaxes to try, in order. Models sometimes leave out the tag that opens a section of calls."""
+        calls = list(self.formats.calls) if self.tools else []
+        return calls + [replace(call, section_open="") for call in calls if call.section_open and call.call_open]
 
 
-class _Head(msgspec.Struct):
-    """A call, as far as it must be read to know that it is one."""
+class Span(NamedTuple):
+    """A piece, with the offset at which a piece of text starts in the reply."""
 
-    name: str
-    arguments: str | None = None  # those that came before the name
+    kind: Kind
+    text: str
+    start: int = 0
+
+
+class _EndOfReply(Exception):
+    """Nothing more is to be read: the reply was cut off inside a call, or must end here."""
 
 
 class ReplyParser:
-    """The streaming parser of reasoning and tool calls. Markup that is no call stays text."""
+    """The streaming parser of reasoning and tool calls.
 
-    def __init__(self, syntax: ReplySyntax) -> None:
-        self.done = False  # a second call began where only one is allowed: the caller ends the reply
+    A call's arguments are a valid JSON object, unless the reply is cut off inside them. A call that cannot be mended,
+    or that names no offered tool, stays text. Whitespace next to markup is dropped; no other is.
+    """
+
+    def __init__(self, syntax: ReplySyntax, stream: bool = False) -> None:
+        """`stream`: a long call is passed on before it is whole."""
+        self.done = False  # the caller ends the reply: a second call began where only one is allowed, or see `error`
+        self.error: str | None = None
         self._syntax = syntax
-        self._tools = {tool.name: tool for tool in syntax.tools}
-        self._calls = syntax.formats.calls if self._tools else ()
-        self._in = Scanner()
-        self._pieces: list[Piece] = []
-        self._space = ""  # held back: it is dropped if markup follows
+        self._stream = stream
+        prefill = (syntax.prefill or "") if syntax.tools else ""  # it is read again, since it may have opened a call
+        self._in = Scanner(prefill)
+        self._prefill_length = len(prefill)
+        self._spans: list[Span] = []
+        self._space: list[str] = []  # held back: it is dropped if markup follows
         self._after_markup = False
         self._has_call = False
-        self._is_cut = False
-        is_harmony = syntax.formats.is_harmony and syntax.reasoning != "over"
-        self._reader = self._harmony() if is_harmony else self._reply()
+        self._call: CallReader | None = None  # the one being read
+        self._held: list[Span] = []  # what has not been passed on of that call
+        self._call_length = 0
+        self._is_call_out = False
+        self._tentative: list[list[Span]] | None = None  # calls inside reasoning, which count only if the reply ends
+        self._text_until = 0  # no call starts before this offset
+        self._reader = self._read()
 
-    def feed(self, text: str, *, end: bool = False, cut: bool = False) -> list[Piece]:
+    def feed(self, text: str, *, end: bool = False, cut: bool = False) -> list[Span]:
         """`cut`: the model did not choose this end, so arguments that are open stay open."""
         self._in.push(text)
-        self._in.ended, self._is_cut = end, cut
+        self._in.ended, self._in.is_cut = end, cut
         next(self._reader, None)
-        pieces, self._pieces = self._pieces, []
-        return pieces
+        if self._call is not None and self._tentative is None:
+            self._hold_fragments(self._call)
+            if self._stream and self._call_length > HELD_ARGUMENTS:
+                self._release_call()
+        spans, self._spans = self._spans, []
+        return spans
 
-    def _emit(self, kind: Kind, text: str) -> None:
-        if text and not self.done:
-            self._pieces.append((kind, text))
+    def _read(self) -> Reader[None]:
+        try:
+            if self._syntax.formats.is_harmony:
+                yield from self._harmony()
+            else:
+                yield from self._reasoning()
+                yield from self._answer()
+        except _EndOfReply:
+            pass
+
+    def _emit(self, kind: Kind, text: str, end: int | None = None) -> None:
+        """Pass on reasoning or text that ends at `end`, or here, but none of the prefill."""
+        start = (self._in.offset if end is None else end) - len(text) - self._prefill_length
+        if text := text[max(-start, 0) :]:
+            self._spans.append(Span(kind, text, max(start, 0)))
 
     def _prose(self, kind: Kind, text: str) -> None:
         if self._after_markup:
             text = text.lstrip()
             self._after_markup = not text
-        if kind == "reasoning" or self._calls:
-            whole = self._space + text
-            text = whole.rstrip()
-            self._space = whole[len(text) :]
-        self._emit(kind, text)
+        body = text.rstrip() if kind == "reasoning" or self._syntax.calls else text
+        if body:
+            self._emit(kind, "".join(self._space) + body, self._in.offset - len(text) + len(body))
+            self._space.clear()
+        self._space.append(text[len(body) :])
 
     def _saw_markup(self) -> None:
-        self._space, self._after_markup = "", True
-
-    def _reply(self) -> Reader[None]:
-        yield from self._reasoning()
-        for syntax in self._calls:
-            if not syntax.trigger:
-                yield from self._section(syntax)
-        triggers = [syntax.trigger for syntax in self._calls if syntax.trigger]
-        markers, text = Markers(triggers), functools.partial(self._prose, "text")
-        while trigger := (yield from self._in.until(markers, text)):
-            for syntax in self._calls:
-                if syntax.trigger == trigger and (yield from self._section(syntax)):
-                    break
-            else:
-                yield from self._in.exactly(trigger)
-                text(trigger)
-        self._emit("text", self._space)
+        self._space.clear()
+        self._after_markup = True
 
     def _reasoning(self) -> Reader[None]:
         tags, state = self._syntax.formats.reasoning, self._syntax.reasoning
-        if tags is None or state == "over":
+        if tags is None or state == "over" or not ((yield from self._in.markup(tags.open)) or state == "open"):
             return
-        if (yield from self._in.markup(tags.open)) or state == "open":
+        if self._syntax.prefill is None or state != "open":
             self._saw_markup()
-            yield from self._in.until(Markers([tags.close]), functools.partial(self._prose, "reasoning"))
-            yield from self._in.exactly(tags.close)
+        markers = Markers.of(tags.close, *self._triggers)
+        prose = functools.partial(self._prose, "reasoning")
+        while (marker := (yield from self._in.until(markers, prose))) not in (tags.close, ""):
+            if (yield from self._calls_that_end_the_reply(marker, tags.close)):
+                return
+            prose(self._in.take(len(marker)))
+        self._in.take(len(marker))
+        self._saw_markup()
+        self._text_until = 0
+
+    def _calls_that_end_the_reply(self, trigger: str, reasoning_close: str) -> Reader[bool]:
+        """Read calls inside reasoning. The model means them if it then stops; otherwise it only quotes them."""
+        start = self._in.offset
+        self._tentative = calls = []
+        try:
+            is_meant = (yield from self._calls(trigger)) and not (yield from self._in.next_character())
+        except _EndOfReply:
+            is_meant = False
+        self._tentative = self._call = None
+        if is_meant and not self._in.is_cut and reasoning_close not in self._in.since(start):
             self._saw_markup()
+            for spans in calls if self._syntax.parallel_calls else calls[:1]:
+                self._spans += spans
+            return True
+        self._text_until = max(self._text_until, self._in.offset)
+        self._in.rewind(start)
+        return False
+
+    def _answer(self) -> Reader[None]:
+        yield from self._calls("")
+        controls = self._syntax.formats.control_tags if self._syntax.tools else []
+        markers = Markers.of(*self._triggers, *controls)
+        prose = functools.partial(self._prose, "text")
+        while marker := (yield from self._in.until(markers, prose)):
+            if (yield from self._calls(marker)):
+                continue
+            self._in.take(len(marker))
+            if marker in controls:
+                self._emit("text", "".join(self._space), self._in.offset - len(marker))
+                self._space.clear()
+            else:
+                prose(marker)
+        self._emit("text", "".join(self._space))
+
+    @property
+    def _triggers(self) -> list[str]:
+        return [syntax.trigger for syntax in self._syntax.calls if syntax.trigger]
+
+    def _calls(self, trigger: str) -> Reader[bool]:
+        """Read the calls that start here with this tag, if any do."""
+        for syntax in self._syntax.calls:
+            may_start = syntax.trigger == trigger and self._in.offset >= self._text_until
+            if may_start and (yield from self._in.attempt(self._section(syntax))):
+                if self._tentative is None:
+                    self._saw_markup()
+                return True
+        return False
 
     def _section(self, syntax: CallSyntax) -> Reader[bool]:
-        head = yield from self._in.attempt(self._head(syntax, is_first=True))
-        if head is None:
+        self._in.ran_out = False
+        has_opening = yield from self._in.markup(syntax.section_open)
+        if (
+            has_opening
+            and syntax.trigger
+            and syntax.section_close
+            and (yield from self._in.markup(syntax.section_close))
+        ):
+            return True
+        if not (has_opening and (yield from self._one_call(syntax, is_first=True))):
+            if syntax.trigger and self._ran_into_cut:
+                raise _EndOfReply
             return False
-        while head is not None:
-            self._begin_call(head.name)
-            if syntax.name_close is None:
-                yield from self._rest_of_object(head)
-            elif syntax.tagged is None:
-                yield from self._json_arguments()
-            else:
-                yield from self._tagged_arguments(syntax, syntax.tagged, head.name)
-            for word in words(syntax.call_close):
-                yield from self._in.markup(word)
-            head = yield from self._in.attempt(self._head(syntax, is_first=False))
-        yield from self._in.markup(syntax.section_close)
+        while (yield from self._in.attempt(self._one_call(syntax, is_first=False))):
+            pass
+        if not (yield from self._in.markup(syntax.section_close)) and self._ran_into_cut:
+            raise _EndOfReply
         return True
 
-    def _begin_call(self, name: str) -> None:
-        self.done = self._has_call and not self._syntax.parallel_calls
-        self._has_call = True
-        self._saw_markup()
-        self._emit("call", name)
+    def _one_call(self, syntax: CallSyntax, is_first: bool) -> Reader[bool]:
+        if not is_first:
+            yield from self._in.markup(syntax.separator)
+        call = CallReader(self._in, syntax, self._syntax.offered)
+        if (yield from call.head(is_first)):
+            return (yield from self._rest_of_call(call))
+        if not is_first and self._ran_into_cut:
+            raise _EndOfReply
+        return False
 
-    def _head(self, syntax: CallSyntax, is_first: bool) -> Reader[_Head | None]:
-        if not (yield from self._in.markup(syntax.section_open if is_first else syntax.separator)) and is_first:
-            return None
-        if not (yield from self._in.markup(syntax.call_open)):
-            return None
-        if syntax.name_close is None:
-            return (yield from self._object_head(is_marked=bool(syntax.trigger)))
-        name_characters = re.compile(rf'[^\s<>\[\]{{}}"`{re.escape(syntax.id_open[:1])}]{{0,256}}')
-        yield from self._in.next_character()
-        name = yield from self._in.run(name_characters)
-        if syntax.id_open and (yield from self._in.exactly(syntax.id_open)):
-            yield from self._in.run(name_characters)
-        if not name or not (yield from self._in.markup(syntax.name_close)):
-            return None
-        if syntax.tagged and not words(syntax.name_close) and not (yield from self._at_tag(syntax, syntax.tagged)):
-            return None
-        return _Head(name)
+    def _rest_of_call(self, call: CallReader) -> Reader[bool]:
+        if self._has_call and not self._syntax.parallel_calls:
+            self.done = True
+            raise _EndOfReply
+        self._call, self._held, self._call_length, self._is_call_out = call, [Span("call", call.name)], 0, False
+        self._in.ran_out = False
+        try:
+            yield from call.rest()
+        except UnreadableError:
+            self._call = None
+            if self._ran_into_cut:
+                self._finish_call(call)
+                raise _EndOfReply from None
+            if self._is_call_out:
+                self.done, self.error = True, BROKEN_CALL
+                raise _EndOfReply from None
+            self._text_until = self._in.offset
+            return False
+        self._call = None
+        if self._in.offset > self._prefill_length:
+            self._finish_call(call)
+        return True
 
-    def _object_head(self, is_marked: bool) -> Reader[_Head | None]:
-        """With no tag to mark it, an object is a call only if it starts like one and names a known tool."""
-        if not (yield from self._in.markup("{")):
-            return None
-        arguments = None
-        while (key := (yield from self._object_key())) is not None:
-            if not is_marked and key not in ("name", "type", *_ARGUMENT_KEYS):
-                return None
-            value = yield from self._in.whole_json_value()
-            if key in _ARGUMENT_KEYS:
-                arguments = value
-            elif key == "name":
-                name = _loads(value)
-                is_call = isinstance(name, str) and name and (is_marked or name in self._tools)
-                return _Head(name, arguments) if is_call else None
-        return None
+    @property
+    def _ran_into_cut(self) -> bool:
+        return self._in.is_cut and self._in.ran_out
 
-    def _object_key(self) -> Reader[str | None]:
-        yield from self._in.markup(",")
-        if (yield from self._in.next_character()) != '"':
-            return None
-        key = yield from self._in.whole_json_value()
-        return key.strip('"') if (yield from self._in.markup(":")) else None
+    def _hold_fragments(self, call: CallReader) -> None:
+        if text := "".join(call.fragments):
+            self._held.append(Span("arguments", text))
+            self._call_length += len(text)
+        call.fragments.clear()
 
-    def _rest_of_object(self, head: _Head) -> Reader[None]:
-        has_arguments = head.arguments is not None
-        if head.arguments is not None:
-            self._emit("arguments", _as_object_text(head.arguments))
-        while (key := (yield from self._object_key())) is not None:
-            if key in _ARGUMENT_KEYS and not has_arguments:
-                has_arguments = True
-                yield from self._json_arguments()
-            else:
-                yield from self._in.whole_json_value()
-        if not has_arguments:
-            yield from self._close_arguments("{}")
-        yield from self._in.markup("}")
+    def _release_call(self) -> None:
+        self._spans += self._held
+        self._held, self._is_call_out = [], True
 
-    def _json_arguments(self) -> Reader[None]:
-        first = yield from self._in.next_character()
-        if first == "{":
-            yield from self._in.json_value(functools.partial(self._emit, "arguments"))
-        elif first in ('"', "n"):
-            self._emit("arguments", _as_object_text((yield from self._in.whole_json_value())))
+    def _finish_call(self, call: CallReader) -> None:
+        self._hold_fragments(call)
+        if self._tentative is None:
+            self._has_call = True
+            self._release_call()
         else:
-            yield from self._close_arguments("{}")
-
-    def _close_arguments(self, text: str) -> Reader[None]:
-        if (yield from self._in.next_character()) or not self._is_cut:
-            self._emit("arguments", text)
-
-    def _tagged_arguments(self, syntax: CallSyntax, tags: TaggedArguments, name: str) -> Reader[None]:
-        root = self._tools[name].parameters if name in self._tools else None
-        opening = "{"
-        while key := (yield from self._in.attempt(self._tagged_key(tags))):
-            self._emit("arguments", f"{opening}{to_json(key)}: ")
-            opening = ", "
-            types = schemas.allowed_types(schemas.properties(root).get(key), root)
-            if not (yield from self._tagged_value(syntax, tags, types)):
-                return
-        if (yield from self._in.markup(words(syntax.call_close)[0], consume=False)) or not self._was_cut():
-            self._emit("arguments", "{}" if opening == "{" else "}")
-
-    def _was_cut(self) -> bool:
-        return self._in.ended and self._is_cut
-
-    def _tagged_key(self, tags: TaggedArguments) -> Reader[str]:
-        if not (yield from self._in.markup(tags.key_open)):
-            return ""
-        key = yield from self._in.run(_KEY)
-        if not (yield from self._in.markup(tags.key_close)):
-            return ""
-        if tags.key_close.endswith("\n"):
-            yield from self._in.exactly("\n")
-        return key.strip()
-
-    def _tagged_value(self, syntax: CallSyntax, tags: TaggedArguments, types: set[str]) -> Reader[bool]:
-        """A string streams. Any other value must be whole before its type is known. False if it was cut off."""
-        is_string = types == {"string"}
-        held: list[str] = []
-        sink = (lambda text: self._emit("arguments", to_json(text)[1:-1])) if is_string else held.append
-        if is_string:
-            self._emit("arguments", '"')
-        closers = Markers([tags.value_close.rstrip(), tags.value_close.strip()])
-        while closer := (yield from self._in.until(closers, sink)):
-            yield from self._in.exactly(closer)
-            if (yield from self._at_tag(syntax, tags)):
-                break
-            sink(closer)  # no markup follows, so the value itself holds this tag
-        if not closer and self._is_cut:
-            return False
-        self._emit("arguments", '"' if is_string else _typed_json("".join(held), types))
-        return True
-
-    def _at_tag(self, syntax: CallSyntax, tags: TaggedArguments) -> Reader[bool]:
-        """Whether an argument, the call's end or the reply's end comes next. Reads nothing."""
-
-        def look() -> Reader[bool]:
-            if not (yield from self._in.next_character()):
-                return not self._is_cut
-            return (yield from self._in.markup(tags.key_open)) or (
-                yield from self._in.markup(words(syntax.call_close)[0])
-            )
-
-        return self._in.attempt(look(), consume=False)
+            self._tentative.append(self._held)
 
     def _harmony(self) -> Reader[None]:
         """Messages of the form `HEADER<|message|>BODY<|end|>`. The header holds the channel and any recipient."""
+        if self._syntax.reasoning != "possible":  # the prompt has opened a message
+            kind: Kind = "reasoning" if self._syntax.reasoning == "open" else "text"
+            yield from self._in.until(_HARMONY_BODY_END, functools.partial(self._emit, kind))
         while True:
-            pieces: list[str] = []
-            found = yield from self._in.until(_HARMONY_HEADER_END, pieces.append)
-            header = "".join(pieces)
+            start = self._in.offset
+            found = yield from self._in.until(_HARMONY_HEADER_END, discard)
+            header = self._in.since(start)
             if not found:
-                self._emit("text", "" if "<|" in header or self._is_cut else header)
+                self._emit("text", "" if "<|" in header or self._in.is_cut else header)
                 return
-            yield from self._in.exactly(found)
-            kind: Kind = "reasoning" if "<|channel|>analysis" in header else "text"
-            if self._tools and (recipient := re.search(r"to=(?:functions\.)?([^\s<]+)", header)):
-                self._begin_call(recipient[1])
-                yield from self._json_arguments()
-                yield from self._in.until(_HARMONY_BODY_END, _discard)
-            else:
-                yield from self._in.until(_HARMONY_BODY_END, functools.partial(self._emit, kind))
-
-
-def _discard(text: str) -> None:
-    pass
-
-
-def _loads(text: str) -> Any:
-    """The value, or Ellipsis if the text is not strict JSON."""
-    try:
-        return msgspec.json.decode(text)
-    except (msgspec.MsgspecError, RecursionError):
-        return ...
-
-
-def _as_object_text(value: str) -> str:
-    """Some models quote the arguments' JSON once more, or write null for none."""
-    parsed = _loads(value)
-    return (parsed or "{}") if parsed is None or isinstance(parsed, str) else value
-
-
-def _typed_json(text: str, types: set[str]) -> str:
-    """An unquoted value as JSON: of a type that the schema allows if it reads as one, and else a string."""
-    literal = _PYTHON_CONSTANTS.get(text.strip(), text.strip())
-    value = _loads(literal)
-    if value is ... or isinstance(value, str) or ("string" in types and schemas.type_name(value) not in types):
-        return to_json(text)
-    return literal
+            self._in.take(len(found))
+            kind = "reasoning" if "<|channel|>analysis" in header else "text"
+            if self._syntax.tools and (recipient := _HARMONY_RECIPIENT.search(header)):
+                kind, offered = "text", self._syntax.offered
+                if name := offered.find(recipient[1]):
+                    call = CallReader(self._in, HARMONY_CALLS, offered, name)
+                    if (yield from self._in.attempt(self._rest_of_call(call))):
+                        yield from self._in.until(_HARMONY_BODY_END, discard)
+                        continue
+            yield from self._in.until(_HARMONY_BODY_END, functools.partial(self._emit, kind))

@@ -4,7 +4,8 @@ A reader decides nothing until the text settles it, so every way of cutting the 
 """
 
 import re
-from collections.abc import Callable, Generator
+import sys
+from collections.abc import Callable, Generator, Iterable
 from typing import TypeVar
 
 from tokenloom.text.formats import words
@@ -15,66 +16,115 @@ Reader = Generator[None, None, T]
 Sink = Callable[[str], None]
 
 _SPACE = re.compile(r"\s*")
-_IN_JSON_STRING = re.compile(r'["\\]')
-_OUTSIDE_JSON_STRING = re.compile(r'["{}\[\],<`]')
+
+
+class UnreadableError(Exception):
+    """The text is not what its reader expects, and what was meant is not plain."""
 
 
 class Scanner:
-    def __init__(self) -> None:
-        self.ended = False
-        self._text = ""
+    """A position in a growing text. Text that has been read is set aside, so that a push never copies it."""
+
+    def __init__(self, text: str = "", ended: bool = False) -> None:
+        self.ended = ended
+        self.is_cut = False  # the writer did not choose this end
+        self.ran_out = False  # a reader wanted more text than there is
+        self._earlier: list[str] = []
+        self._start = 0  # the offset of `_text` in the whole text
+        self._text = text
         self._position = 0
-        self._attempts = 0  # while one runs, read text is kept, so that it can be read again
+
+    @property
+    def offset(self) -> int:
+        return self._start + self._position
 
     def push(self, text: str) -> None:
-        if not self._attempts:
-            self._text, self._position = self._text[self._position :], 0
-        self._text += text
+        if self._position:
+            self._earlier.append(self._text[: self._position])
+        self._start, self._text, self._position = self.offset, self._text[self._position :] + text, 0
+
+    def rewind(self, offset: int) -> None:
+        """Go back to an earlier offset."""
+        if offset < self._start:
+            chunks = [self._text]
+            while self._start > offset:
+                chunk = self._earlier.pop()
+                if (surplus := len(chunk) - (self._start - offset)) > 0:
+                    self._earlier.append(chunk[:surplus])
+                    chunk = chunk[surplus:]
+                chunks.append(chunk)
+                self._start -= len(chunk)
+            self._text = "".join(reversed(chunks))
+        self._position = offset - self._start
+
+    def since(self, offset: int) -> str:
+        """The text that has been read from an offset on."""
+        length = self.offset - offset
+        self.rewind(offset)
+        return self.take(length)
+
+    def take(self, length: int) -> str:
+        """Read characters that are known to be there."""
+        text = self._text[self._position : self._position + length]
+        self._position += len(text)
+        return text
 
     def attempt(self, reader: Reader[T], *, consume: bool = True) -> Reader[T]:
         """Run a reader, and go back to where it began if its result is false."""
-        start = self._position
-        self._attempts += 1
+        start = self.offset
         result = yield from reader
-        self._attempts -= 1
         if not (result and consume):
-            self._position = start
+            self.rewind(start)
         return result
 
     def until(self, markers: Markers, sink: Sink) -> Reader[str]:
         """Pass on the text before the next marker, and return that marker unread; at the end of the text, ""."""
         while True:
-            rest = self._text[self._position :]
-            found = markers.search(rest)
-            length = found.start() if found else len(rest) if self.ended else markers.safe_length(rest)
-            if length:
-                self._position += length
-                sink(rest[:length])
-            if found or self.ended:
-                return found[0] if found else ""
-            yield
+            text, start = self._text, self._position
+            found = markers.search(text, start)
+            end = found.start() if found else len(text) if self.ended else markers.safe_length(text, start)
+            if end > start:
+                sink(self.take(end - start))
+            if found:
+                return found[0]
+            if not (yield from self._more()):
+                return ""
 
-    def run(self, characters: re.Pattern[str]) -> Reader[str]:
-        """Read what the pattern matches here. It must be a repeated class of characters."""
-        while (match := characters.match(self._text, self._position)) and match.end() == len(self._text):
-            if self.ended:
-                break
-            yield
+    def available(self, characters: re.Pattern[str], limit: int = sys.maxsize) -> str:
+        """Read what the pattern matches in the text that has come. It must be a repeated class of characters."""
+        match = characters.match(self._text, self._position, min(len(self._text), self._position + limit))
         assert match is not None
         self._position = match.end()
         return match[0]
 
+    def run(self, characters: re.Pattern[str], limit: int = sys.maxsize) -> Reader[str]:
+        """Read a whole run of a class of characters, or its first `limit`."""
+        pieces = []
+        while True:
+            pieces.append(self.available(characters, limit))
+            limit -= len(pieces[-1])
+            if not limit or self._position < len(self._text) or not (yield from self._more()):
+                return "".join(pieces)
+
+    def space(self) -> Reader[str]:
+        return self.run(_SPACE)
+
+    def peek(self) -> Reader[str]:
+        """The next character, unread; at the end of the text, ""."""
+        while self._position == len(self._text) and (yield from self._more()):
+            pass
+        return self._text[self._position : self._position + 1]
+
     def next_character(self) -> Reader[str]:
         """Skip whitespace, and return the character after it unread; at the end of the text, ""."""
-        yield from self.run(_SPACE)
-        return self._text[self._position : self._position + 1]
+        yield from self.space()
+        return (yield from self.peek())
 
     def exactly(self, expected: str) -> Reader[bool]:
         """Read this text if it comes next."""
-        while not self._text.startswith(expected, self._position):
-            if self.ended or not expected.startswith(self._text[self._position :]):
+        while (ahead := self._text[self._position : self._position + len(expected)]) != expected:
+            if not (expected.startswith(ahead) and (yield from self._more())):
                 return False
-            yield
         self._position += len(expected)
         return True
 
@@ -83,45 +133,28 @@ class Scanner:
 
         def read() -> Reader[bool]:
             for word in words(expected):
-                yield from self.run(_SPACE)
+                yield from self.space()
                 if not (yield from self.exactly(word)):
                     return False
             return True
 
         return self.attempt(read(), consume=consume)
 
-    def json_value(self, sink: Sink) -> Reader[None]:
-        """Pass on one JSON value as it was written. Markup outside a string ends a value that was left open."""
-        depth, in_string, escaped, done = 0, False, False, False
-        while True:
-            text, end = self._text, self._position
-            while end < len(text) and not done:
-                if escaped:
-                    end, escaped = end + 1, False
-                    continue
-                found = (_IN_JSON_STRING if in_string else _OUTSIDE_JSON_STRING).search(text, end)
-                character, end = (found[0], found.end()) if found else (None, len(text))
-                if character == "\\":
-                    escaped = True
-                elif character == '"':
-                    in_string = not in_string
-                    done = not in_string and not depth
-                elif character in ("{", "["):
-                    depth += 1
-                elif character in ("<", "`") or (character and not depth):
-                    end, done = end - 1, True
-                elif character in ("}", "]"):
-                    depth -= 1
-                    done = not depth
-            if end > self._position:
-                sink(text[self._position : end])
-                self._position = end
-            if done or self.ended:
-                return
-            yield
+    def at_any(self, markups: Iterable[str]) -> Reader[bool]:
+        """Whether one of these comes next. Reads nothing."""
+        for markup in markups:
+            if (yield from self.markup(markup, consume=False)):
+                return True
+        return False
 
-    def whole_json_value(self) -> Reader[str]:
-        pieces: list[str] = []
-        yield from self.next_character()
-        yield from self.json_value(pieces.append)
-        return "".join(pieces)
+    def _more(self) -> Reader[bool]:
+        """Wait for the next piece of text. False if there is none."""
+        if self.ended:
+            self.ran_out = True
+            return False
+        yield
+        return True
+
+
+def discard(text: str) -> None:
+    """A sink that keeps nothing."""

@@ -5,13 +5,13 @@ supplies both, so they are stated here.
 """
 
 import base64
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer
 
-from tokenloom.text.byte_level import byte_level_characters
+from tokenloom.text.byte_level import byte_level_characters, ranked_bpe
 
 TIKTOKEN_FILE = "tiktoken.model"
 
@@ -30,15 +30,7 @@ def read_tiktoken(path: Path, config: Mapping[str, Any]) -> Tokenizer:
     if (kind := config.get("tokenizer_class")) != "TikTokenTokenizer":
         raise ValueError(f"only Kimi's form of {TIKTOKEN_FILE} is known, and this one is for the class {kind}")
     ranks = _read_ranks(path)
-    # A piece that is a token as a whole is taken as it is, whether or not merges lead there.
-    tokenizer = Tokenizer(models.BPE(ranks, list(_merges(ranks)), ignore_merges=True))
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex("|".join(_PIECES)), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
-    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer = ranked_bpe(ranks, "|".join(_PIECES))
 
     named = {int(token_id): entry for token_id, entry in config.get("added_tokens_decoder", {}).items()}
     if min(named, default=0) >= len(ranks) + _RESERVED_IDS:
@@ -67,11 +59,3 @@ def _read_ranks(path: Path) -> dict[str, int]:
     if sorted(ranks.values()) != list(range(len(ranks))) or not ranks.keys() >= set(characters.values()):
         raise ValueError(f"{path.name} lacks some of its tokens")
     return ranks
-
-
-def _merges(ranks: dict[str, int]) -> Iterator[tuple[str, str]]:
-    """The BPE merges: every split of every token, since tiktoken merges by the rank of the result alone."""
-    for token in sorted(ranks, key=ranks.__getitem__):
-        for cut in range(1, len(token)):
-            if token[:cut] in ranks and token[cut:] in ranks:
-                yield token[:cut], token[cut:]

@@ -1,0 +1,165 @@
+"""Writes the grammar of a whole reply: its reasoning, then an answer or calls."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import llguidance
+from llguidance.gbnf_to_lark import any_to_lark
+
+from tokenloom.core.errors import InvalidRequestError
+from tokenloom.core.protocol import Constraint
+from tokenloom.core.sampling_params import StructuredOutputsParams
+from tokenloom.text.argument_grammar import ArgumentGrammar
+from tokenloom.text.constraints import GrammarRequest
+from tokenloom.text.conversation import Tool
+from tokenloom.text.formats import CallSyntax, ReasoningSyntax, to_json
+from tokenloom.text.json_grammar import json_grammar
+from tokenloom.text.json_input import read_json
+from tokenloom.text.lark import ANY_TEXT, Lark
+from tokenloom.text.parser import ReplySyntax
+from tokenloom.text.schemas import Schema
+
+_ANY_OBJECT = {"type": "object", "additionalProperties": True}
+_AFTER_MENTION = r"""/[ `'".,;:)]/"""  # follows a tag that the model only names
+
+
+def reply_grammar(request: GrammarRequest, control_tokens: Mapping[str, int]) -> Constraint:
+    """`control_tokens` are those that llguidance matches only by id, never as text."""
+    syntax = request.syntax
+    markup = "".join(syntax.formats.markup) if syntax else ""
+    lark = Lark({text: token_id for text, token_id in control_tokens.items() if text in markup})
+    start, after = _ReplyWriter(lark, request, syntax).write() if syntax else ("@answer", [])
+    grammars = [{"lark_grammar": lark.text(start)}]
+    if request.answer is not None:
+        grammars.append({"name": "answer", **_answer_grammar(request.answer)})
+    return Constraint(json.dumps({"grammars": grammars}), after)
+
+
+class _ReplyWriter:
+    def __init__(self, lark: Lark, request: GrammarRequest, syntax: ReplySyntax) -> None:
+        self._lark = lark
+        self._request = request
+        self._syntax = syntax
+        self._bodies: dict[CallSyntax, str] = {}
+
+    def write(self) -> tuple[str, list[int]]:
+        """The start rule, and the token ids before one of which the grammar does not apply."""
+        lark, syntax = self._lark, self._syntax
+        start, tags = lark.rule(self._after_reasoning()), syntax.formats.reasoning
+        if tags is None or syntax.reasoning == "over":
+            return start, []
+        rest = start if syntax.formats.is_harmony else rf"/\n{{1,2}}/? {start}"
+        if syntax.reasoning == "possible":
+            lead = "" if syntax.formats.is_harmony else r'"\n"?'
+            return f"{lead} {lark.literal(tags.open)} {self._reasoning(tags, rest)} | {start}", []
+        if tags.close in lark.control_tokens and not syntax.tools:
+            return rest, [lark.control_tokens[tags.close]]
+        return self._reasoning(tags, rest), []
+
+    def _reasoning(self, tags: ReasoningSyntax, rest: str) -> str:
+        """Open reasoning and what follows it. Calls in it are valid too, since a reply may end with them."""
+        lark, name = self._lark, self._lark.new_name()
+        choices = [f"{lark.text_until(tags.close)} {rest}"]
+        usual = self._syntax.formats.calls[0]
+        if self._syntax.tools and usual.trigger and not self._syntax.formats.is_harmony:
+            calls = self._calls(usual, after_trigger=True)
+            choices.append(f"{lark.text_until(usual.trigger)} ({calls} {name}? | {_AFTER_MENTION} {name})")
+            closers = [lark.literal(tag) for tag in usual.closers if tag in lark.control_tokens]
+            choices += [f"{ANY_TEXT} {closer} {name}" for closer in closers]
+        lark.define(name, " | ".join(choices))
+        return name
+
+    def _after_reasoning(self) -> str:
+        lark, syntax = self._lark, self._syntax
+        usual, tags = syntax.formats.calls[0], syntax.formats.reasoning
+        is_in_answer = syntax.formats.is_harmony and syntax.reasoning == "over"
+        choices = [self._calls(usual)] if syntax.tools else []
+        if is_in_answer and choices:  # the message that the prompt has opened must end first
+            assert tags is not None
+            choices = [f"{lark.text_until(tags.close)} {choices[0]}"] if self._request.answer is None else choices
+        if self._request.require_call:
+            if syntax.prefill and usual.trigger and not is_in_answer:
+                return f"{lark.text_until(usual.trigger)} {self._calls(usual, after_trigger=True)}"
+            return choices[0]
+        answer_open = lark.literal(tags.answer_open) if tags and syntax.reasoning != "over" else ""
+        if self._request.answer is not None:
+            return " | ".join([*choices, f"{answer_open} @answer"])
+        if syntax.formats.is_harmony:
+            assert tags is not None
+            preamble = f"{lark.literal('<|channel|>commentary<|message|>')} {lark.text_until(tags.close)}"
+            return f"({preamble})? {choices[0]} | {answer_open} {ANY_TEXT}"
+        if not usual.trigger:  # calls can only start the reply, so text must not start as they do
+            variants = [self._calls(variant) for variant in syntax.formats.calls]
+            starts = lark.one_of(start for variant in syntax.formats.calls for start in self._starts(variant))
+            text = lark.rule(rf"{ANY_TEXT} & ~(/\s*/ {starts} {ANY_TEXT})", terminal=True)
+            return " | ".join([*variants, text])
+        # Text is free until a trigger comes; from there on, only valid calls can follow.
+        choices = [ANY_TEXT]
+        for variant in syntax.calls:
+            calls = self._calls(variant, after_trigger=True)
+            choices.append(f"{lark.text_until(variant.trigger, may_be_spelled=True)} {calls}")
+        return " | ".join(choices)
+
+    def _starts(self, calls: CallSyntax) -> list[str]:
+        if calls.trigger or calls.name_close is None:
+            return [calls.trigger or "{"]
+        return [calls.section_open + tool.name + calls.notation.brackets[0] for tool in self._syntax.tools]
+
+    def _calls(self, calls: CallSyntax, after_trigger: bool = False) -> str:
+        lark, syntax = self._lark, self._syntax
+        if calls not in self._bodies:
+            self._bodies[calls] = lark.rule(" | ".join(self._body(calls, tool) for tool in syntax.tools))
+        body = self._bodies[calls]
+        if syntax.formats.is_harmony:
+            return body
+        opening = (calls.section_open + calls.call_open).removeprefix(calls.trigger if after_trigger else "")
+        call = f"{body} {lark.literal(calls.call_close)}"
+        more = f"({lark.literal(calls.separator + calls.call_open)} {call})*" if syntax.parallel_calls else ""
+        return f"{lark.literal(opening)} {call} {more} {lark.literal(calls.section_close)}"
+
+    def _body(self, calls: CallSyntax, tool: Tool) -> str:
+        lark, arguments = self._lark, self._arguments(calls, tool)
+        if self._syntax.formats.is_harmony:  # the recipient may stand before the channel, as in the template, or after
+            channel, recipient = lark.literal("<|channel|>commentary"), to_json(f" to=functions.{tool.name}")
+            kind = f'(" "? {lark.literal("<|constrain|>json")} | " json")?'
+            return f"({channel} {recipient} | {recipient} {channel}) {kind} {lark.literal('<|message|>')} {arguments}"
+        if calls.name_close is None:
+            head = f'{{"name": {to_json(tool.name)}, "{calls.arguments_key}": '
+            call_id = r'(", \"id\": \"" /[0-9A-Za-z]{1,9}/ "\"")?' if calls.history_id else ""
+            return f'{to_json(head)} {arguments} {call_id} "}}"'
+        call_id = calls.id_open and f"({lark.literal(calls.id_open)} /[0-9A-Za-z]{{1,9}}/)?"
+        return f"{to_json(calls.name_prefix + tool.name)} {call_id} {lark.literal(calls.name_close)} {arguments}"
+
+    def _arguments(self, calls: CallSyntax, tool: Tool) -> str:
+        parameters = (tool.parameters or {}) if self._request.enforces(tool) else _ANY_OBJECT
+        try:
+            return ArgumentGrammar(self._lark, calls, Schema(parameters, lenient=not tool.strict)).arguments()
+        except InvalidRequestError as error:
+            raise InvalidRequestError(f"Tool {tool.name}: {error}", "tools") from None
+
+
+def _answer_grammar(params: StructuredOutputsParams) -> dict[str, Any]:
+    if params.json_object or params.json is not None:
+        root = {"type": "object"} if params.json_object else params.json
+        try:
+            root = read_json(root) if isinstance(root, str) else root
+        except InvalidRequestError as error:
+            raise InvalidRequestError(f"The schema cannot be read. {error}") from None
+        if not isinstance(root, dict):
+            raise InvalidRequestError("A JSON schema must be an object.")
+        schema = Schema(root, lenient=False)
+        return {"json_schema": json_grammar(schema, schema.variants(root))}
+    if params.regex is not None:
+        return {"lark_grammar": f"start: /{llguidance.regex_to_lark(params.regex, 'd')}/"}
+    if params.choice is not None:
+        if not params.choice or not all(isinstance(text, str) for text in params.choice):
+            raise InvalidRequestError("The grammar cannot be written: choice must hold one string or more.")
+        lark = Lark({})
+        return {"lark_grammar": lark.text(lark.one_of(params.choice))}
+    try:
+        return {"lark_grammar": any_to_lark(params.grammar or "")}
+    except (RecursionError, MemoryError):
+        raise
+    except Exception as error:  # the GBNF reader raises bare Exceptions
+        raise InvalidRequestError(f"The grammar cannot be read: {error}.") from None

@@ -1,0 +1,41 @@
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from tokenloom.text.sandbox import OverBudgetError, Sandbox
+
+
+def service():
+    return lambda function, *arguments: function(*arguments)
+
+
+def test_a_worker_is_reused_and_is_replaced_once_it_has_crashed_or_been_killed():
+    sandbox = Sandbox("tests.text.test_sandbox:service")
+    first = sandbox.call(os.getpid)
+    assert first == sandbox.call(os.getpid) != os.getpid()
+    with pytest.raises(OverBudgetError):
+        sandbox.call(os.abort)
+    worker = psutil.Process(sandbox.call(os.getpid))
+    for process in (worker.parent(), worker):
+        process.kill()
+    psutil.wait_procs([worker], timeout=1)
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(lambda number: sandbox.call(abs, -number), range(100))) == list(range(100))
+
+
+def test_the_children_end_when_their_parent_is_killed():
+    script = (
+        "import os; from tokenloom.text.sandbox import Sandbox; box = Sandbox('tests.text.test_sandbox:service');"
+        "print(box.call(os.getpid), flush=True); input()"
+    )
+    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
+        parent.stdout.readline()
+        children = psutil.Process(parent.pid).children(recursive=True)
+        parent.kill()
+    assert len(children) == 2
+    _, alive = psutil.wait_procs(children, timeout=2)
+    assert all(child.status() == psutil.STATUS_ZOMBIE for child in alive)
