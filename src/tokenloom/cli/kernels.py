@@ -27,6 +27,7 @@ class _Bench:
     def __init__(self, op: str | None, model: str | None, settings: EngineSettings) -> None:
         from tokenloom.bench.kernel_bench import model_cases
         from tokenloom.kernels.catalog import OPS
+        from tokenloom.kernels.ops.logprobs import LOGPROBS, LogprobsCase
         from tokenloom.kernels.ops.sampling import PENALIZE, SAMPLE, PenaltyCase, SampleCase
         from tokenloom.kernels.registry import Registry, detect_platform
         from tokenloom.loading.config_files import ConfigFiles
@@ -51,6 +52,7 @@ class _Bench:
             site, vocabulary = MetaModel(description, options, self.device.type).site, description.config.vocab_size
             site.kernels.bind(PENALIZE, PenaltyCase(vocabulary=vocabulary, dtype=site.dtype))
             site.kernels.bind(SAMPLE, SampleCase(vocabulary=vocabulary, dtype=site.dtype))
+            site.kernels.bind(LOGPROBS, LogprobsCase(vocabulary=vocabulary, dtype=site.dtype))
             self.dtype, self.cases = site.dtype, {op: model_cases(op, site.kernels) for op in ops}
             if not any(self.cases.values()):
                 raise ConfigError(f"{model} does not use the op {op}.")

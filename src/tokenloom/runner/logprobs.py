@@ -6,15 +6,12 @@ import torch
 from torch import Tensor
 
 from tokenloom.core.protocol import TokenLogprobs
+from tokenloom.kernels.ops.logprobs import Logprobs
 
 
-def pack_logprobs(logits: Tensor, token_ids: Tensor, top: int) -> Tensor:
+def pack_logprobs(logprobs: Logprobs) -> Tensor:
     """[rows, 2 + 2 * top] float32, for one copy to the host: logprob, rank, then the top ids and their logprobs."""
-    logprobs = logits.log_softmax(-1, dtype=torch.float32)
-    chosen = logprobs.gather(1, token_ids.long()[:, None])
-    rank = (logprobs > chosen).sum(-1, keepdim=True, dtype=torch.float32) + 1
-    best = logprobs.topk(min(top, logits.shape[1]))
-    return torch.cat([chosen, rank, best.indices.float(), best.values], 1)
+    return torch.cat(logprobs, 1)
 
 
 def unpack_logprobs(row: Sequence[float], top: int) -> TokenLogprobs:

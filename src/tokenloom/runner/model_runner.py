@@ -93,7 +93,8 @@ class ModelRunner:
             if forward.query_len > 1:
                 self.sampler.uncount_rejected(rows, slots, token_ids, verdicts[0])
         if wanted := [row.logprobs for row in rows if row.logprobs is not None]:
-            step.logprobs = self._transfers.download(pack_logprobs(logits, token_ids, max(wanted)))
+            logprobs = self.sampler.logprobs(logits, token_ids, max(wanted))
+            step.logprobs = self._transfers.download(pack_logprobs(logprobs))
 
     def _advance(self, step: PendingStep, forward: ForwardOutput, token_ids: Tensor) -> Tensor | None:
         """Makes the tokens their slots' next inputs. With a drafter, it returns the verifier's verdicts."""
@@ -141,7 +142,8 @@ class ModelRunner:
         targets = self._transfers.upload(chunk.next_token_ids)
         pieces = zip(hidden[: len(targets)].split(_SCORED_AT_ONCE), targets.split(_SCORED_AT_ONCE), strict=True)
         top = chunk.prompt_logprobs or 0
-        return torch.cat([pack_logprobs(self.executor.head(rows, batch), target, top) for rows, target in pieces])
+        scored = (self.sampler.logprobs(self.executor.head(rows, batch), target, top) for rows, target in pieces)
+        return torch.cat([pack_logprobs(logprobs) for logprobs in scored])
 
 
 def _next_token_ids(plan: StepPlan) -> list[int]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tokenloom.core.protocol import EngineRequest
+from tokenloom.kernels.ops.logprobs import LOGPROBS, Logprobs, LogprobsCase
 from tokenloom.kernels.ops.sampling import (
     GENERATED,
     IN_PROMPT,
@@ -51,6 +52,10 @@ class Sampler:
         self._is_penalized = [False] * slots
         self._penalize = kernels.bind(PENALIZE, PenaltyCase(vocabulary=vocab_size, dtype=dtype))
         self._sample = kernels.bind(SAMPLE, SampleCase(vocabulary=vocab_size, dtype=dtype))
+        self._logprobs = kernels.bind(LOGPROBS, LogprobsCase(vocabulary=vocab_size, dtype=dtype))
+
+    def logprobs(self, logits: Tensor, token_ids: Tensor, top: int) -> Logprobs:
+        return self._logprobs[len(logits)](logits, token_ids, top)
 
     def admit(self, admitted: Sequence[Admission]) -> None:
         if not admitted:
