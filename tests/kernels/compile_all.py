@@ -20,8 +20,10 @@ from tokenloom.kernels.registry import Registry
 CARDS = {
     80: launch.Card(108, 163 * 1024, 8),
     86: launch.Card(82, 99 * 1024, 8),
+    89: launch.Card(128, 99 * 1024, 8),
     90: launch.Card(132, 227 * 1024, 9),
     100: launch.Card(148, 227 * 1024, 10),
+    120: launch.Card(170, 99 * 1024, 12),
 }
 
 

@@ -30,8 +30,10 @@ def triton_kernels(op):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's numpy, on infinities
 @pytest.mark.parametrize("name", OPS)
 def test_every_kernel_matches_its_reference(name):
-    verdicts = list(check_op(OPS[name], Registry(detect_platform(DEVICE)), DEVICE))
-    assert {verdict.kernel for verdict in verdicts} >= triton_kernels(OPS[name])
+    registry = Registry(detect_platform(DEVICE))
+    verdicts = list(check_op(OPS[name], registry, DEVICE))
+    hopper_only = set() if registry.platform.capability == (9, 0) else {"gluon"}  # Gluon has no interpreter
+    assert {verdict.kernel for verdict in verdicts} >= triton_kernels(OPS[name]) - hopper_only
     assert [verdict for verdict in verdicts if not verdict.passed] == []
 
 

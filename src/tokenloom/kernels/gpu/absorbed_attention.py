@@ -12,6 +12,7 @@ from tokenloom.kernels.gpu.launch import Card, blocks, card_of, pdl_kwargs, powe
 from tokenloom.kernels.gpu.rotary import locate
 from tokenloom.kernels.gpu.softmax import INITIAL_MAX, LOG2_E, merge_splits_step
 from tokenloom.kernels.ops.latent import ABSORBED_ROWS
+from tokenloom.kernels.tiles.attention import padded
 
 
 @triton.jit
@@ -170,7 +171,7 @@ def absorbed_attention(q: Tensor, q_rotary: Tensor, cache: Tensor, metadata: Dec
         metadata.positions, metadata.slots, metadata.block_table,
         scale, requests, shares, metadata.block_table.stride(0),
         HEADS=heads, RANK=kv_lora_rank, ROTARY=rotary, PAGE=metadata.page_size, ROWS=tile_rows,
-        RANK_BLOCK=max(16, power_of_two(kv_lora_rank)), ROTARY_BLOCK=max(16, power_of_two(rotary)), **sharing,
+        RANK_BLOCK=padded(kv_lora_rank), ROTARY_BLOCK=padded(rotary), **sharing,
         num_warps=warps, num_stages=stages, **pdl_kwargs(q.device),
     )  # fmt: skip
     splits, columns = (128, 64) if requests <= 4 else (16, 512)

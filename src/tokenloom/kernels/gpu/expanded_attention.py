@@ -1,7 +1,5 @@
 """MLA of prompt chunks on keys and values that are expanded from the cached latents."""
 
-import functools
-
 import torch
 import torch.nn.functional as F
 import triton
@@ -10,9 +8,10 @@ from torch import Tensor
 
 from tokenloom.kernels.batch import QUERY_TILE
 from tokenloom.kernels.gpu.absorbed_attention import load_rows
-from tokenloom.kernels.gpu.launch import Card, card_of, only_if, power_of_two
+from tokenloom.kernels.gpu.launch import only_if
 from tokenloom.kernels.gpu.softmax import INITIAL_MAX, LOG2_E
 from tokenloom.kernels.ops.latent import Contexts
+from tokenloom.kernels.tiles.attention import PrefillTile, padded
 
 
 @triton.jit
@@ -84,22 +83,13 @@ def _attend_to_piece(
     tl.store(lse + at, m_i + tl.log2(l_i), is_row)
 
 
-@functools.cache
-def expanded_tile(card: Card, element_size: int) -> tuple[int, int, int, int]:
-    """Query rows, keys, warps and stages."""
-    if element_size > 2:
-        return 32, 16, 4, 1
-    return (128, 64, 8, 3) if card.shared_memory > 200 * 1024 else (64, 32, 4, 2)
-
-
 def expanded_attention(
-    q: Tensor, q_rotary: Tensor, cache: Tensor, up: Tensor, contexts: Contexts, scale: float
+    q: Tensor, q_rotary: Tensor, cache: Tensor, up: Tensor, contexts: Contexts, scale: float, *, tile: PrefillTile
 ) -> Tensor:
     """cuBLAS expands the contexts a piece at a time, and each row's online softmax carries over to the next piece."""
     (tokens, heads, nope_dim), kv_lora_rank = q.shape, up.shape[2]
     rope_dim, v_head_dim = q_rotary.shape[2], up.shape[1] - nope_dim
-    tile_rows, keys, warps, stages = expanded_tile(card_of(q.device), q.element_size())
-    cuts = QUERY_TILE // tile_rows
+    cuts = QUERY_TILE // tile.rows
     out = q.new_empty(tokens, heads, v_head_dim)
     lse = q.new_empty(tokens, heads, dtype=torch.float32)
     for start in range(0, len(contexts.locations), contexts.at_once):
@@ -109,8 +99,8 @@ def expanded_attention(
             q, q_rotary.contiguous(), expanded, entries, out, lse,
             contexts.tiles, scale, start, len(entries), q.stride(0), q.stride(1),
             HEADS=heads, RANK=kv_lora_rank, NOPE=nope_dim, ROTARY=rope_dim, VALUE=v_head_dim,
-            NOPE_BLOCK=max(16, power_of_two(nope_dim)), ROTARY_BLOCK=max(16, power_of_two(rope_dim)),
-            VALUE_BLOCK=max(16, power_of_two(v_head_dim)), CUTS=cuts, ROWS=tile_rows, KEYS=keys,
-            num_warps=warps, num_stages=stages,
+            NOPE_BLOCK=padded(nope_dim), ROTARY_BLOCK=padded(rope_dim),
+            VALUE_BLOCK=padded(v_head_dim), CUTS=cuts, ROWS=tile.rows, KEYS=tile.keys,
+            num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
     return out

@@ -1,18 +1,23 @@
 """Causal attention of prompt chunks over the paged cache."""
 
-import functools
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from tokenloom.kernels.batch import QUERY_TILE, PrefillMetadata
-from tokenloom.kernels.gpu.launch import Card, blocks, card_of, power_of_two
-from tokenloom.kernels.gpu.softmax import INITIAL_MAX, LOG2_E, causal_mask, load_keys_and_values, online_softmax_step
+from tokenloom.kernels.gpu.launch import Card, blocks, card_of
+from tokenloom.kernels.gpu.softmax import (
+    INITIAL_MAX,
+    LOG2_E,
+    causal_mask,
+    load_keys_and_values,
+    merged_splits,
+    online_softmax_step,
+)
+from tokenloom.kernels.tiles.attention import PrefillTile, padded
 
 _LEAST_KEYS = 512  # of a split of a context
-_MERGED_ROWS = 16
 
 
 @triton.jit(do_not_specialize=["table_width", "tiles", "block_table"])
@@ -68,33 +73,25 @@ def _prefill(
     tl.store(out + at[:, None] * SIZE + d, acc / l_i[:, None], is_row[:, None] & (d < SIZE))
 
 
-@triton.jit(do_not_specialize=["rows", "parts"])
+@triton.jit(do_not_specialize=["rows", "splits"])
 def _merge_rows(
     split_out: tl.tensor, split_lse: tl.tensor, out: tl.tensor, rows: tl.tensor, splits: tl.tensor,
-    SIZE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    SIZE: tl.constexpr, ROWS: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     # Rows past the end repeat the last one, and store the same values again.
-    row = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), rows - 1)[:, None]
+    row = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), rows - 1)
+    merged = merged_splits(split_out, split_lse, row * splits, 1, splits, SIZE, SPLITS, BLOCK)
     d = tl.arange(0, BLOCK)[None, :]
-    m_i = tl.full([ROWS, 1], INITIAL_MAX, tl.float32)
-    l_i = tl.zeros([ROWS, 1], tl.float32)
-    acc = tl.zeros([ROWS, BLOCK], tl.float32)
-    for split in range(splits):
-        score = tl.load(split_lse + row * splits + split)
-        values = tl.load(split_out + (row * splits + split) * SIZE + d, d < SIZE)
-        m_new = tl.maximum(m_i, score)
-        p, alpha = tl.exp2(score - m_new), tl.exp2(m_i - m_new)
-        m_i, l_i, acc = m_new, l_i * alpha + p, acc * alpha + values * p
-    tl.store(out + row * SIZE + d, acc / l_i, d < SIZE)
+    tl.store(out + row[:, None] * SIZE + d, merged, d < SIZE)
 
 
-@functools.cache
-def prefill_tile(card: Card, head_bytes: int) -> tuple[int, int, int, int]:
-    """Query rows, keys, warps and stages: the first that fits the card's shared memory."""
-    for rows, keys, warps, stages in ((128, 64, 4, 3), (64, 32, 4, 2)):
-        if (rows + 2 * keys * stages) * head_bytes + 2048 <= card.shared_memory and head_bytes <= 256:
-            return rows, keys, warps, stages
-    return 32, 16, 4, 2
+def merge_rows(split_out: Tensor, split_lse: Tensor, out: Tensor) -> None:
+    """Merges `split_out` [tokens, heads, splits, size] into `out`."""
+    tokens, heads, splits, size = split_out.shape
+    rows = max(1, 512 // padded(size))
+    _merge_rows[(blocks(tokens * heads, rows),)](
+        split_out, split_lse, out, tokens * heads, splits, SIZE=size, ROWS=rows, SPLITS=8, BLOCK=padded(size)
+    )
 
 
 def _count_splits(card: Card, programs: int, metadata: PrefillMetadata) -> int:
@@ -105,16 +102,14 @@ def _count_splits(card: Card, programs: int, metadata: PrefillMetadata) -> int:
 
 
 def prefill_attention(
-    q: Tensor, cache: Tensor, metadata: PrefillMetadata, scale: float, sinks: Tensor | None = None
+    q: Tensor, cache: Tensor, metadata: PrefillMetadata, scale: float, sinks: Tensor | None = None, *, tile: PrefillTile
 ) -> Tensor:
     """Flash attention: a program takes one head of a tile of queries, and masks only the keys near the diagonal.
 
     An agent's turn adds a few tokens to a long context, too few to fill the chip, so then the context is split as well.
     """
     (tokens, heads, size), card = q.shape, card_of(q.device)
-    block = max(16, power_of_two(size))
-    tile_rows, keys, warps, stages = prefill_tile(card, block * q.element_size())
-    pieces = QUERY_TILE // tile_rows
+    pieces = QUERY_TILE // tile.rows
     tiles = metadata.tiles.shape[0] * pieces
     splits = _count_splits(card, heads * tiles, metadata)
     out = q.new_empty(q.shape)
@@ -124,10 +119,8 @@ def prefill_attention(
         q.contiguous(), cache, split_out, split_lse, metadata.tiles, metadata.block_table, sinks, scale,
         metadata.block_table.stride(0),
         HEADS=heads, KV_HEADS=cache.shape[2], SIZE=size, PAGE=metadata.page_size, WINDOW=metadata.window or 0,
-        PIECES=pieces, ROWS=tile_rows, KEYS=keys, BLOCK=block, num_warps=warps, num_stages=stages,
+        PIECES=pieces, ROWS=tile.rows, KEYS=tile.keys, BLOCK=padded(size), num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
-    if splits > 1:
-        _merge_rows[(blocks(tokens * heads, _MERGED_ROWS),)](
-            split_out, split_lse, out, tokens * heads, splits, SIZE=size, ROWS=_MERGED_ROWS, BLOCK=block
-        )
+    if split_lse is not None:
+        merge_rows(split_out, split_lse, out)
     return out

@@ -51,10 +51,29 @@ def online_softmax_step(
 
 @triton.jit
 def merge_splits_step(
-    scores: tl.tensor, values: tl.tensor, m_i: tl.tensor, l_i: tl.tensor, acc: tl.tensor
+    lse: tl.tensor, outputs: tl.tensor, m_i: tl.tensor, l_i: tl.tensor, acc: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """`online_softmax_step` over one row's results from splits of its context: their log-sum-exps and outputs."""
-    m_new = tl.maximum(m_i, tl.max(scores))
-    p, alpha = tl.exp2(scores - m_new), tl.exp2(m_i - m_new)
-    acc = acc * alpha + tl.sum(values * p[:, None], 0)
-    return m_new, l_i * alpha + tl.sum(p), acc
+    """`online_softmax_step` over results from splits of a context: lse [..., splits], outputs [..., splits, size]."""
+    m_new = tl.maximum(m_i, tl.max(lse, -1))
+    p, alpha = tl.exp2(lse - tl.expand_dims(m_new, -1)), tl.exp2(m_i - m_new)
+    acc = acc * tl.expand_dims(alpha, -1) + tl.sum(outputs * tl.expand_dims(p, -1), -2)
+    return m_new, l_i * alpha + tl.sum(p, -1), acc
+
+
+@triton.jit
+def merged_splits(
+    split_out: tl.tensor, split_lse: tl.tensor, firsts: tl.tensor, stride: tl.tensor, count: tl.tensor,
+    SIZE: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Some rows' outputs, from `count` splits each. Those of a row start at `firsts`, and lie `stride` apart."""
+    m_i = tl.full(firsts.shape, INITIAL_MAX, tl.float32)
+    l_i = tl.zeros(firsts.shape, tl.float32)
+    acc = tl.zeros([firsts.shape[0], BLOCK], tl.float32)
+    d = tl.arange(0, BLOCK)[None, None, :]
+    for start in range(0, count, SPLITS):
+        split = start + tl.arange(0, SPLITS)[None, :]
+        at = firsts[:, None] + split * stride
+        lse = tl.load(split_lse + at, split < count, -float("inf"))
+        outputs = tl.load(split_out + at[:, :, None] * SIZE + d, (split < count)[:, :, None] & (d < SIZE), 0.0)
+        m_i, l_i, acc = merge_splits_step(lse, outputs, m_i, l_i, acc)
+    return acc / l_i[:, None]

@@ -14,6 +14,8 @@ from tokenloom.kernels.op import Case, Cost, Inputs, Kernel, Op, Platform, Rando
 from tokenloom.kernels.ops.masks import DenseBatch, dense_batches
 from tokenloom.kernels.ops.norm import rms_norm
 from tokenloom.kernels.paged import FP8, cache_refuses, random_cache, write_cache
+from tokenloom.kernels.tiles.attention import DECODE_TILING, PREFILL_TILING
+from tokenloom.kernels.tiles.hopper_attention import HOPPER_TILING, TILES
 
 
 class Rotation(NamedTuple):
@@ -189,7 +191,16 @@ def _peer(case: AttentionCase, random: Random) -> Callable[[], Tensor]:
 def _refuses(platform: Platform, case: AttentionCase) -> str | None:
     if reason := cache_refuses(platform, case.cache_dtype):
         return reason
-    return "takes head sizes up to 256" if case.head_size > 256 else None
+    largest = 512 if case.dtype.itemsize == 2 else 256
+    return f"takes head sizes up to {largest}" if case.head_size > largest else None
+
+
+def _hopper_refuses(platform: Platform, case: AttentionCase) -> str | None:
+    if platform.capability != (9, 0):
+        return "needs compute capability 9.0"
+    if case.dtype.itemsize != 2 or (case.cache_dtype or case.dtype) != case.dtype:
+        return "takes 16-bit queries and caches"
+    return None if case.head_size in TILES else f"takes the head sizes {', '.join(map(str, TILES))}"
 
 
 def _awkward(tokens: tuple[int, int, int, int]) -> list[AttentionCase]:
@@ -208,6 +219,16 @@ def _like_8b(tokens: int, requests: int, past: int) -> AttentionCase:
     return AttentionCase(tokens=tokens, requests=requests, past=past, heads=32, kv_heads=8, head_size=128)
 
 
+def _like_27b(tokens: int, requests: int, past: int) -> AttentionCase:
+    return AttentionCase(tokens=tokens, requests=requests, past=past, heads=24, kv_heads=4, head_size=256)
+
+
+def _like_gpt_oss(tokens: int, requests: int, past: int, window: int | None = None) -> AttentionCase:
+    return AttentionCase(
+        tokens=tokens, requests=requests, past=past, heads=64, kv_heads=8, head_size=64, sinks=True, window=window
+    )
+
+
 ROTATE_AND_CACHE = Op(
     name="rotate_and_cache",
     reference=rotate_and_cache,
@@ -224,12 +245,49 @@ PREFILL_ATTENTION = Op(
     inputs=_prefill_inputs,
     cost=_attention_cost,
     peer=_peer,
-    kernels=[Kernel("triton", "tokenloom.kernels.gpu.prefill_attention:prefill_attention", refuses=_refuses)],
+    kernels=[
+        Kernel(
+            "gluon",
+            "tokenloom.kernels.gpu.hopper_attention:prefill_attention",
+            priority=20,
+            refuses=_hopper_refuses,
+            tiling=HOPPER_TILING,
+        ),
+        Kernel(
+            "triton",
+            "tokenloom.kernels.gpu.prefill_attention:prefill_attention",
+            refuses=_refuses,
+            tiling=PREFILL_TILING,
+        ),
+    ],
     checks=[
         *_awkward((7, 150, 12, 1)),
+        AttentionCase(
+            tokens=40,
+            requests=2,
+            past=200,
+            ragged=True,
+            heads=7,
+            kv_heads=1,
+            head_size=128,
+            window=70,
+            sinks=True,
+            page_size=4,
+        ),
+        AttentionCase(
+            tokens=6, requests=2, past=2100, ragged=True, heads=1, kv_heads=1, head_size=256, sinks=True, page_size=256
+        ),
+        AttentionCase(tokens=40, past=50, heads=2, kv_heads=1, head_size=512),
         AttentionCase(tokens=10, requests=2, past=1600, ragged=True, heads=1, kv_heads=1, head_size=48, sinks=True),
     ],
-    benchmarks=[_like_8b(8192, 16, 0), _like_8b(8192, 1, 0), _like_8b(1024, 1, 32768), _like_8b(100, 1, 50_000)],
+    benchmarks=[
+        _like_8b(8192, 16, 0),
+        _like_8b(8192, 1, 0),
+        _like_8b(1024, 1, 32768),
+        _like_8b(100, 1, 50_000),
+        _like_27b(8192, 1, 0),
+        _like_gpt_oss(8192, 4, 0, window=128),
+    ],
     reference_is_capturable=False,
 )
 DECODE_ATTENTION = Op(
@@ -238,9 +296,26 @@ DECODE_ATTENTION = Op(
     inputs=_decode_inputs,
     cost=_attention_cost,
     peer=_peer,
-    kernels=[Kernel("triton", "tokenloom.kernels.gpu.decode_attention:decode_attention", refuses=_refuses)],
-    checks=_awkward((1, 3, 6, 1)),
-    benchmarks=[_like_8b(1, 1, 512), _like_8b(1, 1, 32768), _like_8b(16, 16, 8192), _like_8b(128, 128, 2048)],
+    kernels=[
+        Kernel(
+            "triton", "tokenloom.kernels.gpu.decode_attention:decode_attention", refuses=_refuses, tiling=DECODE_TILING
+        )
+    ],
+    checks=[
+        # More requests than the interpreter's chip runs at once, then more queries than one program takes.
+        AttentionCase(tokens=9, requests=9, past=300, heads=1, kv_heads=1, head_size=32),
+        AttentionCase(tokens=5, past=40, heads=8, kv_heads=1, head_size=512, rotary_size=16, qk_norm=True),
+        *_awkward((1, 3, 6, 1)),
+    ],
+    benchmarks=[
+        _like_8b(1, 1, 512),
+        _like_8b(1, 1, 32768),
+        _like_8b(16, 16, 8192),
+        _like_8b(80, 80, 2000),
+        _like_8b(128, 128, 2048),
+        _like_27b(64, 64, 1150),
+        _like_gpt_oss(128, 128, 640),
+    ],
     mutates=["cache"],
     reference_is_capturable=False,
 )

@@ -8,7 +8,7 @@ taps - 1, 2 * key size + value size] keeps the convolution's last inputs. Each v
 query's and key's, so no head reads what another writes.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -198,6 +198,14 @@ def _refuses(platform: Platform, case: DeltaCase) -> str | None:
     return "takes head sizes up to 128" if max(case.key_size, case.value_size) > 128 else None
 
 
+def _hopper_refuses(platform: Platform, case: DeltaCase) -> str | None:
+    if platform.capability != (9, 0):
+        return "needs compute capability 9.0"
+    if (case.dtype, case.key_size, case.value_size) != (torch.bfloat16, 128, 128):
+        return "takes heads of 128 in bfloat16"
+    return _refuses(platform, case)
+
+
 def _uneven(tokens: int) -> DeltaCase:
     return DeltaCase(tokens=tokens, requests=4, ragged=True, heads=4, key_heads=2, key_size=24, value_size=40)
 
@@ -215,8 +223,15 @@ DELTA_PREFILL = Op(
     reference=delta_prefill,
     inputs=_prefill_inputs,
     cost=_cost,
-    kernels=[Kernel("triton", "tokenloom.kernels.gpu.delta_prefill:delta_prefill", refuses=_refuses)],
-    checks=[_uneven(80), DeltaCase(tokens=64, heads=1, key_heads=1, key_size=128, value_size=64)],
+    kernels=[
+        Kernel("triton", "tokenloom.kernels.gpu.delta_prefill:delta_prefill", refuses=_refuses),
+        Kernel("gluon", "tokenloom.kernels.gpu.hopper_delta:delta_prefill", priority=20, refuses=_hopper_refuses),
+    ],
+    checks=[
+        _uneven(80),
+        DeltaCase(tokens=64, heads=1, key_heads=1, key_size=128, value_size=64),
+        replace(_wide(200), ragged=True),
+    ],
     benchmarks=[_like_35b(8192, 1), _like_35b(8192, 16)],
     mutates=["history", "memory"],
     reference_is_capturable=False,

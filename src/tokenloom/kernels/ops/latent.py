@@ -21,6 +21,7 @@ from tokenloom.kernels.ops.attention import rotary_table
 from tokenloom.kernels.ops.masks import dense_batches
 from tokenloom.kernels.ops.norm import rms_norm
 from tokenloom.kernels.paged import FP8, cache_refuses, random_cache, write_cache
+from tokenloom.kernels.tiles.attention import EXPANDED_TILING
 from tokenloom.kernels.upload import upload
 
 ABSORBED_ROWS = 32  # (token, head) pairs that share one read of the latents
@@ -210,9 +211,16 @@ def _expanded_cost(case: LatentCase) -> Cost:
 def _refuses(platform: Platform, case: LatentCase) -> str | None:
     if reason := cache_refuses(platform, case.cache_dtype):
         return reason
-    if case.kv_lora_rank > 512 or max(case.qk_rope_head_dim, case.qk_nope_head_dim, case.v_head_dim) > 128:
-        return "takes latents up to 512, and parts of heads up to 128"
+    if case.kv_lora_rank > 512 or case.qk_rope_head_dim > 128 or max(case.qk_nope_head_dim, case.v_head_dim) > 256:
+        return "takes latents up to 512, rotary keys up to 128, and other parts of heads up to 256"
     return None
+
+
+def _absorbed_refuses(platform: Platform, case: LatentCase) -> str | None:
+    is_cramped = platform.device_type == "cuda" and platform.shared_memory < 128 * 1024
+    if is_cramped and case.kv_lora_rank * case.dtype.itemsize > 1024:
+        return "needs 128 KiB of shared memory for such latents in float32"
+    return _refuses(platform, case)
 
 
 def _awkward(*tokens: int) -> list[LatentCase]:
@@ -247,7 +255,9 @@ ABSORBED_ATTENTION = Op(
     reference=absorbed_attention,
     inputs=_absorbed_inputs,
     cost=_absorbed_cost,
-    kernels=[Kernel("triton", "tokenloom.kernels.gpu.absorbed_attention:absorbed_attention", refuses=_refuses)],
+    kernels=[
+        Kernel("triton", "tokenloom.kernels.gpu.absorbed_attention:absorbed_attention", refuses=_absorbed_refuses)
+    ],
     checks=[*_awkward(1, 2, 12), LatentCase(tokens=2, past=70, heads=40, cache_dtype=FP8, page_size=1)],
     benchmarks=[
         _like_moonlight(1, 1, 512),
@@ -262,7 +272,17 @@ EXPANDED_ATTENTION = Op(
     reference=expanded_attention,
     inputs=_expanded_inputs,
     cost=_expanded_cost,
-    kernels=[Kernel("triton", "tokenloom.kernels.gpu.expanded_attention:expanded_attention", refuses=_refuses)],
-    checks=_awkward(7, 140, 1),
+    kernels=[
+        Kernel(
+            "triton",
+            "tokenloom.kernels.gpu.expanded_attention:expanded_attention",
+            refuses=_refuses,
+            tiling=EXPANDED_TILING,
+        )
+    ],
+    checks=[
+        LatentCase(tokens=20, past=70, heads=2, kv_lora_rank=32, qk_nope_head_dim=192, v_head_dim=256),
+        *_awkward(7, 140, 1),
+    ],
     benchmarks=[_like_moonlight(8192, 16, 0), _like_moonlight(8192, 1, 0), _like_moonlight(1024, 1, 32768)],
 )
