@@ -58,7 +58,9 @@ def _convolve(
     column = tl.minimum(part, 2 * KEY_HEADS) * K + tl.maximum(part - 2 * KEY_HEADS, 0) * V + d
     is_channel = d < (K if K == V else tl.where(is_value, V, K))
     token = tl.arange(0, CHUNK // RUN)[:, None] * RUN
-    inputs, taps = (), ()
+    # Every row loads the taps, or the compiler would move the whole tile to the layout of a single row.
+    taps = convolution + head * 4 * CHANNELS + tl.broadcast_to(channel, [CHUNK // RUN, BLOCK])
+    inputs = ()  # type: tuple[tl.tensor, ...]
     for at in tl.static_range(-3, RUN):
         is_input = is_channel & (token + at < left) & (token + at >= -before)
         x = tl.load(mixed + (first + token + at) * mixed_stride + column, is_input, 0.0)
@@ -66,14 +68,13 @@ def _convolve(
             earlier = history + source * history_stride + (head * 3 + 3 + at + token) * CHANNELS + channel
             x = tl.where(is_input, x, tl.load(earlier, only_if(source != NULL_PAGE, is_channel & (token == 0)), 0.0))
         inputs += (x,)
-    # Every row loads the taps, or the compiler would move the whole tile to the layout of a single row.
-    convolution += head * 4 * CHANNELS + tl.broadcast_to(channel, [CHUNK // RUN, BLOCK])
+    factors = ()  # type: tuple[tl.tensor, ...]
     for tap in tl.static_range(4):
-        taps += (tl.load(convolution + tap * CHANNELS, is_channel, 0.0).to(tl.float32),)
+        factors += (tl.load(taps + tap * CHANNELS, is_channel, 0.0).to(tl.float32),)
     for at in tl.static_range(RUN):
-        y = inputs[at].to(tl.float32) * taps[0]
+        y = inputs[at].to(tl.float32) * factors[0]
         for tap in tl.static_range(1, 4):
-            y += inputs[at + tap].to(tl.float32) * taps[tap]
+            y += inputs[at + tap].to(tl.float32) * factors[tap]
         y *= tl.sigmoid(y)
         y *= tl.where(is_value, 1.0, tl.rsqrt(tl.sum(y * y, 1) + UNIT_EPS))[:, None]
         tl.store(qkv + (first + token + at) * WIDTH + column, y, is_channel & (token + at < left))

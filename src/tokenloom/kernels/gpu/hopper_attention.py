@@ -8,6 +8,8 @@ A work item is some rows of one KV head's queries, against one split of their co
 token, so that even a few tokens fill a tile. Keys go from the newest to the oldest.
 """
 
+from typing import TypeAlias
+
 import torch
 from torch import Tensor
 from triton.experimental import gluon
@@ -22,7 +24,7 @@ from tokenloom.kernels.gpu.prefill_attention import merge_rows
 from tokenloom.kernels.gpu.softmax import INITIAL_MAX, LOG2_E
 from tokenloom.kernels.tiles.hopper_attention import HopperTile, plan_work
 
-_Work = gl.tuple  # the query tiles, then `WorkPlan`'s fields
+_Work: TypeAlias = gl.tuple  # the query tiles, then `WorkPlan`'s fields
 
 _CONSUMER_ROWS = gl.constexpr(64)  # of one wgmma
 _COPY_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))

@@ -4,13 +4,15 @@ A ring is a tuple: its buffers, a barrier for each that says it is full, and one
 its own turns, as a uint32.
 """
 
+from typing import TypeAlias
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
 from tokenloom.kernels.gpu.gluon_compat import barrier
 
-Ring = gl.tuple
+Ring: TypeAlias = gl.tuple
 
 
 @gluon.jit
