@@ -22,6 +22,7 @@ VARIANTS = {
     "fp8 weights and activations": {"quantization": "fp8"} | W8A8,
     "int8 weights": {"quantization": "int8"},
     "int8 weights and activations": {"quantization": "int8"} | W8A8,
+    "int4 weights": {"quantization": "int4"},
     "fp8 cache": {"kv_cache_dtype": "fp8"},
 }
 

@@ -5,6 +5,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from torch.overrides import TorchFunctionMode
 
+from tests.models.tiny import save_family
 from tests.moe.quantized import (
     BLOCK_FP8,
     CHECKPOINTS,
@@ -130,23 +131,53 @@ def test_naming_the_w8a8_kernel_rounds_the_activations_too(tmp_path, dtype, bloc
         assert errors_of(meant, results).median() < 1e-5
 
 
-def test_an_fp8_cache_matches_a_reference_that_rounds_its_keys_and_values(tmp_path):
+@pytest.mark.parametrize(
+    ("family", "names"),
+    [("qwen3", None), ("qwen3", "{0}_proj.{0}_scale"), ("qwen2", "{0}_scale")],
+    ids=["no scales", "ModelOpt's, behind a norm", "compressed-tensors'"],
+)
+def test_an_fp8_cache_matches_a_reference_that_rounds_its_keys_and_values(tmp_path, family, names, caplog):
+    scales = [{"k": 0.013, "v": 0.021}, {"k": 3.0, "v": 0.004}] if names else [{"k": 1.0, "v": 1.0}] * 2
+
     def attend(module, query, key, value, *given, **settings):
-        key, value = (x.to(FP8).float() for x in (key, value))
+        own = scales[module.layer_idx].values()
+        key, value = (
+            (x / scale).clamp(-448, 448).to(FP8).float() * scale for x, scale in zip((key, value), own, strict=True)
+        )
         return transformers.models.qwen3.modeling_qwen3.eager_attention_forward(
             module, query, key, value, *given, **settings
         )
 
     transformers.AttentionInterface.register("fp8_cache", attend)
     transformers.AttentionMaskInterface.register("fp8_cache", transformers.masking_utils.eager_mask)
-    model = random_model("qwen3", head_dim=16)
+    model = random_model(family, head_dim=16)
+    saved = {
+        f"model.layers.{layer}.self_attn.{names.format(part)}": torch.tensor(scale)
+        for layer, own in enumerate(scales if names else [])
+        for part, scale in own.items()
+    }
     model.save_pretrained(tmp_path)
+    save_file(load_file(tmp_path / "model.safetensors") | saved, tmp_path / "scaled")
+    (tmp_path / "scaled").replace(tmp_path / "model.safetensors")
+    with load(tmp_path) as llm:
+        assert_matches(model, generate(llm, random_prompts(6), max_tokens=2))
     with load(tmp_path, kv_cache_dtype="fp8", max_num_batched_tokens=16) as llm:
         results = generate(llm, random_prompts(23, 6), prompt_logprobs=1)
-        assert loaded_model(llm).model.layers[0].self_attn.cache.dtype == FP8
     assert errors_of(model, results).median() > 1e-2
     model.set_attn_implementation("fp8_cache")
     assert_matches(model, results)
+    assert "has no use for" not in caplog.text
+
+
+def test_cache_scales_that_cannot_be_used_are_named(tmp_path, caplog):
+    save_family(tmp_path, "moonlight")
+    tensors = {name: tensor.clone() for name, tensor in load_file(tmp_path / "model.safetensors").items()}
+    save_file(tensors | {"model.layers.1.self_attn.k_scale": torch.tensor(0.5)}, tmp_path / "model.safetensors")
+    with load(tmp_path, kv_cache_dtype="fp8"):
+        assert "cache scales are not used in model.layers.1.self_attn" in caplog.text
+    save_file(tensors | {"model.layers.1.self_attn.k_scale": torch.tensor(0.0)}, tmp_path / "model.safetensors")
+    with pytest.raises(ModelError, match=r"k_scale is 0\.0, which cannot scale"):
+        load(tmp_path, kv_cache_dtype="fp8")
 
 
 def test_a_flag_that_cannot_be_followed_is_refused():

@@ -7,6 +7,7 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from typer.testing import CliRunner
 
 from tests.models.tiny import FAMILIES
 from tests.moe.quantized import save_quantized
@@ -22,6 +23,7 @@ from tests.quant.writers import (
     gptq,
     save_scheme,
 )
+from tokenloom.cli.main import app
 from tokenloom.core.errors import ConfigError, ModelError
 from tokenloom.core.options import engine_options
 from tokenloom.kernels.matrix import NVFP4, Format, dequantize, quantize
@@ -273,3 +275,17 @@ def test_zero_points_are_not_passed_over_where_the_config_denies_them(saved):
     config = compressed_with(group_size=32)
     with pytest.raises(ModelError, match="weight_zero_point, but its config says that the weights are symmetric"):
         rank_model(saved("compressed int4 with zero points")[0], hf_overrides={"quantization_config": config})
+
+
+@pytest.mark.parametrize(
+    ("config", "bits"),
+    [(GPTQ, 4 + 16 / 128), (SCHEMES["awq"][1], 4 + 24 / 128), (SCHEMES["compressed nvfp4"][1], 4 + 8 / 16)],
+)
+def test_plan_sizes_a_real_shape_by_the_bits_of_its_format(config, bits):
+    def weight_bytes(config):
+        overrides = json.dumps({"quantization_config": config})
+        result = CliRunner().invoke(app, ["plan", "Qwen3-8B", "--hf-overrides", overrides, "--json"])
+        return json.loads(result.stdout)["ranks"][0]["weight_bytes"]
+
+    in_blocks = 36 * 4096 * (6144 + 4096 + 3 * 12288)
+    assert weight_bytes(None) - weight_bytes(config) == pytest.approx(in_blocks * (16 - bits) / 8, rel=1e-3)

@@ -18,6 +18,7 @@ from tokenloom.kernels.ops.attention import (
 )
 from tokenloom.kernels.ops.group_norm import GROUP_RMS_NORM, GroupNormCase
 from tokenloom.layers.base import Site, StepSize
+from tokenloom.layers.cache_scales import CacheScales
 from tokenloom.layers.caching import CachingLayer
 
 # An unfused step ahead of the fused QK-norm and rotary, for what the attention kernels do not do themselves. It takes
@@ -41,6 +42,7 @@ class PagedAttention(CachingLayer):
         super().__init__()
         self.case, self.rotation, self.transforms = case, rotation, list(transforms)
         self._scores = (scale, sinks)
+        self.cache_scales: CacheScales | None = None  # set by loading
         self.declared_cache = PagedCache((2, case.kv_heads, case.head_size), site.cache_dtype, case.window)
         self.attn_output_shape = (case.heads, case.head_size)
         self._rotate = site.kernels.bind(ROTATE_AND_CACHE, case)
@@ -49,22 +51,25 @@ class PagedAttention(CachingLayer):
 
     def _attend(self, batch: Batch, *projected: Tensor) -> list[Tensor]:
         [qkv], outputs = projected, []
+        rotation, (scale, sinks), scales = self.rotation, self._scores, self.cache_scales
+        if scales is not None:
+            rotation, scale = scales.rotation(rotation), scale * scales.key
         if batch.decode:
             rows = batch.decode[self.cache_group]
             tokens = rows.positions.shape[0]
             own = self._transformed(qkv[:tokens], rows)
-            outputs.append(self._decode[tokens](own, self.cache, rows, self.rotation, *self._scores))
+            outputs.append(self._decode[tokens](own, self.cache, rows, rotation, scale, sinks))
         if batch.prefill:
             chunks = batch.prefill[self.cache_group]
             tokens = chunks.positions.shape[0]
-            q = self._rotate[tokens](self._transformed(qkv[-tokens:], chunks), self.cache, chunks, self.rotation)
-            outputs.append(self._prefill[tokens](q, self.cache, chunks, *self._scores))
-        return outputs
+            q = self._rotate[tokens](self._transformed(qkv[-tokens:], chunks), self.cache, chunks, rotation)
+            outputs.append(self._prefill[tokens](q, self.cache, chunks, scale, sinks))
+        return outputs if scales is None else [output.mul_(scales.value) for output in outputs]
 
     def _transformed(self, qkv: Tensor, metadata: AttentionMetadata) -> Tensor:
         for transform in self.transforms:
             qkv = transform(qkv, metadata)
-        return qkv
+        return qkv if self.cache_scales is None else self.cache_scales.divide(qkv)
 
     def keep_keys_and_values(self, qkv: Tensor, metadata: AttentionMetadata) -> Tensor:
         """A transform for a layer whose cache others share. It copies, since a graph's later pieces reuse `qkv`."""
@@ -91,6 +96,7 @@ class SharedPagedAttention(PagedAttention):
 
     def _attend(self, batch: Batch, *projected: Tensor) -> list[Tensor]:
         self.cache, self.cache_group = self.source.cache, self.source.cache_group
+        self.cache_scales = self.source.cache_scales
         return super()._attend(batch, *projected)
 
     def _with_keys_and_values(self, q: Tensor, metadata: AttentionMetadata) -> Tensor:

@@ -15,6 +15,7 @@ from tokenloom.layers.base import Layer
 from tokenloom.layers.embedding import Head
 from tokenloom.layers.linear import Linear
 from tokenloom.layers.pieces import MatrixPiece, Piece, whole_parameters
+from tokenloom.loading.cache_scales import load_cache_scales
 from tokenloom.loading.experts import ExpertLayout
 from tokenloom.moe.bank import Bank
 from tokenloom.moe.layer import MoE
@@ -24,9 +25,10 @@ from tokenloom.quant.source import TensorSource
 
 NamedModules = Sequence[tuple[str, nn.Module]]  # each under its name in the checkpoint
 
-# Activations are scaled as they come, and a KV cache needs scales only in fp8.
 _NEVER_NEEDED = re.compile(
-    r"rotary_emb\.|ple_embedding\.(layer_multipliers|ngram_heads_)|\.(input|output|q|k|v|kv|prob)_(global_scale|scale|zero_point)$"
+    r"rotary_emb\.|ple_embedding\.(layer_multipliers|ngram_heads_)"  # tables that follow from the config
+    r"|\.(input|output|q|prob)_(global_scale|scale|zero_point)$"  # activations are scaled as they come
+    r"|\.(k|v|kv)_(scale|zero_point)$"  # for a KV cache in fp8
 )
 
 
@@ -137,6 +139,7 @@ def load_weights(
     allocate_weights(modules, scheme, source)
     weight_map = WeightMap(modules, scheme, source)
     weight_map.load(show_progress)
+    load_cache_scales(modules, source)
     return weight_map
 
 
