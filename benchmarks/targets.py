@@ -23,7 +23,7 @@ from tokenloom.bench.targets import Server
 from tokenloom.bench.workloads import Workload, random_prompts
 from tokenloom.cli.bench import print_results
 from tokenloom.core.options import engine_options
-from tokenloom.session.admission import admit
+from tokenloom.session.admission import RequestBuilder
 from tokenloom.session.session import command_session
 
 ONE, MANY = Workload(1, [128], 512), Workload(128, [512], 256)
@@ -103,7 +103,9 @@ def disturb_streams(model: str = "Llama-3.1-8B", long_tokens: int = 50_000) -> N
 
         def send(name: str, tokens: int, replies: int) -> None:
             [prompt] = random_prompts(1, tokens, engine.info.vocab_size)
-            [request] = admit(name, prompt, SamplingParams(max_tokens=replies, ignore_eos=True), engine.info)
+            [request] = RequestBuilder(SamplingParams(max_tokens=replies, ignore_eos=True), engine.info).build(
+                name, prompt
+            )
             sent[request.id] = time.perf_counter()
             engine.submit(request)
 

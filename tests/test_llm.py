@@ -110,6 +110,8 @@ def test_ctrl_c_lets_the_step_end_then_cancels_and_leaves_the_llm_usable(llm, en
         (lambda llm: llm.chat(HELLO[0]), "messages"),
         (lambda llm: LLM(None), "name or a folder"),
         (lambda llm: SamplingParams(n=None), "n must"),
+        (lambda llm: llm.generate({"prompt": "a", "prompt_embeds": [0.5]}), "prompt_embeds"),
+        (lambda llm: SamplingParams(bad_words="cat"), "bad_words"),
         (lambda llm: SamplingParams(stop=5), "stop must"),
         (lambda llm: SamplingParams(logit_bias=[1]), "logit_bias"),
         (lambda llm: SamplingParams(logit_bias={1: None}), "logit_bias"),
@@ -143,3 +145,15 @@ def test_the_api_page_covers_exactly_the_public_names_and_all_their_members():
     methods = [name for name in vars(LLM) if not name.startswith("_")]
     members = {*methods, *SamplingParams.__struct_fields__, *StructuredOutputsParams.__struct_fields__}
     assert members <= set(re.findall(r"`(\w+)", page))
+
+
+def test_the_fields_that_shape_a_prompt_or_bar_tokens_reach_the_engine(llm, engine):
+    fields = {"bad_words": ["weather"], "allowed_token_ids": np.array([9, 7]), "thinking_token_budget": 3, "seed": -1}
+    results = llm.generate([[5, 6, 7], [8]], SamplingParams(n=2, max_tokens=1, truncate_prompt_tokens=2, **fields))
+    assert [result.prompt_token_ids for result in results] == [[6, 7], [8]]
+    assert [[output.index for output in result.outputs] for result in results] == [[0, 1], [0, 1]]
+    request = engine.requests[-1]
+    assert (request.allowed_token_ids, request.thinking_budget.max_tokens, request.sampling.seed) == ([7, 9], 3, None)
+    assert engine.encode("weather") in request.bad_words
+    llm.chat(HELLO, SamplingParams(max_tokens=1), documents=[{"text": "The code is 5521."}])
+    assert "5521" in engine.prompt()

@@ -6,7 +6,7 @@ import logging
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
 from typing import Any, Self
 
@@ -77,6 +77,7 @@ class LLM:
         *,
         use_tqdm: bool = True,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        documents: Sequence[Mapping[str, Any]] | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
@@ -87,6 +88,7 @@ class LLM:
             Chat(
                 messages=[read_message(message) for message in convert(conversation, list[ChatMessage], "messages")],
                 tools=[read_tool(tool) for tool in convert(tools or [], list[ChatTool], "tools")],
+                documents=convert(documents or [], list[dict[str, Any]], "documents"),
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
                 template_kwargs=dict(chat_template_kwargs or {}),
@@ -119,12 +121,13 @@ class LLM:
         if len(each) != len(prompts):
             raise InvalidRequestError(f"There are {len(prompts)} prompts, but {len(each)} SamplingParams.")
         groups = []
-        for index, ((prompt, salt), own) in enumerate(zip(prompts, each, strict=True)):
-            try:
-                groups.append(self.session.prepare(Request([prompt], own, salt, parse=False)))
-            except InvalidRequestError as error:
-                error.add_note(f"This is about the prompt at index {index}.")
-                raise
+        try:
+            for request in _requests(prompts, each):
+                for replies in self.session.prepare_each(request):
+                    groups.append(replies)
+        except InvalidRequestError as error:
+            error.add_note(f"This is about the prompt at index {len(groups)}.")
+            raise
 
         total = sum(map(len, groups))
         with self._lock, tqdm(total=total, unit="reply", delay=1, disable=None if use_tqdm else True) as bar:
@@ -142,7 +145,7 @@ class LLM:
             request_id=first.request.id.partition("/")[0],
             prompt=prompt if isinstance(prompt, str) else None,
             prompt_token_ids=list(first.request.prompt_token_ids),
-            outputs=[self._output(reply) for reply in replies],
+            outputs=[self._output(index, reply) for index, reply in enumerate(replies)],
             num_cached_tokens=first.num_cached_tokens,
         )
         if first.request.prompt_logprobs is not None:
@@ -150,11 +153,11 @@ class LLM:
             result.prompt_logprobs = [None, *scored]
         return result
 
-    def _output(self, reply: Reply) -> CompletionOutput:
+    def _output(self, index: int, reply: Reply) -> CompletionOutput:
         if reply.error:
             logger.warning("Reply %s ended early. %s", reply.request.id, reply.error)
         output = CompletionOutput(
-            reply.index,
+            index,
             reply.joined("text"),
             reply.token_ids,
             finish_reason=reply.finish_reason,
@@ -175,6 +178,13 @@ class LLM:
         }
 
 
+def _requests(prompts: list[tuple[Prompt, str]], params: list[SamplingParams]) -> Iterator[Request]:
+    """Neighbours with the same parameters and salt form one request, so that its grammar and lists are read once."""
+    for (salt, _), run in itertools.groupby(range(len(prompts)), key=lambda at: (prompts[at][1], id(params[at]))):
+        indexes = list(run)
+        yield Request([prompts[at][0] for at in indexes], params[indexes[0]], salt, parse=False)
+
+
 def _read_prompt(prompt: Any) -> tuple[Prompt, str]:
     """The prompt, and its cache salt."""
     salt = ""
@@ -182,6 +192,9 @@ def _read_prompt(prompt: Any) -> tuple[Prompt, str]:
         salt = convert(prompt.get("cache_salt") or "", str, "cache_salt")
         if prompt.get("multi_modal_data"):
             raise InvalidRequestError("A prompt has multi_modal_data, but only text is supported.", "prompt")
+        for name in ("prompt_embeds", "token_type_ids", "encoder_prompt"):
+            if prompt.get(name) is not None:
+                raise InvalidRequestError(f"A prompt has {name}, but only text and token ids are supported.", "prompt")
         if isinstance(prompt.get("prompt_token_ids"), str):
             raise InvalidRequestError('prompt_token_ids is a text. Give it as "prompt".', "prompt")
         prompt = prompt.get("prompt_token_ids", prompt.get("prompt"))

@@ -1,13 +1,17 @@
 # ruff: noqa: F401, F811  (fixtures are imported)
+import errno
 import fcntl
 import json
+import logging
+import os
 import random
+import sys
 
 import pytest
 
 from tests.text.conftest import engine, toy_folder
 from tokenloom import TokenloomError
-from tokenloom.cli.main import app
+from tokenloom.cli.main import app, main
 
 HELLO = [{"role": "user", "content": "Hé\u2028llo"}]
 RECORDS = [
@@ -65,9 +69,19 @@ def test_a_prompt_is_continued_on_stdout(generate, engine, capsys):
         b"".join((line + "\n").encode("utf-8-sig") for line in LINES),
         "\n".join(json.dumps(record, indent=2) for record in RECORDS).encode(),
         json.dumps(RECORDS, indent=2).encode(),
+        ("[ " + "\n  , ".join(LINES) + " ]").encode(),
         "\n".join(LINES).replace('"max_tokens": 3', '"max_tokens": 3.0').replace('"n": 2', '"n": "2"').encode(),
     ],
-    ids=["plain", "BOM, CRLF, blank lines", "UTF-16, CR", "joined files", "indented", "one array", "exported numbers"],
+    ids=[
+        "plain",
+        "BOM, CRLF, blanks",
+        "UTF-16, CR",
+        "joined",
+        "indented",
+        "array",
+        "leading commas",
+        "exported numbers",
+    ],
 )
 def test_a_batch_file_is_read_however_it_was_saved(batch, engine, content):
     assert batch(content) == 0
@@ -155,3 +169,80 @@ def test_two_runs_cannot_write_one_file(batch):
     with batch.target.open("w") as other, pytest.raises(TokenloomError, match="Another run"):
         fcntl.flock(other, fcntl.LOCK_EX)
         batch()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "line"),
+    [('"max_tokens": 3', '"max_tokens": 3,', 4), ('"n": 2', '"n" 2', 20), ("}\n]", "},\n]", 43)],
+    ids=["a comma inside a record", "no colon", "a comma after the last record"],
+)
+def test_one_slip_in_an_indented_array_is_one_error_on_its_line(batch, old, new, line):
+    text = json.dumps(RECORDS, indent=2).replace(old, new)
+    assert new.partition("\n")[0] in text.split("\n")[line - 1]
+    with pytest.raises(TokenloomError) as raised:
+        batch(text.encode())
+    assert f"line {line}: This is not valid JSON" in str(raised.value) and "\n" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    "write", [str, lambda record: json.dumps(record)[:-1], lambda r: json.dumps(r, indent=1) + "}"]
+)
+def test_refusing_a_file_takes_work_in_proportion_to_its_size(batch, monkeypatch, write):
+    """The parser's errors count the lines of all the text that it was given."""
+    counted, describe = [], json.JSONDecodeError.__init__
+
+    def counting(error, message, text, position):
+        counted.append(position)
+        describe(error, message, text, position)
+
+    monkeypatch.setattr(json.JSONDecodeError, "__init__", counting)
+    content = "\n".join(write({"prompt": "x" * 100}) for _ in range(1000)).encode()
+    with pytest.raises(TokenloomError, match="990 more bad records"):
+        batch(content)
+    assert len(counted) >= 1000 and sum(counted) < 5 * len(content)
+
+
+def test_a_field_that_nothing_reads_gets_one_warning(batch, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("tokenloom"), "propagate", True)
+    slips = [{"prompt": "a", "temprature": 0}] * 3 + [{"messages": [HELLO[0] | {"contnet": "x"}], "model": "any"}]
+    assert batch("\n".join(map(json.dumps, [*RECORDS, *slips, RECORDS[3] | {"custom_id": 0, "n": 2}])).encode()) == 0
+    assert [message.partition(", ")[2] for message in caplog.messages] == [
+        "line 6: nothing reads the field temprature. 3 records have it.",
+        "line 9: nothing reads the field messages[].contnet.",
+        "line 10: nothing reads the field n.",
+    ]
+
+
+def test_a_records_fields_work_or_are_refused_as_over_http_and_its_result_is_one_line(batch, engine):
+    engine.will_say("a\u2028b\x85")
+    works = {"prompt": [5, 6, 7], "truncate_prompt_tokens": 2, "prompt_logprobs": 0, "max_tokens": 20}
+    assert batch(f"{json.dumps(works)}\n{json.dumps(works | {'use_beam_search': True})}".encode()) == 1
+    answered, refused = map(json.loads, batch.target.read_text(encoding="utf-8").splitlines())
+    assert (answered["text"], len(answered["response"]["choices"][0]["prompt_logprobs"])) == ("a\u2028b\x85", 2)
+    assert "use_beam_search" in refused["error"]["message"]
+
+
+def test_control_characters_in_a_record_are_spelled_out_in_its_error(batch):
+    with pytest.raises(TokenloomError) as raised:
+        batch(b'{"id": "a\\u001b[2J\\nb", "prompt": "x"}\n' * 2)
+    assert "The id a\\x1b[2J\\nb is already used" in str(raised.value)
+
+
+def test_no_room_for_the_ordered_copy_leaves_the_results_and_no_litter(batch, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(TokenloomError, match="No space"):
+        batch()
+    assert set(batch.target.parent.iterdir()) == {batch.source, batch.target} and len(batch.results()) == 5
+
+
+def test_a_full_stdout_is_one_line(engine, toy_folder, tmp_path, monkeypatch, capsys):
+    (tmp_path / "in").write_text(LINES[0])
+    monkeypatch.setattr(sys, "argv", ["tokenloom", "generate", str(toy_folder), "--input", str(tmp_path / "in")])
+    monkeypatch.setattr("tokenloom.cli.main.log_to_stderr", lambda: None)
+    with open("/dev/full", "w") as full, monkeypatch.context() as patch, pytest.raises(SystemExit, match="1"):  # noqa: PTH123
+        patch.setattr(sys, "stdout", full)
+        main()
+    assert capsys.readouterr().err.endswith("error: The output cannot be written: No space left on device.\n")

@@ -89,6 +89,11 @@ _RICH_BODIES = {
         "chat_template_kwargs": {"bos_token": "x"},
         "logit_bias": {"5": 1},
         "seed": 1,
+        "bad_words": ["x"],
+        "allowed_token_ids": [5],
+        "documents": [{"text": "x"}],
+        "thinking_token_budget": 1,
+        "truncate_prompt_tokens": 9,
         "top_k": 1,
     },
     COMPLETIONS: {"prompt": [[5, 6]], "echo": True, "logprobs": 1, "n": 2, "stop": ["x"], "min_tokens": 1, "top_p": 1},
@@ -102,6 +107,8 @@ _RICH_BODIES = {
         "tools": [{"type": "namespace", "name": "n", "tools": [{"name": "f", "parameters": _SCHEMA}]}],
         "tool_choice": {"type": "allowed_tools", "tools": [{"type": "function", "name": "f"}]},
         "metadata": {"a": "b"},
+        "text": {"format": {"type": "text"}, "verbosity": "low"},
+        "reasoning": {"context": "current_turn"},
     },
     MESSAGES: {
         "system": [{"type": "text", "text": "x"}],
@@ -113,6 +120,8 @@ _RICH_BODIES = {
         ],
         "tools": [{"name": "f", "input_schema": _SCHEMA}],
         "tool_choice": {"type": "tool", "name": "f"},
+        "thinking": {"type": "enabled", "budget_tokens": 1, "display": "omitted"},
+        "context_management": {"edits": [{"type": "clear_thinking_1", "keep": {"type": "thinking_turns", "value": 1}}]},
     },
 }
 
@@ -197,7 +206,7 @@ def test_generation_ends_when_the_client_closes_its_socket(server, path, stream)
     wait_until(lambda: server.engine.cancelled == [server.engine.requests[0].id])
 
 
-def test_a_client_that_stops_reading_holds_up_nobody_and_is_dropped(toy_folder):
+def test_a_client_that_stops_reading_holds_up_nobody_and_is_dropped(toy_folder, capfd):
     with scripted_server(toy_folder, max_model_len=10**6, stall_seconds=1, keep_alive_seconds=0.2) as server:
         server.engine.tokens_per_step, server.engine.step_seconds = 50, 0.005
         body = {"messages": HELLO, "stream": True, "logprobs": True, "top_logprobs": 20}
@@ -207,6 +216,7 @@ def test_a_client_that_stops_reading_holds_up_nobody_and_is_dropped(toy_folder):
                 assert server.post(COMPLETIONS, max_tokens=2).json()["choices"][0]["text"] == " sunny sunny"
                 assert server.engine.stats.generated_tokens < 900_000
         assert server.engine.cancelled == [server.engine.requests[0].id]
+    assert "ASGI" not in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("path", [CHAT, COMPLETIONS, MESSAGES])

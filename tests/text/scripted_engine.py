@@ -78,7 +78,7 @@ class ScriptedEngine:
         return self.tokenizer.encode(text, add_special_tokens=False).ids
 
     def will_say(self, *replies):
-        """One for each coming request: text, which is followed by the end of the turn, or ids."""
+        """One for each coming request: text, which is followed by the end of the turn, or ids (a text is an error)."""
         self._scripts += ([*self.encode(r), END_OF_TURN] if isinstance(r, str) else r for r in replies)
 
     def prompt(self, index=-1):
@@ -130,6 +130,9 @@ class ScriptedEngine:
             event.prompt_logprobs = [logprobs_of(id_, request.prompt_logprobs) for id_ in request.prompt_token_ids[1:]]
         for _ in range(min(self.tokens_per_step, request.max_tokens - len(state.output))):
             token_id = state.script.popleft()
+            if isinstance(token_id, str):
+                event.finish_reason, event.error = "error", token_id
+                break
             if state.matcher:
                 if token_id not in allowed_ids(state.matcher):
                     event.finish_reason, event.error = "error", f"The grammar forbids token {len(state.output)}."

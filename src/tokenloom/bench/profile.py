@@ -11,7 +11,7 @@ from torch.profiler import DeviceType, ProfilerActivity, profile
 from tokenloom.bench.targets import sampling_for
 from tokenloom.bench.workloads import Workload, random_prompts
 from tokenloom.core.errors import ConfigError
-from tokenloom.session.admission import admit
+from tokenloom.session.admission import RequestBuilder
 from tokenloom.session.session import Session
 from tokenloom.workers.local import LocalEngine
 
@@ -36,7 +36,8 @@ def profile_steps(session: Session, workload: Workload, trace: Path) -> list[Ker
     if decodes:
         workload = replace(workload, output_tokens=max(workload.output_tokens, 2 * _STEPS))
     prompts = random_prompts(workload.users, workload.turns[0], engine.info.vocab_size)
-    requests = [admit(f"profile{at}", ids, sampling_for(workload), engine.info)[0] for at, ids in enumerate(prompts)]
+    builder = RequestBuilder(sampling_for(workload), engine.info)
+    requests = [builder.build(f"profile{at}", ids)[0] for at, ids in enumerate(prompts)]
     for request in requests:
         engine.submit(request)
     prefilling = {request.id for request in requests if decodes}

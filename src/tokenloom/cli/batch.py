@@ -10,11 +10,13 @@ from tqdm import tqdm
 from tokenloom.cli.batch_input import Record, read_records
 from tokenloom.cli.batch_output import ResultsFile, StreamedResults, open_results, result_line
 from tokenloom.cli.engine_flags import EngineSettings
+from tokenloom.cli.printing import spelled_out
 from tokenloom.core.errors import ConfigError, InvalidRequestError
 from tokenloom.core.options import engine_options
 from tokenloom.server.dialects import DIALECTS
+from tokenloom.server.encoding import Json
 from tokenloom.server.errors import ApiError
-from tokenloom.server.exchange import Exchange, Json, ServedModel
+from tokenloom.server.exchange import Exchange, ServedModel
 from tokenloom.server.limits import ServerLimits
 from tokenloom.session.reply import Reply
 from tokenloom.session.session import command_session
@@ -55,7 +57,7 @@ def _answer(served: ServedModel, results: StreamedResults | ResultsFile, source:
         nonlocal failures
         if isinstance(answer, ApiError):
             failures += 1
-            bar.write(f"error: {source}, line {record.line}: {answer}", sys.stderr)
+            bar.write(f"error: {source}, line {record.line}: {spelled_out(str(answer))}", sys.stderr)
         results.add(record, result_line(record, answer))
         bar.update()
 
@@ -74,7 +76,7 @@ def _answer(served: ServedModel, results: StreamedResults | ResultsFile, source:
             record, exchange = running.pop(reply)
             if all(other.finish_reason for other in exchange.replies):
                 error = next((other.error for other in exchange.replies if other.error), None)
-                write_result(record, ApiError(400, error) if error else exchange.whole())
+                write_result(record, ApiError.of_failed_reply(error) if error else exchange.whole())
 
     with bar:
         served.session.run(prepared(), on_delta, _WINDOW)

@@ -2,23 +2,29 @@
 
 import hashlib
 import json
-import re
+import logging
 import sys
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from tokenloom.cli.json_records import split_records
+from tokenloom.cli.printing import spelled_out
 from tokenloom.cli.text_input import decode_text
 from tokenloom.core.errors import InvalidRequestError
+from tokenloom.server.bodies import convert_body, unread_fields
 from tokenloom.server.dialects import DIALECTS
-from tokenloom.server.exchange import Json, read_body
+from tokenloom.server.encoding import Json
 from tokenloom.text.json_input import read_json
 
+logger = logging.getLogger(__name__)
+
 PROMPT_MAX_TOKENS = 256
-_GAP = re.compile(r"[\s\ufeff\x1a\x1e]*")  # files that were joined have a BOM in the middle
 _SHOWN_PROBLEMS = 10
+_SHOWN_FIELDS = 50
 
 
 class Record(msgspec.Struct):
@@ -28,6 +34,7 @@ class Record(msgspec.Struct):
     body: Json
     is_openai: bool  # in OpenAI's batch format, and so answered in it
     fingerprint: str  # of the id and the request: a result that has it is this record's
+    unread_fields: list[str]
 
 
 def read_records(path: Path, model: str, sampling: Json) -> list[Record]:
@@ -38,38 +45,36 @@ def read_records(path: Path, model: str, sampling: Json) -> list[Record]:
         raise InvalidRequestError(f"{path} cannot be read: {error.strerror}.") from None
     records: dict[str, Record] = {}
     problems = []
-    for number, (line, text) in enumerate(_split_values(decode_text(data, str(path))), 1):
+    for number, (line, text, problem) in enumerate(split_records(decode_text(data, str(path))), 1):
         try:
+            if problem:
+                raise InvalidRequestError(f"This is not valid JSON: {problem}.")
             record = _read_record(read_json(text), line, number, model, sampling)
             if (first := records.setdefault(json.dumps(record.id), record)) is not record:
                 raise InvalidRequestError(f"The id {record.id} is already used on line {first.line}.")
         except InvalidRequestError as error:
-            problems.append(
-                f"{path}, line {line}: " + re.sub(r": line 1 (column \d+) \(char \d+\)", r" at \1", str(error))
-            )
+            problems.append(f"{path}, line {line}: {spelled_out(str(error))}")
     if len(problems) > _SHOWN_PROBLEMS:
         problems[_SHOWN_PROBLEMS:] = [f"There are {len(problems) - _SHOWN_PROBLEMS} more bad records."]
     if problems or not records:
         raise InvalidRequestError("\n       ".join(problems) or f"{path} holds no records.")
+    _warn_of_unread_fields(path, records.values())
     return list(records.values())
 
 
-def _split_values(text: str) -> Iterator[tuple[int, str]]:
-    """Each record's line and text. Records may span lines, and the file may be one JSON array of them."""
-    decoder = json.JSONDecoder()
-    position, line = 0, 1
-    is_array = bool(re.fullmatch(r"\s*\[\s*\{.*\}\s*\]\s*", text, re.DOTALL)) and not re.search(r"\]\s*\n\[", text)
-    if is_array:
-        text = text.rstrip()[:-1].replace("[", " ", 1)
-    while (gap := _GAP.match(text, position)) and (start := gap.end()) < len(text):
-        line += text.count("\n", position, start)
-        try:
-            end = decoder.raw_decode(text, start)[1]
-        except (ValueError, RecursionError):
-            end = text.find("\n", start) % (len(text) + 1)
-        yield line, text[start:end]
-        line += text.count("\n", start, end)
-        position = end + text.startswith(",", end)
+def _warn_of_unread_fields(path: Path, records: Iterable[Record]) -> None:
+    """A misspelt field would otherwise go unnoticed through a long run."""
+    counts: Counter[str] = Counter()
+    first_lines: dict[str, int] = {}
+    for record in records:
+        counts.update(record.unread_fields)
+        for name in record.unread_fields:
+            first_lines.setdefault(name, record.line)
+    for name, line in list(first_lines.items())[:_SHOWN_FIELDS]:
+        more = f" {counts[name]} records have it." if counts[name] > 1 else ""
+        logger.warning("warning: %s, line %d: nothing reads the field %.200s.%s", path, line, spelled_out(name), more)
+    if len(first_lines) > _SHOWN_FIELDS:
+        logger.warning("warning: %s has %d more fields that nothing reads.", path, len(first_lines) - _SHOWN_FIELDS)
 
 
 def _read_record(data: Any, line: int, number: int, model: str, sampling: Json) -> Record:
@@ -94,7 +99,14 @@ def _read_record(data: Any, line: int, number: int, model: str, sampling: Json) 
     defaults = {renamed.get(url, {}).get(name, name): value for name, value in sampling.items()}
     given = {name: value for name, value in body.items() if value is not None}
     body = defaults | given | {"model": model, "stream": False}
-    read_body(body, DIALECTS[url].body_type)
+    shape = DIALECTS[url].body_type
+    unread = set(unread_fields(body, convert_body(body, shape))) - shape.refusals.keys()
+    if is_openai:
+        unread |= data.keys() - {"id", "custom_id", "method", "url", "body"}
+    else:
+        unread -= {"id", "custom_id"}
+        if url == "/v1/completions":
+            unread.discard("prompt_token_ids")
     record_id = data.get("custom_id", data.get("id", number))
     fingerprint = hashlib.sha256(json.dumps([record_id, url, body], sort_keys=True).encode()).hexdigest()[:24]
-    return Record(line, record_id, url, body, is_openai, fingerprint)
+    return Record(line, record_id, url, body, is_openai, fingerprint, sorted(unread))

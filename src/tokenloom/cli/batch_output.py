@@ -12,12 +12,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import msgspec
-
 from tokenloom.cli.batch_input import Record
 from tokenloom.core.errors import ConfigError
+from tokenloom.server.encoding import Json, encode_json
 from tokenloom.server.errors import ApiError
-from tokenloom.server.exchange import Json
 
 FORMAT_VERSION = 1
 _OPENAI_ID_PREFIX = "batch_req_"
@@ -42,7 +40,7 @@ def result_line(record: Record, answer: Json | ApiError) -> bytes:
             "fingerprint": record.fingerprint,
         }
     result["error"] = failure and {"code": failure.code or "invalid_request", "message": str(failure)}
-    return msgspec.json.encode(result) + b"\n"
+    return encode_json(result) + b"\n"
 
 
 class StreamedResults:
@@ -109,12 +107,16 @@ class ResultsFile:
 
     def finish(self) -> None:
         target = self._path.resolve()
-        with tempfile.NamedTemporaryFile(dir=target.parent, prefix=f".{target.name}.", delete=False) as ordered:
-            ordered.writelines(self._lines[record.fingerprint] for record in self._records)
-            ordered.flush()
-            os.fsync(ordered.fileno())
-        shutil.copymode(target, ordered.name)
-        Path(ordered.name).replace(target)
+        descriptor, name = tempfile.mkstemp(dir=target.parent, prefix=f".{target.name}.")
+        try:
+            with os.fdopen(descriptor, "wb") as ordered:
+                ordered.writelines(self._lines[record.fingerprint] for record in self._records)
+                ordered.flush()
+                os.fsync(descriptor)
+            shutil.copymode(target, name)
+            Path(name).replace(target)
+        finally:
+            Path(name).unlink(missing_ok=True)
 
 
 @contextlib.contextmanager

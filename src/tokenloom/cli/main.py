@@ -1,10 +1,13 @@
 """The `tokenloom` command. Heavy imports happen inside the command that needs them."""
 
+import errno
+import os
 import sys
 
 import typer
 
 from tokenloom.cli import bench, chat, env, generate, kernels, onnx, plan, serve
+from tokenloom.cli.printing import spelled_out
 from tokenloom.core.errors import TokenloomError
 from tokenloom.core.logs import log_to_stderr
 
@@ -29,5 +32,14 @@ def main() -> None:
     try:
         app(prog_name="tokenloom")
     except TokenloomError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(1)
+        _fail(str(error))
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would fail again
+        _fail(f"{error.filename or 'The output'} cannot be written: {error.strerror}.")
+
+
+def _fail(message: str) -> None:
+    print("error:", spelled_out(message, keep="\n"), file=sys.stderr)
+    sys.exit(1)

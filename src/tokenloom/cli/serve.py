@@ -1,5 +1,6 @@
 """`tokenloom serve`"""
 
+import gc
 import importlib
 import logging
 import os
@@ -23,6 +24,8 @@ logger = logging.getLogger(__name__)
 # meets ever new token counts, so with their default of 1,024 entries it would grow for thousands of requests.
 _ONEDNN_CACHES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
 _ONEDNN_CACHE_ENTRIES = 128
+# Beside a thread that computes, the event loop waits this long for the GIL after each system call.
+_GIL_SWITCH_SECONDS = 0.001
 
 
 @with_engine_flags()
@@ -55,7 +58,7 @@ def serve(
     rank_info = torchrun_rank_info(os.environ)
     if rank_info is not None and rank_info.rank != 0:
         start_engine(options, separate_process=True)  # serves rank 0, and then exits
-    keys = [key.strip() for key in api_key or ()]
+    keys = [key.strip() for key in api_key or filter(None, [os.environ.get("VLLM_API_KEY")])]
     if not all(keys):
         raise ConfigError("The API key is empty. Give a key, or leave --api-key out.")
     frontend = Frontend(options)
@@ -74,6 +77,10 @@ def serve(
             from tokenloom.server.exchange import ServedModel
             from tokenloom.server.http_server import HttpServer
 
-            limits = ServerLimits(queue=max_queued_requests)
+            limits = ServerLimits(
+                queue=max_queued_requests, connections=max(ServerLimits().connections, 2 * max_queued_requests)
+            )
             served = ServedModel(session, served_model_name or [model], limits)
+            gc.freeze()  # a full collection would walk every imported module, and stall the streams
+            sys.setswitchinterval(_GIL_SWITCH_SECONDS)
             HttpServer(served, keys, shutdown_timeout).serve_on(claimed)

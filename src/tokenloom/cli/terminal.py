@@ -1,23 +1,22 @@
 """Writes a model's text to the terminal."""
 
-import re
 import sys
 from collections.abc import Sequence
 from typing import TextIO
 
+from tokenloom.cli.printing import spelled_out
 from tokenloom.core.errors import InvalidRequestError
 from tokenloom.session.reply import Reply
 from tokenloom.session.session import Session
 from tokenloom.text.detokenizer import Delta
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _DIM, _NORMAL = "\x1b[2m", "\x1b[0m"
 
 
 def write_text(stream: TextIO, text: str, dim: bool = False) -> None:
     """A terminal would obey control characters, so it gets them spelled out. A pipe gets the text as it is."""
     if stream.isatty():
-        text = _CONTROL.sub(lambda match: "" if match[0] == "\r" else f"\\x{ord(match[0]):02x}", text)
+        text = spelled_out(text.replace("\r", ""), keep="\t\n")
         text = f"{_DIM}{text}{_NORMAL}" if dim else text
     encoding = stream.encoding or "utf-8"
     stream.write(text.encode(encoding, "backslashreplace").decode(encoding))

@@ -51,7 +51,7 @@ class Vocabulary(msgspec.Struct, frozen=True):
 
 
 class EngineRequest(msgspec.Struct, frozen=True, kw_only=True):
-    """One sequence to generate, already checked by `admit`."""
+    """One sequence to generate, already checked by the session."""
 
     id: str
     prompt_token_ids: list[int]

@@ -1,8 +1,8 @@
 """How a user asks for tokens to be chosen."""
 
 import math
-from collections.abc import Mapping
-from typing import Any, SupportsFloat
+from collections.abc import Collection, Mapping
+from typing import Any, Literal, SupportsFloat
 
 import msgspec
 
@@ -42,13 +42,18 @@ class SamplingParams(msgspec.Struct, kw_only=True):
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: dict[int, float] | None = None
-    seed: int | None = None
+    bad_words: list[str] | None = None
+    allowed_token_ids: list[int] | None = None
+    seed: int | None = None  # -1 is no seed too
     stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     min_tokens: int = 0
     max_tokens: int | None = 16
+    thinking_token_budget: int | None = None  # -1 is no limit too
+    truncate_prompt_tokens: int | None = None  # -1 keeps what leaves room for max_tokens
+    truncation_side: Literal["left", "right"] | None = None
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     detokenize: bool = True
@@ -65,7 +70,7 @@ class SamplingParams(msgspec.Struct, kw_only=True):
     def validate(self) -> None:
         for name, kinds, wanted in _TYPES:
             if not isinstance(getattr(self, name), kinds):
-                raise InvalidRequestError(f"{name} must be {wanted}, not {getattr(self, name)!r}.", name)
+                raise InvalidRequestError(f"{name} must be {wanted}, not {getattr(self, name)!r:.100}.", name)
         for name, low, high in _WHOLE_RANGES:
             _check_range(name, getattr(self, name), low, high, whole=True)
         for name, low, high in _REAL_RANGES:
@@ -81,6 +86,14 @@ class SamplingParams(msgspec.Struct, kw_only=True):
             )
         if not all(isinstance(text, str) and text for text in self.stop_strings):
             raise InvalidRequestError("Each stop must be a string that is not empty.", "stop")
+        if not all(isinstance(word, str) and word.strip() for word in self.bad_words or ()):
+            raise InvalidRequestError("Each of bad_words must be a string with more than whitespace.", "bad_words")
+        if self.allowed_token_ids is not None and not len(self.allowed_token_ids):
+            raise InvalidRequestError("allowed_token_ids is empty, so no token could come.", "allowed_token_ids")
+        if self.truncate_prompt_tokens == 0:
+            raise InvalidRequestError("truncate_prompt_tokens must be above 0, or -1.", "truncate_prompt_tokens")
+        if self.truncation_side not in (None, "left", "right"):
+            raise InvalidRequestError('truncation_side must be "left" or "right".', "truncation_side")
 
 
 _TYPES: tuple[tuple[str, Any, str], ...] = (
@@ -88,6 +101,8 @@ _TYPES: tuple[tuple[str, Any, str], ...] = (
     ("logit_bias", Mapping | None, "a dict from token id to bias"),
     ("stop", str | list | tuple | set | None, "a string or a list of them"),
     ("stop_token_ids", list | tuple | set | None, "a list of token ids"),
+    ("bad_words", list | tuple | set | None, "a list of strings"),
+    ("allowed_token_ids", Collection | None, "a list of token ids"),
     ("structured_outputs", StructuredOutputsParams | None, "a StructuredOutputsParams"),
 )
 _WHOLE_RANGES = (
@@ -96,6 +111,8 @@ _WHOLE_RANGES = (
     ("seed", -math.inf, math.inf),
     ("min_tokens", 0, math.inf),
     ("max_tokens", 0, math.inf),
+    ("thinking_token_budget", -1, math.inf),
+    ("truncate_prompt_tokens", -1, math.inf),
     ("logprobs", 0, MAX_LOGPROBS),
     ("prompt_logprobs", 0, MAX_LOGPROBS),
 )

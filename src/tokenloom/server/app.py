@@ -1,11 +1,12 @@
 """The HTTP routes, and the guards in front of them."""
 
 import asyncio
+import contextlib
 import hashlib
 import hmac
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any, TypeVar
 
 import msgspec
@@ -21,8 +22,9 @@ from tokenloom.server import messages, tokens
 from tokenloom.server.bridge import Bridge
 from tokenloom.server.delivery import Delivery, json_response
 from tokenloom.server.dialects import DIALECTS
+from tokenloom.server.encoding import Json
 from tokenloom.server.errors import ApiError
-from tokenloom.server.exchange import Exchange, Json, ServedModel
+from tokenloom.server.exchange import Exchange, ServedModel
 from tokenloom.server.limits import ServerLimits
 from tokenloom.text.json_input import read_json
 
@@ -68,8 +70,10 @@ def build_app(served: ServedModel, bridge: Bridge, api_keys: Sequence[str]) -> A
         return Response(bridge.metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/v1/responses/{response_id}")
-    async def get_response(response_id: str) -> Response:
-        return json_response(served.store.response(response_id))
+    async def get_response(response_id: str, stream: str = "") -> Response:
+        if stream.lower() == "true":
+            raise ApiError(400, "stream is not supported: a stored response is sent whole.", param="stream")
+        return json_response(msgspec.Raw(served.store.get(response_id).response))
 
     @app.delete("/v1/responses/{response_id}")
     async def delete_response(response_id: str) -> Response:
@@ -81,7 +85,9 @@ def build_app(served: ServedModel, bridge: Bridge, api_keys: Sequence[str]) -> A
             error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}")
         refusal = ApiError.of(error)
         bridge.metrics.refused.labels(refusal.status).inc()
-        logger.info("%a: refused with %d", request.scope["path"], refusal.status)  # the message may quote the prompt
+        logger.info(
+            "%.200a: refused with %d", request.scope["path"], refusal.status
+        )  # the message may quote the prompt
         return _error_response(request, refusal)
 
     for kind in (TokenloomError, HTTPException, Exception):
@@ -90,10 +96,17 @@ def build_app(served: ServedModel, bridge: Bridge, api_keys: Sequence[str]) -> A
 
 
 def _add_post_routes(app: _App, served: ServedModel, bridge: Bridge) -> None:
+    bodies = _BodyReader(served.limits)
+
     async def handle(request: Request, handler: Handler[T]) -> T:
-        body = await _read_body(request, served.limits)
-        with bridge.preparing():  # in a thread, since a long conversation takes a while to render and tokenise
-            return await asyncio.to_thread(lambda: handler(read_json(body), served))
+        def work(body: bytes) -> T:
+            if request.state.transport.is_closing():
+                raise ApiError(499, "The client left while its request waited.")
+            return handler(read_json(body), served)
+
+        async with bodies.read(request) as body:
+            with bridge.preparing():  # in a thread, since a long conversation takes a while to render and tokenise
+                return await asyncio.to_thread(work, body)
 
     def generation(dialect: type[Exchange]) -> Callable[[Request], Any]:
         async def route(request: Request) -> Response:
@@ -120,7 +133,7 @@ def _add_post_routes(app: _App, served: ServedModel, bridge: Bridge) -> None:
 
 
 def _add_model_routes(app: FastAPI, served: ServedModel) -> None:
-    created = int(time.time())
+    created, context = int(time.time()), served.session.engine.info.max_model_len
 
     def model_entry(name: str) -> Json:
         """A model's description, with both OpenAI's fields and Anthropic's."""
@@ -129,37 +142,63 @@ def _add_model_routes(app: FastAPI, served: ServedModel) -> None:
             "object": "model",
             "created": created,
             "owned_by": "tokenloom",
-            "max_model_len": served.session.engine.info.max_model_len,
+            "max_model_len": context,
             "type": "model",
             "display_name": name,
             "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(created)),
+            "lifecycle": "active",
+            "max_input_tokens": context - 1,
+            "max_tokens": context - 1,
+            **dict.fromkeys(["capabilities", "deprecated_at", "line", "retires_at"]),
         }
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": list(map(model_entry, served.names)), "has_more": False})
+        page = {"has_more": False, "first_id": served.names[0], "last_id": served.names[-1]}
+        return json_response({"object": "list", "data": list(map(model_entry, served.names)), **page})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
         return json_response(model_entry(served.check_name(name)))
 
 
-async def _read_body(request: Request, limits: ServerLimits) -> bytes:
-    too_large = ApiError(413, f"The request's body is too large: the limit is {limits.body_bytes} bytes.")
-    if int(request.headers.get("content-length", 0)) > limits.body_bytes:
-        raise too_large
-    if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
-        raise ApiError(415, f"Content-Encoding {encoding} is not supported. Send the body uncompressed.")
-    body = bytearray()
-    try:
-        async with asyncio.timeout(limits.stall_seconds):
-            async for chunk in request.stream():
-                body += chunk
-                if len(body) > limits.body_bytes:
-                    raise too_large
-    except (TimeoutError, ClientDisconnect):
-        raise ApiError(408, f"The request's body did not arrive within {limits.stall_seconds:g} seconds.") from None
-    return bytes(body)
+class _BodyReader:
+    """Receives requests' bodies, within limits on each one's size and time, and on the bytes that all of them hold."""
+
+    def __init__(self, limits: ServerLimits) -> None:
+        self._limits = limits
+        self._held_bytes = 0
+
+    @contextlib.asynccontextmanager
+    async def read(self, request: Request) -> AsyncIterator[bytes]:
+        chunks: list[bytes] = []
+        try:
+            await self._receive(request, chunks)
+            chunks = [b"".join(chunks)]
+            yield chunks[0]
+        finally:
+            self._held_bytes -= sum(map(len, chunks))
+
+    async def _receive(self, request: Request, chunks: list[bytes]) -> None:
+        limits, size = self._limits, 0
+        too_large = f"The request's body is too large: the limit is {limits.body_bytes} bytes."
+        if int(request.headers.get("content-length", 0)) > limits.body_bytes:
+            raise ApiError(413, too_large)
+        if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
+            raise ApiError(415, f"Content-Encoding {encoding} is not supported. Send the body uncompressed.")
+        try:
+            async with asyncio.timeout(limits.stall_seconds):
+                async for chunk in request.stream():
+                    chunks.append(chunk)
+                    size += len(chunk)
+                    self._held_bytes += len(chunk)
+                    if size > limits.body_bytes:
+                        raise ApiError(413, too_large)
+                    if self._held_bytes > limits.unread_body_bytes:
+                        message = f"Over {limits.unread_body_bytes} bytes of requests are waiting. Try again shortly."
+                        raise ApiError(429, message, "rate_limit_exceeded")
+        except (TimeoutError, ClientDisconnect):
+            raise ApiError(408, f"The request's body did not arrive within {limits.stall_seconds:g} seconds.") from None
 
 
 def _error_response(request: Request, error: ApiError) -> Response:

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from tokenloom.core.errors import EngineDeadError, InvalidRequestError
+from tokenloom.core.errors import EngineDeadError
 from tokenloom.core.protocol import RequestEvent
 from tokenloom.server.errors import ApiError
 from tokenloom.server.metrics import Metrics
@@ -38,7 +38,7 @@ class DeltaQueue:
         if delta.finish_reason:
             self._finish(reply)
         if delta.finish_reason == "error":
-            self.fail(InvalidRequestError(reply.error or "The engine could not finish this reply."))
+            self.fail(ApiError.of_failed_reply(reply.error or "The engine could not finish this reply."))
         elif self._keeps_deltas:
             self.deltas.append((reply, delta))
             self.has_news.set()

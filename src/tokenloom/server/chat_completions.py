@@ -1,13 +1,16 @@
 """OpenAI's Chat Completions."""
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import msgspec
 
 from tokenloom.core.errors import InvalidRequestError
 from tokenloom.core.protocol import TokenLogprobs
-from tokenloom.server.choices import UNSUPPORTED, ChoicesBody, ChoicesExchange
-from tokenloom.server.exchange import Json, ServedModel, logprob_entries, new_id, read_body
+from tokenloom.server.bodies import Verbosity, read_body, with_verbosity
+from tokenloom.server.choices import ChoicesBody, ChoicesExchange
+from tokenloom.server.encoding import Json, pre_encoded
+from tokenloom.server.exchange import ServedModel, new_id
+from tokenloom.server.refusals import CHAT_COMPLETIONS, Refusals
 from tokenloom.session.reply import Reply
 from tokenloom.session.session import Request
 from tokenloom.text.conversation import Chat
@@ -15,11 +18,6 @@ from tokenloom.text.detokenizer import Delta
 from tokenloom.text.messages import ChatMessage, ChatTool, read_message, read_tool
 
 _CHUNK = "chat.completion.chunk"
-_UNSUPPORTED = UNSUPPORTED | {
-    "functions": "use tools",
-    "audio": "this model writes only text",
-    "chat_template": "start the server with --chat-template",
-}
 
 
 class AllowedTools(msgspec.Struct):
@@ -32,6 +30,8 @@ class ToolChoice(ChatTool):
 
 
 class ChatBody(ChoicesBody, kw_only=True):
+    refusals: ClassVar[Refusals] = CHAT_COMPLETIONS
+
     messages: list[ChatMessage]
     max_completion_tokens: int | None = None
     max_tokens: int | None = None
@@ -41,24 +41,29 @@ class ChatBody(ChoicesBody, kw_only=True):
     tool_choice: Literal["auto", "none", "required"] | ToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
+    include_reasoning: bool = True
+    verbosity: Verbosity | None = None
     modalities: list[str] = []
+    documents: list[Json] = []
     chat_template_kwargs: Json = {}
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    return_prompt_text: bool = False
 
     def chat(self) -> Chat:
         choice, allowed = self.tool_choice, None
         if isinstance(choice, ToolChoice):
             narrowed = choice.allowed_tools or AllowedTools([choice], "required")
-            choice, allowed = narrowed.mode, [read_tool(tool).name for tool in narrowed.tools]
+            choice, allowed = narrowed.mode, list({read_tool(tool).name for tool in narrowed.tools})
         return Chat(
-            messages=[read_message(message) for message in self.messages],
+            messages=with_verbosity([read_message(message) for message in self.messages], self.verbosity),
             tools=[read_tool(tool) for tool in self.tools],
             tool_choice=choice,
             allowed_tools=allowed,
             parallel_tool_calls=self.parallel_tool_calls,
             thinking=False if self.reasoning_effort == "none" else None,
             reasoning_effort=self.reasoning_effort,
+            documents=self.documents,
             template_kwargs=self.chat_template_kwargs,
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
@@ -69,11 +74,13 @@ class ChatCompletions(ChoicesExchange):
     body_type = ChatBody
 
     def __init__(self, data: Any, served: ServedModel) -> None:
-        body = read_body(data, ChatBody, _UNSUPPORTED)
+        self._body = body = read_body(data, ChatBody)
         for modality in set(body.modalities) - {"text"}:
             raise InvalidRequestError(f"{modality} is not supported: this model writes only text.", "modalities")
         if body.top_logprobs and not body.logprobs:
             raise InvalidRequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
+        if body.echo and body.truncate_prompt_tokens is not None:
+            raise InvalidRequestError("echo cannot be combined with truncate_prompt_tokens in a chat.", "echo")
         params = body.sampling_params(
             max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
             logprobs=body.top_logprobs if body.logprobs else None,
@@ -81,7 +88,10 @@ class ChatCompletions(ChoicesExchange):
         chat = body.chat()
         self._prepare_choices(body, Request([chat], params), served, "chatcmpl-")
         self._echo = chat.messages[-1].content if body.echo and chat.messages[-1].role == "assistant" else ""
-        self._extra = {"prompt_token_ids": self.replies[0].request.prompt_token_ids} if body.return_token_ids else {}
+        prompt_ids = self.replies[0].request.prompt_token_ids
+        self._extra: Json = {"prompt_token_ids": pre_encoded(prompt_ids)} if body.return_token_ids else {}
+        if body.return_prompt_text:
+            self._extra["prompt_text"] = served.session.frontend.require_tokenizer().decode(prompt_ids)
         self._call_counts = [0] * body.n
 
     def whole(self) -> Json:
@@ -94,11 +104,14 @@ class ChatCompletions(ChoicesExchange):
             }
             for reply in self.replies
         ]
-        return self._envelope("chat.completion", choices) | {"usage": self._usage(), **self._extra}
+        answer = self._envelope("chat.completion", choices) | {"usage": self._usage(), **self._extra}
+        if self._body.prompt_logprobs is not None:
+            answer["prompt_logprobs"] = self._prompt_logprobs(self.replies[0], self._body.prompt_logprobs)
+        return answer
 
     def _message(self, reply: Reply) -> Json:
         message: Json = {"role": "assistant", "content": self._echo + reply.joined("text"), "refusal": None}
-        if reasoning := reply.joined("reasoning"):
+        if self._body.include_reasoning and (reasoning := reply.joined("reasoning")):
             message["reasoning"] = message["reasoning_content"] = reasoning  # clients read one or the other
         if calls := reply.calls:
             message["content"] = message["content"] or None
@@ -106,16 +119,18 @@ class ChatCompletions(ChoicesExchange):
         return message
 
     def opening(self) -> bytes:
+        self._count_usage()
         start = {"delta": {"role": "assistant", "content": self._echo}, "logprobs": None, "finish_reason": None}
         return b"".join(self._chunk(_CHUNK, {"index": reply.index, **start}, **self._extra) for reply in self.replies)
 
-    def update(self, reply: Reply, delta: Delta) -> bytes:
+    def _update(self, reply: Reply, delta: Delta) -> bytes:
         changes: list[Json] = []
         for kind, text in delta.pieces:
             if kind == "text":
                 changes.append({"content": text})
             elif kind == "reasoning":
-                changes.append({"reasoning": text, "reasoning_content": text})
+                if self._body.include_reasoning:
+                    changes.append({"reasoning": text, "reasoning_content": text})
             else:
                 if kind == "call":
                     self._call_counts[reply.index] += 1
@@ -139,7 +154,7 @@ class ChatCompletions(ChoicesExchange):
     def _logprobs(self, reply: Reply, token_ids: list[int], rows: list[TokenLogprobs]) -> Json | None:
         if reply.request.logprobs is None:
             return None
-        return {"content": logprob_entries(self.tokenizer, token_ids, rows), "refusal": None}
+        return {"content": self._logprob_writer.entries(token_ids, rows), "refusal": None}
 
 
 def _call(name: str, arguments: str) -> Json:

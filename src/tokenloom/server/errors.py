@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 from tokenloom.core.errors import ContextLengthError, EngineDeadError, InvalidRequestError, TokenloomError
+from tokenloom.core.protocol import NAN_LOGITS
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +41,11 @@ class ApiError(TokenloomError):
         logger.error("A request failed unexpectedly.", exc_info=error)
         return cls(500, "The server failed unexpectedly. Its log has the details.")
 
+    @classmethod
+    def of_failed_reply(cls, message: str) -> "ApiError":
+        """For a reply whose finish reason is "error". Only NaN is the model's fault, and not the request's."""
+        return cls(500, message, "nan_logits") if message == NAN_LOGITS else cls(400, message)
+
     @property
     def headers(self) -> dict[str, str]:
         return {429: {"Retry-After": "1"}, 401: {"WWW-Authenticate": "Bearer"}}.get(self.status, {})
@@ -51,4 +57,4 @@ class ApiError(TokenloomError):
 
     def anthropic_body(self) -> dict[str, Any]:
         kind = _ANTHROPIC_TYPES.get(self.status, "api_error" if self.status >= 500 else "invalid_request_error")
-        return {"type": "error", "error": {"type": kind, "message": self.anthropic_message}}
+        return {"type": "error", "error": {"type": kind, "message": self.anthropic_message}, "request_id": None}

@@ -3,28 +3,24 @@
 import abc
 import secrets
 import time
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, TypeVar
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
 import msgspec
 
-from tokenloom.core.errors import InvalidRequestError
-from tokenloom.core.protocol import TokenLogprobs
-from tokenloom.core.sampling_params import SamplingParams, StructuredOutputsParams
+from tokenloom.core.sampling_params import SamplingParams
+from tokenloom.server.bodies import SamplingBody
+from tokenloom.server.encoding import Json
 from tokenloom.server.errors import ApiError
-from tokenloom.server.limits import ServerLimits
+from tokenloom.server.limits import ServerLimits, check_limit
+from tokenloom.server.logprobs import LogprobWriter
 from tokenloom.server.store import ResponseStore
 from tokenloom.session.reply import Reply
-from tokenloom.session.session import Request, Session
+from tokenloom.session.session import Prompt, Request, Session
 from tokenloom.text.conversation import Chat
 from tokenloom.text.detokenizer import Delta
-from tokenloom.text.messages import convert
-from tokenloom.text.tokenizer import Tokenizer
 
-T = TypeVar("T")
-Json = dict[str, Any]
-
-_LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot hold
+Deltas = Sequence[tuple[Reply, Delta]]
 
 
 class ServedModel:
@@ -38,36 +34,66 @@ class ServedModel:
 
     def check_name(self, name: str | None) -> str:
         if name and name not in self.names:
-            message = f"The model {name} does not exist here. This server has {', '.join(self.names)}."
+            message = f"The model {name:.200} does not exist here. This server has {', '.join(self.names)}."
             raise ApiError(404, message, "model_not_found", "model")
         return name or self.names[0]
 
+    def encode(
+        self, prompt: Prompt, params: SamplingParams | None = None, add_special_tokens: bool = True
+    ) -> list[int]:
+        """The ids that the model would get for a prompt."""
+        self._check_tools(prompt)
+        return list(self.session.encode(prompt, add_special_tokens, params).token_ids)
 
-class SamplingBody(msgspec.Struct, kw_only=True):
-    """Fields that every dialect takes, with the meaning that `SamplingParams` gives them."""
+    def prepare(self, request: Request) -> list[Reply]:
+        """`Session.prepare` within the limits. Each reply's request travels whole, so most count once a reply."""
+        limits, params = self.limits, request.params
+        num_replies = len(request.prompts) * params.n
+        check_limit("n", params.n, limits.n, "n")
+        check_limit("The number of prompts times n", num_replies, limits.replies, "prompt")
+        check_limit("The length of cache_salt", len(request.cache_salt), limits.name_length, "cache_salt")
+        for param, noun, texts, count, length in [
+            ("stop", "stop string", params.stop_strings, limits.stop_strings, limits.stop_string_length),
+            ("bad_words", "word in bad_words", params.bad_words or (), limits.bad_words, limits.bad_word_length),
+        ]:
+            check_limit(f"The number of entries in {param}", len(texts), count, param)
+            check_limit(f"The length of a {noun}", max(map(len, texts), default=0), length, param)
+        for prompt in request.prompts:
+            self._check_tools(prompt)
+        listed = {
+            name: len(getattr(params, name) or ()) for name in ("stop_token_ids", "logit_bias", "allowed_token_ids")
+        }
+        self._check_listed_ids(listed, num_replies)
 
-    model: str | None = None
-    stream: bool = False
-    cache_salt: str = ""
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    seed: int | None = None
-    stop_token_ids: list[int] | None = None
-    ignore_eos: bool = False
-    min_tokens: int = 0
+        replies: list[Reply] = []
+        prompt_tokens = 0
+        for group in self.session.prepare_each(request):
+            if not replies:
+                self._check_listed_ids(listed | {"bad_words": sum(map(len, group[0].request.bad_words))}, num_replies)
+            replies += group
+            prompt_tokens += len(group[0].request.prompt_token_ids) * params.n
+            check_limit("The number of prompt tokens times n", prompt_tokens, limits.prompt_tokens, "prompt")
+            if params.prompt_logprobs is not None:
+                what = "The number of logprobs for the prompts (tokens times n, times one more than the likeliest)"
+                values = prompt_tokens * (params.prompt_logprobs + 1)
+                check_limit(what, values, limits.prompt_logprobs, "prompt_logprobs")
+        return replies
 
-    def sampling_params(self, **own: Any) -> SamplingParams:
-        shared = set(SamplingBody.__struct_fields__) & set(SamplingParams.__struct_fields__)
-        return SamplingParams(**{name: getattr(self, name) for name in shared}, **own)
+    def _check_tools(self, prompt: Prompt) -> None:
+        if isinstance(prompt, Chat):
+            check_limit("The number of tools", len(prompt.all_tools), self.limits.tools, "tools")
+
+    def _check_listed_ids(self, counts: dict[str, int], num_replies: int) -> None:
+        what = f"The number of ids in {' and '.join(name for name in counts if counts[name])}, times the replies,"
+        longest = max(counts, key=counts.__getitem__)
+        check_limit(what, sum(counts.values()) * num_replies, self.limits.listed_token_ids, longest)
 
 
 class Exchange(abc.ABC):
-    """One request and its answer. Making one checks and tokenises the request, which may take a while."""
+    """One request and its answer. Making one checks and tokenises the request, which may take a while.
+
+    Its methods may run in any thread, one at a time.
+    """
 
     body_type: ClassVar[type[SamplingBody]]
 
@@ -75,13 +101,18 @@ class Exchange(abc.ABC):
     def __init__(self, data: Any, served: ServedModel) -> None: ...
 
     def _prepare(self, body: SamplingBody, request: Request, served: ServedModel, id_prefix: str) -> None:
-        _check_limits(request, served.limits)
+        check_limit("The length of model", len(body.model or ""), served.limits.name_length, "model")
         self.id = new_id(id_prefix)
         self.created = int(time.time())
         self.model = body.model or served.names[0]
         self.stream = body.stream
         self.tokenizer = served.session.frontend.tokenizer
-        self.replies = served.session.prepare(msgspec.structs.replace(request, cache_salt=body.cache_salt))
+        self.replies = served.prepare(msgspec.structs.replace(request, cache_salt=body.cache_salt, stream=body.stream))
+        self._logprob_writer = LogprobWriter(self.tokenizer, body.return_tokens_as_token_ids)
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.replies[0].request.prompt_logprobs is not None
 
     @abc.abstractmethod
     def whole(self) -> Json:
@@ -90,9 +121,12 @@ class Exchange(abc.ABC):
     def opening(self) -> bytes:
         return b""
 
+    def updates(self, deltas: Deltas) -> bytes:
+        """The stream's events for some deltas. Their replies may be further on already."""
+        return b"".join([self._update(reply, delta) for reply, delta in deltas])
+
     @abc.abstractmethod
-    def update(self, reply: Reply, delta: Delta) -> bytes:
-        """The stream's events for a delta. The reply itself may be further on already."""
+    def _update(self, reply: Reply, delta: Delta) -> bytes: ...
 
     @abc.abstractmethod
     def closing(self) -> bytes: ...
@@ -105,66 +139,5 @@ class Exchange(abc.ABC):
         return b": keep-alive\n\n"
 
 
-def read_body(data: Any, shape: type[T], unsupported: Mapping[str, str] | None = None) -> T:
-    """A null counts as left out, and unknown fields are ignored. `unsupported` fields are refused, with a reason."""
-    if not isinstance(data, dict):
-        raise InvalidRequestError("The request's body must be a JSON object.")
-    for name, reason in (unsupported or {}).items():
-        if data.get(name):
-            raise InvalidRequestError(f"{name} is not supported: {reason}.", name)
-    return convert({name: value for name, value in data.items() if value is not None}, shape)
-
-
-def structured_format(kind: str, schema: Json | None, param: str) -> StructuredOutputsParams | None:
-    if kind == "text":
-        return None
-    if kind == "json_object":
-        return StructuredOutputsParams(json_object=True)
-    if kind != "json_schema":
-        raise InvalidRequestError(f"{param} of type {kind} is not supported: use json_schema or json_object.", param)
-    if schema is None:
-        raise InvalidRequestError(f"{param} of type json_schema needs a schema.", param)
-    return StructuredOutputsParams(json=schema)
-
-
 def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
-
-
-def event(data: Json) -> bytes:
-    return b"data: %b\n\n" % msgspec.json.encode(data)
-
-
-def named_event(name: str, /, **fields: Any) -> bytes:
-    return b"event: %b\n%b" % (name.encode(), event({"type": name, **fields}))
-
-
-def finite(logprob: float) -> float:
-    return logprob if logprob > _LOWEST_LOGPROB else _LOWEST_LOGPROB
-
-
-def logprob_entries(tokenizer: Tokenizer | None, token_ids: list[int], logprobs: list[TokenLogprobs]) -> list[Json]:
-    """Logprobs as Chat Completions and Responses list them."""
-
-    def entry(token_id: int, logprob: float) -> Json:
-        piece = tokenizer.token_bytes(token_id) if tokenizer else b""
-        return {"token": piece.decode(errors="replace"), "logprob": finite(logprob), "bytes": list(piece)}
-
-    return [
-        entry(token_id, row.logprob) | {"top_logprobs": list(map(entry, row.top_token_ids, row.top_logprobs))}
-        for token_id, row in zip(token_ids, logprobs, strict=False)
-    ]
-
-
-def _check_limits(request: Request, limits: ServerLimits) -> None:
-    params, stops = request.params, request.params.stop_strings
-    tools = max((len(prompt.all_tools) for prompt in request.prompts if isinstance(prompt, Chat)), default=0)
-    for param, what, value, limit in [
-        ("n", "n", params.n, limits.n),
-        ("prompt", "The number of prompts times n", len(request.prompts) * params.n, limits.replies),
-        ("stop", "The number of stop strings", len(stops), limits.stop_strings),
-        ("stop", "The length of a stop string", max(map(len, stops), default=0), limits.stop_string_length),
-        ("tools", "The number of tools", tools, limits.tools),
-    ]:
-        if value > limit:
-            raise InvalidRequestError(f"{what} is {value}, and the limit is {limit}.", param)

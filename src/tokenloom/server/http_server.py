@@ -11,13 +11,13 @@ import uvicorn
 
 from tokenloom.server.app import build_app
 from tokenloom.server.bridge import Bridge
+from tokenloom.server.connections import Acceptor
 from tokenloom.server.errors import ApiError
 from tokenloom.server.exchange import ServedModel
 from tokenloom.server.port import start_listening
 
 logger = logging.getLogger(__name__)
 
-_IDLE_CONNECTION_SECONDS = 120  # longer than clients keep theirs, so that none reuses one just as it is closed
 _SECONDS_TO_READ_AN_ERROR = 5
 
 
@@ -31,11 +31,13 @@ class HttpServer(uvicorn.Server):
         config = uvicorn.Config(
             build_app(served, self._bridge, api_keys),
             interface="asgi3",
+            loop="asyncio",
+            http="h11",
             lifespan="off",
             ws="none",
             log_level="error",
             access_log=False,
-            timeout_keep_alive=_IDLE_CONNECTION_SECONDS,
+            timeout_keep_alive=int(served.limits.idle_seconds),
         )
         super().__init__(config)
 
@@ -51,9 +53,15 @@ class HttpServer(uvicorn.Server):
         with self._bridge.polling():
             await super().serve(sockets)
 
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        [listener] = sockets or []
+        self._acceptor = Acceptor(listener, self.config, self.server_state, self._served.limits)
+        await super().startup(sockets=[])
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """uvicorn's own timeout would cancel the requests, which leaves a bare 500 or a torn stream."""
-        draining, start = asyncio.create_task(super().shutdown(sockets)), time.monotonic()
+        self._acceptor.close()
+        draining, start = asyncio.create_task(super().shutdown()), time.monotonic()
         while not draining.done() and time.monotonic() - start < self._shutdown_timeout:
             await asyncio.wait([draining], timeout=0.1)
         self._bridge.fail_all(ApiError(503, "The server is shutting down.", "shutting_down"))

@@ -33,7 +33,7 @@ def start_listening(claimed: socket.socket, stall_seconds: float) -> str:
     if hasattr(socket, "TCP_USER_TIMEOUT"):  # drops a connection whose unread data would keep it open for ever
         claimed.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(2000 * stall_seconds))
     try:
-        claimed.listen()
+        claimed.listen(socket.SOMAXCONN)
     except OSError as error:
         raise _refusal(host, port, error) from None
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

@@ -4,22 +4,19 @@ import itertools
 import json
 import re
 import time
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Any, ClassVar, Literal
 
 import msgspec
+from msgspec import Raw
 
+from tokenloom.core.errors import ContextLengthError
+from tokenloom.server.bodies import SamplingBody, Verbosity, forget_reasoning, read_body, with_verbosity
+from tokenloom.server.encoding import Json, named_event, pre_encoded
 from tokenloom.server.errors import ApiError
-from tokenloom.server.exchange import (
-    Exchange,
-    Json,
-    SamplingBody,
-    ServedModel,
-    logprob_entries,
-    named_event,
-    new_id,
-    read_body,
-    structured_format,
-)
+from tokenloom.server.exchange import Exchange, ServedModel, new_id
+from tokenloom.server.refusals import RESPONSES, Refusals
+from tokenloom.server.responses_history import resolve_items, shortened
 from tokenloom.server.responses_input import CUSTOM_PARAMETER, ResponsesTool, ResponsesToolbox, read_items
 from tokenloom.session.reply import Reply
 from tokenloom.session.session import Request
@@ -28,24 +25,11 @@ from tokenloom.text.detokenizer import Delta
 from tokenloom.text.json_input import valid_unicode
 from tokenloom.text.parser import Kind, Piece
 
-_UNSUPPORTED = {
-    "background": "keep the request open, or stream it",
-    "conversation": "use previous_response_id",
-    "prompt": "this server stores no prompt templates",
-}
-# Fields that a response repeats from its request, and their defaults.
-_ECHOED: Json = {
-    "instructions": None,
-    "max_output_tokens": None,
-    "metadata": {},
-    "parallel_tool_calls": True,
-    "previous_response_id": None,
-    "reasoning": None,
-    "store": True,
-    "text": {"format": {"type": "text"}},
-    "tool_choice": "auto",
-    "tools": [],
-}
+# Fields that a response repeats from its request as they were read.
+_ECHOED = (
+    "instructions", "max_output_tokens", "max_tool_calls", "metadata", "parallel_tool_calls", "previous_response_id",
+    "prompt_cache_key", "reasoning", "safety_identifier", "store", "top_logprobs", "truncation", "user",
+)  # fmt: skip
 # For each type of item: its id's prefix, the name of its stream of text, and that text's field.
 _ITEMS = {
     "message": ("msg", "response.output_text", "text"),
@@ -57,31 +41,54 @@ _ITEMS = {
 
 class TextFormat(msgspec.Struct):
     type: str
+    name: str | None = None
+    description: str | None = None
     schema: Json | None = None
+    strict: bool | None = None
 
 
 class TextConfig(msgspec.Struct):
     format: TextFormat | None = None
+    verbosity: Verbosity | None = None
+
+    def echo(self) -> Json:
+        form = self.format or TextFormat("text")
+        echoed: Json = {"type": form.type}
+        if form.type == "json_schema":
+            echoed = msgspec.structs.asdict(form) | {"name": form.name or "response", "strict": bool(form.strict)}
+        return {"format": echoed, "verbosity": self.verbosity or "medium"}
 
 
 class ReasoningConfig(msgspec.Struct):
     effort: str | None = None
+    summary: str | None = None  # the reasoning itself is sent, in place of a summary
+    context: Literal["auto", "current_turn", "all_turns"] | None = None
 
 
 class ResponsesBody(SamplingBody, kw_only=True):
+    refusals: ClassVar[Refusals] = RESPONSES
+
     input: str | list[Json] = []
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True
+    truncation: Literal["auto", "disabled"] = "disabled"
     max_output_tokens: int | None = None
     tools: list[ResponsesTool] = []
     tool_choice: Literal["auto", "none", "required"] | ResponsesTool = "auto"
     parallel_tool_calls: bool = True
+    max_tool_calls: int | None = None  # of hosted tools, which are never called here
     text: TextConfig = msgspec.field(default_factory=TextConfig)
     reasoning: ReasoningConfig = msgspec.field(default_factory=ReasoningConfig)
+    include_reasoning: bool = True
     include: list[str] = []
     top_logprobs: int = 0
+    documents: list[Json] = []
     chat_template_kwargs: Json = {}
+    metadata: Json = {}
+    prompt_cache_key: Any = None
+    safety_identifier: Any = None
+    user: Any = None
 
 
 class Responses(Exchange):
@@ -90,39 +97,48 @@ class Responses(Exchange):
     body_type = ResponsesBody
 
     def __init__(self, data: Any, served: ServedModel) -> None:
-        body = read_body(data, ResponsesBody, _UNSUPPORTED)
-        self._store = served.store if body.store else None
-        self._input = served.store.conversation(body.previous_response_id) if body.previous_response_id else []
-        for item in [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input:
-            is_reference = item.get("type") == "item_reference"
-            self._input.append(served.store.item(str(item.get("id"))) if is_reference else item)
-        self._toolbox = ResponsesToolbox(body.tools)
-        form = body.text.format
+        self._body = body = read_body(data, ResponsesBody)
+        given = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
+        items = resolve_items(given, body.previous_response_id, served)
+        self._toolbox = ResponsesToolbox(body.tools, served.limits.tools)
+        form = body.text.format or TextFormat("text")
         params = body.sampling_params(
             max_tokens=body.max_output_tokens,
             logprobs=body.top_logprobs if body.top_logprobs or "message.output_text.logprobs" in body.include else None,
-            structured_outputs=form and structured_format(form.type, form.schema, "text.format"),
+            structured_outputs=body.structure(form.type, form.schema, "text.format"),
         )
-        self._prepare(body, Request([self._chat(body)], params), served, "resp_")
+        chat = self._chat(items)
+        try:
+            self._prepare(body, Request([chat], params), served, "resp_")
+        except ContextLengthError:
+            if body.truncation != "auto":
+                raise
+            self._prepare(body, Request([shortened(chat, body.max_output_tokens, served)], params), served, "resp_")
         [self._reply] = self.replies
-        self._echoed = {name: default if data.get(name) is None else data[name] for name, default in _ECHOED.items()}
+        self._store = served.store
+        self._input = msgspec.json.encode(items) if body.store else b""
+        self._echoed = {name: pre_encoded(value) for name, value in _echoed(body, data).items()}
         self._sequence = itertools.count()
         self._output: list[Json] = []
         self._open: Kind | None = None
         self._chunks: list[str] = []
-        self._logprobs: list[Json] = []
+        self._logprobs: list[Raw] = []  # of the open item
         self._custom_input: _StringArgument | None = None
 
-    def _chat(self, body: ResponsesBody) -> Chat:
-        messages = read_items(self._input, self._toolbox)  # first, since items may bring tools
+    def _chat(self, items: list[Json]) -> Chat:
+        body = self._body
+        messages = read_items(items, self._toolbox)  # first, since items may bring tools
+        if body.reasoning.context == "current_turn":
+            question = max((at for at, message in enumerate(messages) if message.role == "user"), default=0)
+            forget_reasoning(messages[:question], kept_turns=0)
         choice, allowed = body.tool_choice, None
         if isinstance(choice, ResponsesTool):
             is_list = choice.type == "allowed_tools"
             listed = [tool for tool in choice.tools or () if tool.name] if is_list else [choice]
-            choice, allowed = choice.mode if is_list else "required", list(map(self._toolbox.chosen_name, listed))
+            choice, allowed = choice.mode if is_list else "required", list(set(map(self._toolbox.chosen_name, listed)))
         instructions = [Message("system", body.instructions)] if body.instructions else []
         return Chat(
-            messages=instructions + messages,
+            messages=with_verbosity(instructions + messages, body.text.verbosity),
             tools=self._toolbox.tools,
             late_tools=self._toolbox.late_tools,
             tool_choice=choice,
@@ -130,17 +146,17 @@ class Responses(Exchange):
             parallel_tool_calls=body.parallel_tool_calls,
             thinking=False if body.reasoning.effort == "none" else None,
             reasoning_effort=body.reasoning.effort,
+            documents=body.documents,
             template_kwargs=body.chat_template_kwargs,
         )
 
     def whole(self) -> Json:
-        reply = self._reply
-        pieces: list[Piece] = []
-        for part in reply.parts:
-            pieces += (
-                [("call", part.name), ("arguments", part.text)] if part.kind == "call" else [(part.kind, part.text)]
-            )
-        self.update(reply, Delta("", reply.token_ids, reply.logprobs, reply.finish_reason, pieces=pieces))
+        for part in self._reply.parts:
+            pieces: list[Piece] = [(part.kind, part.text)]
+            if part.kind == "call":
+                pieces = [("call", part.name), ("arguments", part.text)]
+            self._add_pieces(pieces, self._logprob_writer.entries(part.token_ids, part.logprobs))
+        self._close_last_item()
         return self._finish()
 
     def opening(self) -> bytes:
@@ -150,18 +166,27 @@ class Responses(Exchange):
         """An event that adds nothing, since a comment does not reset Codex's idle timer."""
         return self._delta("", []) if self._open else self._progress("response.in_progress")
 
-    def update(self, reply: Reply, delta: Delta) -> bytes:
+    def _update(self, reply: Reply, delta: Delta) -> bytes:
+        logprobs = self._logprob_writer.entries(delta.text_token_ids, delta.text_logprobs)
+        events = self._add_pieces(delta.pieces, logprobs)
+        return events + self._close_last_item() if delta.finish_reason else events
+
+    def _add_pieces(self, pieces: Sequence[Piece], text_logprobs: list[Raw]) -> bytes:
         events = b""
-        logprobs = logprob_entries(self.tokenizer, delta.token_ids, delta.logprobs) if delta.logprobs else []
-        self._logprobs += logprobs
-        for kind, text in delta.pieces:
+        for kind, text in pieces:
+            if kind == "reasoning" and not self._body.include_reasoning:
+                continue
             if kind == "call" or kind not in ("arguments", self._open):
                 events += self._close_item("completed") + self._open_item(kind, text)
-            if kind != "call":
-                events += self._add_text(self._custom_input.feed(text) if self._custom_input else text, logprobs)
-        if delta.finish_reason:
-            events += self._close_item("completed" if delta.finish_reason == "stop" else "incomplete")
+            if kind == "text":
+                self._logprobs += text_logprobs
+                events, text_logprobs = events + self._add_text(text, text_logprobs), []
+            elif kind != "call":
+                events += self._add_text(self._custom_input.feed(text) if self._custom_input else text, [])
         return events
+
+    def _close_last_item(self) -> bytes:
+        return self._close_item("completed" if self._reply.finish_reason == "stop" else "incomplete")
 
     def closing(self) -> bytes:
         response = self._finish()
@@ -201,24 +226,24 @@ class Responses(Exchange):
         place = len(self._output)
         item |= {"id": f"{_ITEMS[item['type']][0]}_{self.id.removeprefix('resp_')}_{place}", "status": "in_progress"}
         self._output.append(item)
-        self._open, self._chunks = kind, []
+        self._open, self._chunks, self._logprobs = kind, [], []
         events = self._event("response.output_item.added", output_index=place, item=item)
         if "content" in item:
             events += self._item_event("response.content_part.added", part=self._part("", []))
         return events
 
-    def _part(self, text: str, logprobs: list[Json]) -> Json:
+    def _part(self, text: str, logprobs: list[Raw]) -> Json:
         if self._open == "reasoning":
             return {"type": "reasoning_text", "text": text}
         return {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}
 
-    def _add_text(self, text: str, logprobs: list[Json]) -> bytes:
+    def _add_text(self, text: str, logprobs: list[Raw]) -> bytes:
         if not text:
             return b""
         self._chunks.append(text)
         return self._delta(text, logprobs)
 
-    def _delta(self, text: str, logprobs: list[Json]) -> bytes:
+    def _delta(self, text: str, logprobs: list[Raw]) -> bytes:
         extra = {"logprobs": logprobs} if self._open == "text" else {}
         return self._item_event(f"{_ITEMS[self._output[-1]['type']][1]}.delta", delta=text, **extra)
 
@@ -245,6 +270,7 @@ class Responses(Exchange):
             "id": self.id,
             "object": "response",
             "created_at": self.created,
+            "completed_at": int(time.time()) if status == "completed" else None,
             "model": self.model,
             "status": status,
             "error": None,
@@ -253,7 +279,10 @@ class Responses(Exchange):
             "usage": None,
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
-            "truncation": "disabled",
+            "presence_penalty": sampling.presence_penalty,
+            "frequency_penalty": sampling.frequency_penalty,
+            "background": False,
+            "service_tier": "default",
             **self._echoed,
         }
 
@@ -261,7 +290,6 @@ class Responses(Exchange):
         reply = self._reply
         prompt, output = len(reply.request.prompt_token_ids), len(reply.token_ids)
         response = self._response("completed" if reply.finish_reason == "stop" else "incomplete")
-        response["completed_at"] = int(time.time()) if reply.finish_reason == "stop" else None
         response["usage"] = {
             "input_tokens": prompt,
             "input_tokens_details": {"cached_tokens": reply.num_cached_tokens, "cache_write_tokens": 0},
@@ -269,9 +297,30 @@ class Responses(Exchange):
             "output_tokens_details": {"reasoning_tokens": reply.num_reasoning_tokens},
             "total_tokens": prompt + output,
         }
-        if self._store is not None:
+        if self._body.store:
             self._store.put(response, self._input)
         return response
+
+
+def _echoed(body: ResponsesBody, data: Json) -> Json:
+    """What a response repeats of its request. The spec requires fields there that a request may leave out."""
+
+    def complete(tool: Json) -> Json:
+        is_function = tool.get("type", "function") == "function"
+        return (
+            {"type": "function", "description": None, "parameters": None, "strict": None} | tool
+            if is_function
+            else tool
+        )
+
+    choice: Any = body.tool_choice
+    if isinstance(choice, ResponsesTool):
+        choice = {"type": choice.type} | ({"mode": choice.mode} if choice.tools else {}) | data["tool_choice"]
+    return {name: getattr(body, name) for name in _ECHOED} | {
+        "text": body.text.echo(),
+        "tool_choice": choice,
+        "tools": list(map(complete, data.get("tools") or ())),
+    }
 
 
 class _StringArgument:

@@ -5,7 +5,9 @@ from typing import Any, Literal
 import msgspec
 
 from tokenloom.core.errors import InvalidRequestError
-from tokenloom.server.exchange import Json
+from tokenloom.server.bodies import check_direct_caller
+from tokenloom.server.encoding import Json
+from tokenloom.server.limits import check_limit
 from tokenloom.text.conversation import Message, Tool, ToolCall, announce_tools
 from tokenloom.text.messages import Content, content_text, convert, read_role
 
@@ -26,7 +28,8 @@ class ResponsesTool(msgspec.Struct):
     strict: bool | None = None
     format: CustomToolFormat | None = None
     tools: "list[ResponsesTool] | None" = None
-    mode: Literal["auto", "required"] = "auto"  # tool_choice has this shape too
+    allowed_callers: list[str] | None = None
+    mode: Literal["auto", "none", "required"] = "auto"  # tool_choice has this shape too
 
 
 class ClientTool(msgspec.Struct, frozen=True):
@@ -40,20 +43,27 @@ class ClientTool(msgspec.Struct, frozen=True):
 class ResponsesToolbox:
     """A request's tools, as flat functions: a namespace becomes a prefix, and a custom tool takes one string."""
 
-    def __init__(self, declared: list[ResponsesTool]) -> None:
+    def __init__(self, declared: list[ResponsesTool], max_tools: int) -> None:
+        self._max_tools = max_tools
         self.tools: list[Tool] = []
         self.late_tools: list[Tool] = []
         self._client_tools: dict[str, ClientTool] = {}
+        self._by_own_name: dict[str, set[ClientTool]] = {}
         self.add(declared)
 
     def add(self, declared: list[ResponsesTool]) -> list[Message]:
         """The first tools are the template's to list. Later ones get a message, which leaves the cache intact."""
-        tools = []
+        tools: list[Tool] = []
         for tool in declared:
             is_namespace = tool.type == "namespace"
-            for member in (tool.tools or []) if is_namespace else [tool]:
-                if member.type in ("function", "custom"):  # the others are hosted by OpenAI
-                    tools.append(self._flatten(member, tool.name if is_namespace else None))
+            members = (tool.tools or []) if is_namespace else [tool]
+            own = [member for member in members if member.type in ("function", "custom")]  # OpenAI hosts the others
+            count = len(self.tools) + len(self.late_tools) + len(tools) + len(own)
+            check_limit("The number of tools", count, self._max_tools, "tools")
+            flat = [self._flatten(member, tool.name if is_namespace else None) for member in own]
+            if is_namespace and tool.description and flat:  # said once, with the first member
+                flat[0].description = f"{tool.description}\n\n{flat[0].description or ''}".rstrip()
+            tools += flat
         if self.tools and tools:
             self.late_tools += tools
             return [Message("system", announce_tools(tools))]
@@ -63,8 +73,10 @@ class ResponsesToolbox:
     def _flatten(self, tool: ResponsesTool, namespace: str | None) -> Tool:
         if not tool.name:
             raise InvalidRequestError("Each tool needs a name, at its top level in this API.", "tools")
+        check_direct_caller(tool.name, tool.allowed_callers)
         name = flat_name(tool.name, namespace)
-        self._client_tools[name] = ClientTool(tool.name, namespace, tool.type == "custom")
+        self._client_tools[name] = client_tool = ClientTool(tool.name, namespace, tool.type == "custom")
+        self._by_own_name.setdefault(tool.name, set()).add(client_tool)
         if tool.type == "function":
             return Tool(name, tool.description, tool.parameters, tool.strict)
         about = "The tool's whole input, as plain text."
@@ -76,8 +88,8 @@ class ResponsesToolbox:
 
     def client_tool(self, name: str) -> ClientTool:
         """Models sometimes leave the namespace out. A name that fits no tool is the client's to refuse."""
-        matches = [client_tool for client_tool in self._client_tools.values() if client_tool.name == name]
-        return self._client_tools.get(name) or (matches[0] if len(matches) == 1 else ClientTool(name))
+        matches = self._by_own_name.get(name, set())
+        return self._client_tools.get(name) or (next(iter(matches)) if len(matches) == 1 else ClientTool(name))
 
     def chosen_name(self, choice: ResponsesTool) -> str:
         if choice.type not in ("function", "custom"):
@@ -109,18 +121,32 @@ class _CallItem(msgspec.Struct):
 
 
 class _ResultItem(msgspec.Struct):
-    call_id: str
+    call_id: str | None = None
+    name: str | None = None
+    namespace: str | None = None
     output: Content = None
+
+
+class _ModelTurn(msgspec.Struct):
+    """The items that the model wrote in one turn."""
+
+    texts: list[str] = []
+    reasoning: list[str] = []
+    calls: list[ToolCall] = []
+
+    def message(self) -> Message:
+        return Message("assistant", "\n".join(self.texts), "".join(self.reasoning), self.calls)
 
 
 def read_items(items: list[Json], toolbox: ResponsesToolbox) -> list[Message]:
     """The items of one turn of the model, its reasoning, text and calls, become one message."""
-    messages: list[Message] = []
+    turns: list[Message | _ModelTurn] = []
 
-    def model_turn(is_new: bool = False) -> Message:
-        if is_new or not messages or messages[-1].role != "assistant":
-            messages.append(Message("assistant"))
-        return messages[-1]
+    def model_turn(is_reasoning: bool = False) -> _ModelTurn:
+        last = turns[-1] if turns else None
+        if not isinstance(last, _ModelTurn) or (is_reasoning and last.texts):
+            turns.append(last := _ModelTurn())
+        return last
 
     for index, item in enumerate(items):
         kind, where = str(item.get("type") or "message"), f"input[{index}]"
@@ -128,27 +154,27 @@ def read_items(items: list[Json], toolbox: ResponsesToolbox) -> list[Message]:
             message = convert(item, _MessageItem, where)
             role, text = read_role(message.role), content_text(message.content)
             if role == "assistant":
-                turn = model_turn()
-                turn.content = "\n".join(filter(None, [turn.content, text]))
+                model_turn().texts.extend([text] if text else [])
             else:
-                messages.append(Message(role, text))
+                turns.append(Message(role, text))
         elif kind == "reasoning":
             reasoning = convert(item, _ReasoningItem, where)
             if text := content_text(reasoning.content or reasoning.summary):
-                model_turn(is_new=bool(messages and messages[-1].content)).reasoning += text
+                model_turn(is_reasoning=True).reasoning.append(text)
         elif kind in ("function_call", "custom_tool_call"):
             call = convert(item, _CallItem, where)
             arguments: Any = call.arguments if kind == "function_call" else {CUSTOM_PARAMETER: call.input or ""}
-            model_turn().tool_calls.append(ToolCall(call.call_id, flat_name(call.name, call.namespace), arguments))
+            model_turn().calls.append(ToolCall(call.call_id, flat_name(call.name, call.namespace), arguments))
         elif kind in ("function_call_output", "custom_tool_call_output"):
             result = convert(item, _ResultItem, where)
-            text = content_text(result.output, is_tool_result=True)
-            messages.append(Message("tool", text, tool_call_id=result.call_id))
-        elif kind == "additional_tools":
-            messages += toolbox.add(convert(item.get("tools"), list[ResponsesTool], f"{where}.tools"))
+            text, name = content_text(result.output, is_tool_result=True), result.name or ""
+            name = name and flat_name(name, result.namespace)
+            turns.append(Message("tool", text, tool_call_id=result.call_id or "", name=name))
+        elif kind in ("additional_tools", "tool_search_output"):
+            turns += toolbox.add(convert(item.get("tools") or [], list[ResponsesTool], f"{where}.tools"))
         elif not _is_of_hosted_tool(kind):
             raise InvalidRequestError(f"Input items of type {kind} are not supported.", where)
-    return messages
+    return [turn.message() if isinstance(turn, _ModelTurn) else turn for turn in turns]
 
 
 def _is_of_hosted_tool(kind: str) -> bool:

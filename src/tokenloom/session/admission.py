@@ -1,13 +1,13 @@
 """Checks a user's request against an engine's limits, so that nothing wrong ever reaches the step loop."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import msgspec
 
 from tokenloom.core.errors import ContextLengthError, InvalidRequestError
-from tokenloom.core.protocol import Constraint, EngineInfo, EngineRequest, Sampling
+from tokenloom.core.protocol import Constraint, EngineInfo, EngineRequest, Sampling, ThinkingBudget
 from tokenloom.core.sampling_params import SamplingParams
 
 # Below this, dividing by the temperature overflows, and the draw would be the top token anyway.
@@ -15,45 +15,83 @@ _GREEDY_BELOW = 1e-5
 _SEED_STRIDE = 0x9E3779B97F4A7C15
 
 
-def admit(
-    request_id: str,
-    prompt_token_ids: Iterable[int],
-    params: SamplingParams,
-    info: EngineInfo,
-    *,
-    cache_salt: str = "",
-    constraint: Constraint | None = None,
-    resume_points: Iterable[int] = (),
-) -> list[EngineRequest]:
-    """One engine request for each of `params.n` replies, with ids `request_id/0`, `request_id/1` and so on."""
-    params.validate()
-    prompt = _token_ids(prompt_token_ids, info, "prompt")
-    if not prompt:
-        raise InvalidRequestError("The prompt is empty: it needs at least one token.", "prompt")
-    room = info.max_model_len - len(prompt)
-    if room < (0 if params.max_tokens == 0 else 1):
-        raise ContextLengthError(len(prompt), info.max_model_len)
-    max_tokens = room if params.max_tokens is None else min(int(params.max_tokens), room)
-    stop_ids = set(_token_ids(params.stop_token_ids or (), info, "stop_token_ids"))
-    if not params.ignore_eos or constraint is not None:  # a finished grammar allows nothing but the end
-        stop_ids.update(info.eos_token_ids)
-    sampling = _fill_defaults(params, info)
-    return [
-        EngineRequest(
-            id=f"{request_id}/{index}",
+class RequestBuilder:
+    """One request's sampling parameters, checked once, from which the engine requests for each prompt are made."""
+
+    def __init__(
+        self, params: SamplingParams, info: EngineInfo, cache_salt: str = "", bad_words: Iterable[list[int]] = ()
+    ) -> None:
+        params.validate()
+        self._params = params
+        self._info = info
+        self._stop_ids = set(_token_ids(params.stop_token_ids or (), info, "stop_token_ids"))
+        allowed = params.allowed_token_ids
+        self._shared = EngineRequest(
+            id="",
+            prompt_token_ids=[],
+            max_tokens=0,
+            sampling=_fill_defaults(params, info),
+            logprobs=_optional_int(params.logprobs),
+            cache_salt=cache_salt.encode("utf-8", "backslashreplace").decode(),
+            allowed_token_ids=None if allowed is None else sorted(set(_token_ids(allowed, info, "allowed_token_ids"))),
+            bad_words=[word for word in bad_words if max(word) < info.vocab_size],  # the others can never come
+        )
+
+    def build(
+        self,
+        request_id: str,
+        prompt_token_ids: Iterable[int],
+        *,
+        eos_token_ids: Iterable[int] | None = None,
+        constraint: Constraint | None = None,
+        thinking_budget: ThinkingBudget | None = None,
+        resume_points: Iterable[int] = (),
+    ) -> list[EngineRequest]:
+        """One engine request for each of `params.n` replies, with ids `request_id/0`, `request_id/1` and so on."""
+        params, info = self._params, self._info
+        prompt = _token_ids(prompt_token_ids, info, "prompt")
+        if not prompt:
+            raise InvalidRequestError("The prompt is empty: it needs at least one token.", "prompt")
+        room = info.max_model_len - len(prompt)
+        if room < (0 if params.max_tokens == 0 else 1):
+            raise ContextLengthError(len(prompt), info.max_model_len)
+        max_tokens = room if params.max_tokens is None else min(int(params.max_tokens), room)
+        stop_ids = self._stop_ids
+        if not params.ignore_eos or constraint is not None:  # a finished grammar allows nothing but the end
+            stop_ids = stop_ids.union(info.eos_token_ids if eos_token_ids is None else eos_token_ids)
+        request = msgspec.structs.replace(
+            self._shared,
             prompt_token_ids=prompt,
             max_tokens=max_tokens,
-            sampling=_with_seed(sampling, params.seed, index),
             min_tokens=min(int(params.min_tokens), max_tokens),
             stop_token_ids=sorted(stop_ids),
-            logprobs=_optional_int(params.logprobs),
-            prompt_logprobs=_optional_int(params.prompt_logprobs) if index == 0 else None,
-            cache_salt=cache_salt.encode("utf-8", "backslashreplace").decode(),
             constraint=constraint,
+            thinking_budget=thinking_budget,
             resume_points=tuple(resume_points),
         )
-        for index in range(params.n)
-    ]
+        return [
+            msgspec.structs.replace(
+                request,
+                id=f"{request_id}/{index}",
+                sampling=_with_seed(request.sampling, params.seed, index),
+                prompt_logprobs=_optional_int(params.prompt_logprobs) if index == 0 else None,
+            )
+            for index in range(params.n)
+        ]
+
+
+def truncated(token_ids: Sequence[int], params: SamplingParams, max_model_len: int) -> Sequence[int]:
+    """What `truncate_prompt_tokens` keeps of a prompt."""
+    kept = params.truncate_prompt_tokens
+    if kept is None:
+        return token_ids
+    if kept == -1:
+        kept = max_model_len - (1 if params.max_tokens is None else params.max_tokens)
+        if kept < 1:
+            message = f"max_tokens fills the context of {max_model_len} tokens, so no part of the prompt could stay."
+            raise InvalidRequestError(message, "truncate_prompt_tokens")
+    kept = min(kept, len(token_ids))
+    return token_ids[:kept] if params.truncation_side == "right" else token_ids[len(token_ids) - kept :]
 
 
 def _optional_int(value: int | None) -> int | None:
@@ -93,6 +131,6 @@ def _fill_defaults(params: SamplingParams, info: EngineInfo) -> Sampling:
 
 
 def _with_seed(sampling: Sampling, seed: int | None, index: int) -> Sampling:
-    if seed is None:
+    if seed is None or seed == -1:
         return sampling
     return msgspec.structs.replace(sampling, seed=(int(seed) + index * _SEED_STRIDE) % 2**63)

@@ -15,6 +15,8 @@ class Part(msgspec.Struct):
     kind: Kind
     name: str = ""
     chunks: list[str] = []
+    token_ids: list[int] = []  # of a text whose reply has logprobs: the tokens that spell it
+    logprobs: list[TokenLogprobs] = []
 
     @property
     def text(self) -> str:
@@ -59,6 +61,7 @@ class Reply:
         self.token_ids += delta.token_ids
         if delta.logprobs:
             self.logprobs += delta.logprobs
+        first_text: Part | None = None
         for kind, text in delta.pieces:
             if kind == "call":
                 self.parts.append(Part(kind, text))
@@ -68,6 +71,10 @@ class Reply:
                 self.parts.append(Part(kind, chunks=[text]))
             if kind == "reasoning":
                 self.num_reasoning_tokens = len(self.token_ids)
+            elif kind == "text" and first_text is None:
+                first_text = self.parts[-1]
+                first_text.token_ids += delta.text_token_ids
+                first_text.logprobs += delta.text_logprobs
         if delta.finish_reason:
             self.finish_reason, self.stop_reason, self.error = delta.finish_reason, delta.stop_reason, delta.error
         return delta

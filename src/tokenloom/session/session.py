@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Self
 
 import msgspec
 
-from tokenloom.core.errors import EngineDeadError, InvalidRequestError
+from tokenloom.core.errors import ContextLengthError, EngineDeadError, InvalidRequestError
 from tokenloom.core.options import EngineOptions
-from tokenloom.core.protocol import EngineClient, RequestEvent
+from tokenloom.core.protocol import EngineClient, RequestEvent, ThinkingBudget
 from tokenloom.core.sampling_params import SamplingParams
-from tokenloom.session.admission import admit
+from tokenloom.session.admission import RequestBuilder, truncated
 from tokenloom.session.reply import Reply
 from tokenloom.text.conversation import Chat
 from tokenloom.text.detokenizer import Delta, Detokenizer
@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 Prompt = str | Sequence[int] | Chat
 Listener = Callable[[Reply, Delta], None]
 
+_TOKENISED_TO_TRUNCATE = 2**19  # a prompt is tokenised whole before it is cut, which takes time and memory
+
 
 class Request(msgspec.Struct, frozen=True):
     """A user's request, from any API or command: `params.n` replies to each prompt."""
@@ -36,6 +38,7 @@ class Request(msgspec.Struct, frozen=True):
     cache_salt: str = ""
     add_special_tokens: bool = True  # to a plain text; a chat template writes its own
     parse: bool = True  # split a chat's replies into reasoning, text and calls
+    stream: bool = False  # its deltas are sent as they come
 
 
 class Session:
@@ -74,22 +77,42 @@ class Session:
         """The number of replies that are queued or running."""
         return len(self._running)
 
-    def encode(self, prompt: Prompt, add_special_tokens: bool = True) -> Encoded:
-        info = self.engine.info
+    def encode(self, prompt: Prompt, add_special_tokens: bool = True, params: SamplingParams | None = None) -> Encoded:
+        """A prompt's token ids, truncated if `params` asks for that."""
+        context = self.engine.info.max_model_len
+        if params is None or params.truncate_prompt_tokens is None:
+            return self._tokenise(prompt, add_special_tokens, context)
+        try:
+            whole = self._tokenise(prompt, add_special_tokens, max(context, _TOKENISED_TO_TRUNCATE))
+        except ContextLengthError as error:
+            message = f"The prompt has about {error.prompt_tokens} tokens, and at most {error.limit} can be truncated."
+            raise InvalidRequestError(message, "truncate_prompt_tokens") from None
+        kept = truncated(whole.token_ids, params, context)
+        if len(kept) == len(whole.token_ids):
+            return whole
+        return msgspec.structs.replace(whole, token_ids=kept, resume_points=())
+
+    def _tokenise(self, prompt: Prompt, add_special_tokens: bool, max_tokens: int) -> Encoded:
         if isinstance(prompt, Chat):
-            return self.frontend.encode_chat(prompt, info.max_model_len, find_resume_points=info.keeps_states)
+            return self.frontend.encode_chat(prompt, max_tokens, find_resume_points=self.engine.info.keeps_states)
         if isinstance(prompt, str):
-            return Encoded(self.frontend.encode(prompt, info.max_model_len, add_special_tokens))
+            return Encoded(self.frontend.encode(prompt, max_tokens, add_special_tokens))
         return Encoded(prompt)
 
     def prepare(self, request: Request) -> list[Reply]:
         """Check and tokenise. Whatever is wrong with a request is raised here, before the engine sees any of it."""
-        params = request.params
+        return [reply for replies in self.prepare_each(request) for reply in replies]
+
+    def prepare_each(self, request: Request) -> Iterator[list[Reply]]:
+        """`prepare`, a prompt at a time."""
+        params, indexes = request.params, itertools.count()
+        params.validate()
+        bad_words = self.frontend.bad_word_ids(params.bad_words) if params.bad_words else []
+        builder = RequestBuilder(params, self.engine.info, request.cache_salt, bad_words)
         tokenizer = self.frontend.require_tokenizer() if params.stop else self.frontend.tokenizer
-        replies: list[Reply] = []
         for prompt in request.prompts:
             # An empty text gets no BOS, so that it is refused whatever the tokeniser.
-            encoded = self.encode(prompt, request.add_special_tokens and prompt != "")
+            encoded = self.encode(prompt, request.add_special_tokens and prompt != "", params)
             info, syntax, constraint = self.engine.info, encoded.syntax, None
             if params.structured_outputs or (isinstance(prompt, Chat) and prompt.constrains_calls):
                 require_call = isinstance(prompt, Chat) and prompt.tool_choice == "required"
@@ -100,19 +123,32 @@ class Session:
             if syntax is not None:
                 ends = [id_ for id_ in self.frontend.end_of_turn_ids if id_ < info.vocab_size]
                 info = msgspec.structs.replace(info, eos_token_ids=[*info.eos_token_ids, *ends])
-            name = str(next(self._numbers))
-            for admitted in admit(
-                name,
+            engine_requests = builder.build(
+                str(next(self._numbers)),
                 encoded.token_ids,
-                params,
-                info,
-                cache_salt=request.cache_salt,
+                eos_token_ids=info.eos_token_ids,
                 constraint=constraint,
+                thinking_budget=self._thinking_budget(params, encoded),
                 resume_points=encoded.resume_points,
-            ):
-                detokenizer = Detokenizer(tokenizer, params, syntax=syntax, parse=request.parse)
-                replies.append(Reply(len(replies), admitted, detokenizer))
-        return replies
+            )
+            form = {"parse": request.parse, "stream": request.stream}
+            yield [
+                Reply(next(indexes), engine_request, Detokenizer(tokenizer, params, syntax=syntax, **form))
+                for engine_request in engine_requests
+            ]
+
+    def _thinking_budget(self, params: SamplingParams, encoded: Encoded) -> ThinkingBudget | None:
+        budget = params.thinking_token_budget
+        if budget is None or not 0 <= budget < self.engine.info.max_model_len:
+            return None
+        if (markers := self.frontend.reasoning_markers(encoded.syntax, encoded.token_ids)) is None:
+            return None  # the reply can hold no reasoning
+        return ThinkingBudget(
+            max_tokens=int(budget),
+            start_token_ids=markers.open_ids,
+            end_token_ids=markers.close_ids,
+            is_open=markers.is_open,
+        )
 
     @functools.cached_property
     def _grammars(self) -> "GrammarCompiler":
@@ -126,12 +162,17 @@ class Session:
             raise InvalidRequestError("Structured output needs an end-of-sequence token, and this model names none.")
         return GrammarCompiler(tokenizer, ends, info.vocab_size)
 
+    def load_grammars(self) -> None:
+        """Index the vocabulary for grammars, here and in the engine. That takes a second, so a server does it first."""
+        if not self._has_vocabulary:
+            self.engine.set_vocabulary(self._grammars.vocabulary)
+            self._has_vocabulary = True
+
     def submit(self, replies: Iterable[Reply], listener: Listener | None = None) -> None:
         """Hand prepared replies to the engine. `deliver` then calls the listener with each delta."""
         for reply in replies:
-            if reply.request.constraint is not None and not self._has_vocabulary:
-                self.engine.set_vocabulary(self._grammars.vocabulary)
-                self._has_vocabulary = True
+            if reply.request.constraint is not None:
+                self.load_grammars()
             self._running[reply.request.id] = reply, listener
             self.engine.submit(reply.request)
 

@@ -1,4 +1,4 @@
-"""Reads JSON from outside, so that later code meets neither endless nesting nor broken Unicode."""
+"""Reads JSON from outside, within limits on its nesting and its number of values, and mends broken Unicode."""
 
 import json
 import re
@@ -7,6 +7,10 @@ from typing import Any
 from tokenloom.core.errors import InvalidRequestError
 
 MAX_NESTING = 100
+MAX_VALUES = 2**22
+MAX_COMPOUND_VALUES = 2**19  # strings, keys, arrays and objects: each costs many times what a number does
+_CONTAINERS = {dict, list}
+_SLICE = 2**18
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
@@ -23,19 +27,48 @@ def read_json(data: str | bytes) -> Any:
     too_deep = InvalidRequestError(f"The JSON is nested too deeply: the limit is {MAX_NESTING} levels.")
     try:
         text = data if isinstance(data, str) else data.decode(json.detect_encoding(data))
-        value = json.loads(text)
+        value = _parse(text)
+    except InvalidRequestError:
+        raise
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
         raise InvalidRequestError(f"This is not valid JSON: {error}.") from None
     level = [value]
     for _ in range(MAX_NESTING):
-        groups = (node.values() if isinstance(node, dict) else node for node in level if isinstance(node, dict | list))
-        level = [child for group in groups for child in group if isinstance(child, dict | list)]
+        groups = (node.values() if type(node) is dict else node for node in level if type(node) in _CONTAINERS)
+        level = [child for group in groups for child in group if type(child) in _CONTAINERS]
         if not level:
             break
     else:
         raise too_deep
     if _SURROGATE_ESCAPE.search(text):
-        return json.loads(valid_unicode(json.dumps(value, ensure_ascii=False)))
+        return _parse(valid_unicode(json.dumps(value, ensure_ascii=False)))
     return value
+
+
+def _parse(text: str) -> Any:
+    if len(text) <= MAX_COMPOUND_VALUES:
+        return json.loads(text)
+    _check_value_counts(text)
+    # The parser holds the GIL until it calls Python. These hooks let other threads run between its slower values.
+    return json.loads(text, parse_float=lambda digits: float(digits), object_hook=lambda members: members)
+
+
+def _check_value_counts(text: str) -> None:
+    """Counts the punctuation outside strings, a slice at a time, before anything is built of it."""
+    quotes = brackets = commas = 0
+    unpaired = ""  # a backslash at the end of the last slice
+    for start in range(0, len(text), _SLICE):
+        piece = (unpaired + text[start : start + _SLICE]).replace("\\\\", "").replace('\\"', "")
+        unpaired = "\\" if piece.endswith("\\") else ""
+        parts = piece.split('"')
+        outside = "".join(parts[quotes % 2 :: 2])
+        quotes += len(parts) - 1
+        brackets += outside.count("[") + outside.count("{")
+        commas += outside.count(",")
+        if quotes // 2 + brackets > MAX_COMPOUND_VALUES or commas >= MAX_VALUES:
+            raise InvalidRequestError(
+                f"The JSON holds too many values: the limit is {MAX_VALUES}, of which {MAX_COMPOUND_VALUES} may be "
+                "strings, keys, arrays or objects."
+            )
