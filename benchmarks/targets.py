@@ -81,7 +81,7 @@ def run_over_http(folder: Path, model: str = "Qwen3-8B", workload: Workload = MA
         command = [sys.executable, "-m", "tokenloom", "serve", model, *flags]
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as server:
             try:
-                url = next(line.split()[-1] for line in server.stdout or () if line.startswith("Serving"))
+                url = next(line.split()[-1] for line in server.stdout or () if "Serving" in line)
                 benchmark.run(Server(url, model, api_key=None), [workload])
             finally:
                 server.terminate()

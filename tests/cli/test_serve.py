@@ -24,7 +24,7 @@ def model(toy_folder):  # noqa: F811
 
 def test_a_real_engine_serves_frees_pages_and_drains_on_sigterm(model, tmp_path):
     flags = [*DUMMY, "--served-model-name", "toy", "--num-gpu-blocks-override", "128"]
-    with served(model, tmp_path, *flags, VLLM_API_KEY="key") as server, ThreadPoolExecutor() as pool:
+    with served(model, tmp_path, *flags, TOKENLOOM_API_KEY="key") as server, ThreadPoolExecutor() as pool:
         assert server.post(PATH).status_code == 401
         assert not any("libtorch" in region.path for region in psutil.Process(server.process.pid).memory_maps())
         server.http.headers["x-api-key"] = "key"

@@ -14,6 +14,7 @@ from tests.text.scripted_engine import ScriptedEngine
 from tokenloom.core.errors import EngineDeadError
 from tokenloom.core.options import engine_options
 from tokenloom.server.exchange import ServedModel
+from tokenloom.server.http_options import HttpOptions
 from tokenloom.server.http_server import HttpServer
 from tokenloom.server.limits import ServerLimits
 from tokenloom.server.port import claim_port
@@ -82,11 +83,11 @@ class Clients:
 
 
 @contextlib.contextmanager
-def scripted_server(folder, api_keys=(), max_model_len=4096, options=None, shutdown_timeout=5, **limits):
+def scripted_server(folder, api_keys=(), max_model_len=4096, options=None, shutdown_timeout=5, http=None, **limits):
     engine = ScriptedEngine(folder, max_model_len)
     frontend = Frontend(engine_options(folder, **options or {}))
     model = ServedModel(Session(frontend, engine), ["toy"], ServerLimits(**limits))
-    server = HttpServer(model, api_keys, shutdown_timeout)
+    server = HttpServer(model, HttpOptions(api_keys=api_keys, shutdown_timeout=shutdown_timeout, **http or {}))
     claimed = claim_port("127.0.0.1", 0)
     clients = Clients(f"http://127.0.0.1:{claimed.getsockname()[1]}")
     clients.engine, clients.frontend, clients.server = engine, frontend, server

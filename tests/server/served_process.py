@@ -29,7 +29,7 @@ def served(model, log_folder, *flags, **environ):
     try:
         wait_until(lambda: "Serving" in log.read_text() or process.poll() is not None, seconds=600)
         assert process.poll() is None, log.read_text()
-        clients = Clients(wait_until(lambda: re.search(r"at (http://\S+)\n", log.read_text()))[1])
+        clients = Clients(wait_until(lambda: re.search(r"at (https?://[\d.:]+)\D", log.read_text()))[1])
         clients.process, clients.log = process, log
         clients.workers = psutil.Process(process.pid).children(recursive=True)
         yield clients

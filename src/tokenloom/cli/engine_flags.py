@@ -47,6 +47,9 @@ def _value_type(field: msgspec.structs.FieldInfo) -> type:
     return types.get(type(info).__name__, str)
 
 
+JSON_OPTIONS = {field.name for field in msgspec.structs.fields(EngineOptions) if _value_type(field) is dict}
+
+
 def _parameter(field: msgspec.structs.FieldInfo) -> inspect.Parameter:
     meta = get_args(field.type)[-1]
     flag = field.name.replace("_", "-")

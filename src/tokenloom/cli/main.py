@@ -3,11 +3,14 @@
 import errno
 import os
 import sys
+from typing import Annotated
 
 import typer
 
+from tokenloom import __version__
 from tokenloom.cli import bench, chat, env, generate, kernels, onnx, plan, serve
 from tokenloom.cli.printing import spelled_out
+from tokenloom.cli.vllm_flags import VllmStyleCommand
 from tokenloom.core.errors import TokenloomError
 from tokenloom.core.logs import log_to_stderr
 
@@ -17,14 +20,29 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command()(serve.serve)
-app.command()(chat.chat)
-app.command()(generate.generate)
+app.command(cls=serve.ServeCommand)(serve.serve)
+app.command(cls=VllmStyleCommand)(chat.chat)
+app.command(cls=VllmStyleCommand)(generate.generate)
 app.command()(plan.plan)
 app.add_typer(bench.app, name="bench")
 app.add_typer(kernels.app, name="kernels")
 app.add_typer(onnx.app, name="onnx")
 app.command()(env.env)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(__version__)
+        raise typer.Exit()
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", "-v", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

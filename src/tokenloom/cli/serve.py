@@ -2,19 +2,23 @@
 
 import gc
 import importlib
+import json
 import logging
 import os
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 import typer
 
 from tokenloom.cli.engine_flags import EngineSettings, with_engine_flags
+from tokenloom.cli.vllm_flags import VllmStyleCommand
 from tokenloom.core.errors import ConfigError
+from tokenloom.core.logs import log_to_stderr
 from tokenloom.core.options import engine_options
 from tokenloom.parallel.launch import torchrun_rank_info
+from tokenloom.server.http_options import Cors, HttpOptions, tls_context
 from tokenloom.server.limits import ServerLimits
 from tokenloom.server.port import claim_port
 
@@ -26,6 +30,17 @@ _ONEDNN_CACHES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
 _ONEDNN_CACHE_ENTRIES = 128
 # Beside a thread that computes, the event loop waits this long for the GIL after each system call.
 _GIL_SWITCH_SECONDS = 0.001
+
+
+class ServeCommand(VllmStyleCommand):
+    def invoke(self, ctx: Any) -> Any:
+        """Sets up the log first, so that the notice about vLLM's flags has its format too."""
+        log_to_stderr(logging.getLevelNamesMapping()[ctx.params["log_level"].upper()], ctx.params["log_format"])
+        return super().invoke(ctx)
+
+
+def _in_panel(panel: str, text: str, *names: str, **settings: Any) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel=panel, **settings)
 
 
 @with_engine_flags()
@@ -46,8 +61,26 @@ def serve(
     shutdown_timeout: Annotated[
         int, typer.Option(min=0, help="Seconds that running requests get to finish after SIGTERM.")
     ] = 300,
+    root_path: Annotated[str, typer.Option(help="A prefix that a proxy puts before every route.")] = "",
+    ssl_certfile: Annotated[str | None, _in_panel("TLS", "The certificate chain, in PEM.")] = None,
+    ssl_keyfile: Annotated[str | None, _in_panel("TLS", "Its private key, if that is in another file.")] = None,
+    ssl_ca_certs: Annotated[str | None, _in_panel("TLS", "The authorities that sign clients' certificates.")] = None,
+    ssl_cert_reqs: Annotated[int, _in_panel("TLS", "Client certificates: 1 optional, 2 required.", min=0, max=2)] = 0,
+    ssl_ciphers: Annotated[str | None, _in_panel("TLS", "An OpenSSL cipher list, for TLS 1.2.")] = None,
+    allowed_origins: Annotated[list[str] | None, _in_panel("CORS", "Web pages that may call. Default: none.")] = None,
+    allowed_methods: Annotated[list[str] | None, _in_panel("CORS", "Their methods. Default: all.")] = None,
+    allowed_headers: Annotated[list[str] | None, _in_panel("CORS", "Their headers. Default: all.")] = None,
+    allow_credentials: Annotated[bool, _in_panel("CORS", "Let them send cookies.", "--allow-credentials")] = False,
+    public_metrics: Annotated[bool, _in_panel("Monitoring", "/metrics needs no key.", "--public-metrics")] = False,
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error", "critical"],
+        _in_panel("Monitoring", "The least that is logged.", envvar="VLLM_LOGGING_LEVEL", case_sensitive=False),
+    ] = "info",
+    log_format: Annotated[Literal["text", "json"], _in_panel("Monitoring", "The form of the log's lines.")] = "text",
+    disable_log_stats: Annotated[bool, _in_panel("Monitoring", "Log no lines on load.", "--disable-log-stats")] = False,
 ) -> None:
     """Serve a model through OpenAI's and Anthropic's APIs."""
+    from tokenloom.session.defaults import RequestDefaults
     from tokenloom.session.session import Session
     from tokenloom.text.frontend import Frontend
     from tokenloom.workers.start import start_engine
@@ -61,6 +94,19 @@ def serve(
     keys = [key.strip() for key in api_key or filter(None, [os.environ.get("VLLM_API_KEY")])]
     if not all(keys):
         raise ConfigError("The API key is empty. Give a key, or leave --api-key out.")
+    origins, methods, headers = map(_listed, [allowed_origins, allowed_methods, allowed_headers])
+    if not origins and (methods or headers or allow_credentials):
+        raise ConfigError("CORS is off until --allowed-origins names the pages that may call, or *.")
+    http_options = HttpOptions(
+        api_keys=keys,
+        public_metrics=public_metrics,
+        tls=tls_context(ssl_certfile, ssl_keyfile, ssl_ca_certs, ssl_cert_reqs, ssl_ciphers),
+        cors=Cors(origins, methods or ["*"], headers or ["*"], allow_credentials) if origins else None,
+        root_path=f"/{root_path.strip('/')}".rstrip("/"),
+        shutdown_timeout=shutdown_timeout,
+        logs_load=not disable_log_stats,
+    )
+    RequestDefaults.of(options)  # a fault in them shows before the weights load
     frontend = Frontend(options)
 
     def load_front() -> None:
@@ -71,6 +117,7 @@ def serve(
     with claim_port(host, port) as claimed, ThreadPoolExecutor(1) as background:
         if not keys and not claimed.getsockname()[0].startswith(("127.", "::1")):
             logger.warning("Anyone who can reach %s can use this server. Guard it with --api-key.", host)
+        logger.info("Loading %s", model)
         loading = background.submit(load_front)
         with Session(frontend, start_engine(options, separate_process=True)) as session:
             loading.result()
@@ -83,4 +130,15 @@ def serve(
             served = ServedModel(session, served_model_name or [model], limits)
             gc.freeze()  # a full collection would walk every imported module, and stall the streams
             sys.setswitchinterval(_GIL_SWITCH_SECONDS)
-            HttpServer(served, keys, shutdown_timeout).serve_on(claimed)
+            HttpServer(served, http_options).serve_on(claimed)
+
+
+def _listed(values: list[str] | None) -> list[str]:
+    """vLLM takes these flags' values as one JSON list."""
+    match values:
+        case [text] if text.lstrip().startswith("["):
+            try:
+                return list(map(str, json.loads(text)))
+            except ValueError as error:
+                raise ConfigError(f"{text} is not a valid JSON list: {error}.") from None
+    return values or []

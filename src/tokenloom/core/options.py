@@ -1,6 +1,5 @@
 """The engine's settings: one definition gives the CLI's flags and `LLM`'s keywords."""
 
-import difflib
 import logging
 import os
 from typing import Annotated, Any, Literal
@@ -9,6 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from tokenloom.core.errors import ConfigError
+from tokenloom.core.vllm_options import log_ignored, translate
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -78,6 +78,9 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True):
     chat_template: Annotated[str | None, _flag("A Jinja template, or its file, in place of the model's.")] = None
     tool_call_parser: Annotated[str | None, _flag("The tool-call format. Default: detected.")] = None
     reasoning_parser: Annotated[str | None, _flag("The reasoning format. Default: detected.")] = None
+    default_chat_template_kwargs: Annotated[dict[str, Any] | None, _flag("JSON for every chat's template.")] = None
+    generation_config: Annotated[str, _flag("Sampling defaults: auto (the model's), vllm (none) or a folder.")] = "auto"
+    override_generation_config: Annotated[dict[str, Any] | None, _flag("JSON that overrides those defaults.")] = None
     trust_remote_code: Annotated[bool, _flag("Does nothing: a checkpoint's code never runs.")] = False
     enable_auto_tool_choice: Annotated[bool, _flag("Does nothing: tool calls are always parsed.")] = False
 
@@ -98,9 +101,8 @@ def engine_options(model: str | os.PathLike[str], **settings: Any) -> EngineOpti
     """Check a user's settings. None stands for the default."""
     if not isinstance(model, str | os.PathLike):
         raise ConfigError(f"The model must be a Hugging Face name or a folder, not {model!r}.")
-    for name in settings.keys() - set(EngineOptions.__struct_fields__):
-        close = difflib.get_close_matches(name, EngineOptions.__struct_fields__, n=1)
-        raise ConfigError(f"{name} is not an engine option." + (f" Did you mean {close[0]}?" if close else ""))
+    settings, ignored = translate(settings, EngineOptions.__struct_fields__)
+    log_ignored(ignored)
     given = {name: _plain(name, value) for name, value in settings.items() if value is not None}
     try:
         options = msgspec.convert({"model": os.fspath(model), **given}, EngineOptions)

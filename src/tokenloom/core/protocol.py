@@ -88,6 +88,8 @@ class RequestEvent(msgspec.Struct, array_like=True):
     logprobs: list[TokenLogprobs] | None = None
     prompt_logprobs: list[TokenLogprobs] | None = None  # in the first event, from the prompt's second token on
     error: str | None = None
+    queue_seconds: float | None = None  # in the first event: from its arrival to its first step
+    prefill_seconds: float = 0.0  # and from there to this event
 
 
 class EngineStats(msgspec.Struct, array_like=True):

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from tokenloom.core.protocol import NAN_LOGITS, EngineInfo, EngineRequest, EngineStats, RequestEvent
 from tokenloom.engine.constraints import Constraints
+from tokenloom.engine.request_clock import RequestClock
 from tokenloom.parallel.world import World
 from tokenloom.runner.model_runner import ModelRunner
 from tokenloom.runner.pending_step import PendingStep
@@ -38,6 +39,7 @@ class Engine:
         self._seeds = random.Random(seed + world.rank_info.rank // layout.tensor_parallel)
         self._logs_errors = world.rank_info.rank % layout.tensor_parallel == 0
         self._others_decode = False  # as of the last step
+        self._clock = RequestClock()
         self._pending: PendingStep | None = None
 
     @property
@@ -52,11 +54,13 @@ class Engine:
     def add(self, request: EngineRequest) -> None:
         if request.sampling.seed is None:  # it gets one now, so that it draws the same tokens after preemption
             request = replace(request, sampling=replace(request.sampling, seed=self._seeds.getrandbits(63)))
+        self._clock.note_arrival(request.id)
         if self.constraints.add(request):
             self.scheduler.add(request)
 
     def cancel(self, request_id: str) -> None:
         self.scheduler.cancel(request_id)
+        self._clock.forget(request_id)
         self.constraints.remove(request_id)
 
     def reset(self) -> None:
@@ -64,6 +68,7 @@ class Engine:
         for request_id in [*self.scheduler.sequences, *self.constraints.compiling]:
             self.constraints.remove(request_id)
         self.scheduler = Scheduler(self.scheduler.config, self.scheduler.pacer)
+        self._clock = RequestClock()
         self._pending = None
 
     @torch.inference_mode()
@@ -72,6 +77,7 @@ class Engine:
         for request in self.constraints.take_compiled(is_idle=not self.scheduler.sequences):
             self.scheduler.add(request)
         plan = self.scheduler.plan_step(self._others_decode)
+        self._clock.note_admissions(plan.admitted)
         shape = self._agree(plan)
         if not any(shape.group_tokens):
             return self._commit()
@@ -105,6 +111,7 @@ class Engine:
             return []
         events = self.scheduler.commit(step.plan, step.output())
         self.constraints.observe(events)
+        self._clock.stamp(events)
         if (failed := sum(event.error == NAN_LOGITS for event in events)) and self._logs_errors:
             logger.error("%d of a step's requests failed. %s", failed, NAN_LOGITS)
         return events

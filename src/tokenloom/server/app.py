@@ -1,12 +1,10 @@
-"""The HTTP routes, and the guards in front of them."""
+"""The HTTP routes."""
 
 import asyncio
 import contextlib
-import hashlib
-import hmac
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable
 from typing import Any, TypeVar
 
 import msgspec
@@ -14,7 +12,7 @@ from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp
 
 from tokenloom import __version__
 from tokenloom.core.errors import TokenloomError
@@ -25,7 +23,9 @@ from tokenloom.server.dialects import DIALECTS
 from tokenloom.server.encoding import Json
 from tokenloom.server.errors import ApiError
 from tokenloom.server.exchange import Exchange, ServedModel
+from tokenloom.server.http_options import HttpOptions
 from tokenloom.server.limits import ServerLimits
+from tokenloom.server.middleware import error_response, with_middleware
 from tokenloom.text.json_input import read_json
 
 T = TypeVar("T")
@@ -43,8 +43,8 @@ _QUERIES: dict[str, tuple[Handler[Json], type]] = {
 class _App(FastAPI):
     """FastAPI, whose OpenAPI document also holds the schemas of the bodies that msgspec reads."""
 
-    def __init__(self) -> None:
-        super().__init__(title="Tokenloom", version=__version__, redoc_url=None)
+    def __init__(self, root_path: str) -> None:
+        super().__init__(title="Tokenloom", version=__version__, redoc_url=None, root_path=root_path)
         self.body_schemas: Json = {}
 
     def openapi(self) -> Json:
@@ -53,16 +53,27 @@ class _App(FastAPI):
         return document
 
 
-def build_app(served: ServedModel, bridge: Bridge, api_keys: Sequence[str]) -> ASGIApp:
-    app = _App()
+def build_app(served: ServedModel, bridge: Bridge, options: HttpOptions) -> ASGIApp:
+    app = _App(options.root_path)
     _add_post_routes(app, served, bridge)
     _add_model_routes(app, served)
 
     @app.api_route("/health", methods=["HEAD"], include_in_schema=False)
+    @app.api_route("/ping", methods=["GET", "POST"], include_in_schema=False)
     @app.get("/health")
     async def health() -> Response:
         """200 while the step loop lives, and 503 once a rank has died or hung. It needs no key."""
         return json_response({"status": "dead" if bridge.death else "ok"}, 503 if bridge.death else 200)
+
+    @app.get("/get_load", include_in_schema=False)
+    @app.get("/load")
+    async def load() -> Response:
+        """The replies that wait or run, under vLLM's name and the one that its router reads."""
+        return json_response(dict.fromkeys(["server_load", "load"], served.session.num_unfinished))
+
+    @app.get("/version")
+    async def version() -> Response:
+        return json_response({"version": __version__})
 
     @app.get("/metrics")
     async def metrics() -> Response:
@@ -85,14 +96,13 @@ def build_app(served: ServedModel, bridge: Bridge, api_keys: Sequence[str]) -> A
             error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}")
         refusal = ApiError.of(error)
         bridge.metrics.refused.labels(refusal.status).inc()
-        logger.info(
-            "%.200a: refused with %d", request.scope["path"], refusal.status
-        )  # the message may quote the prompt
-        return _error_response(request, refusal)
+        label = {"request_id": request.state.request_id}
+        logger.warning("%.200a: refused with %d: %s", request.scope["path"], refusal.status, refusal.cause, extra=label)
+        return error_response(request, refusal)
 
     for kind in (TokenloomError, HTTPException, Exception):
         app.add_exception_handler(kind, refuse)
-    return _require_key(app, api_keys) if api_keys else app
+    return with_middleware(app, options)
 
 
 def _add_post_routes(app: _App, served: ServedModel, bridge: Bridge) -> None:
@@ -199,28 +209,3 @@ class _BodyReader:
                         raise ApiError(429, message, "rate_limit_exceeded")
         except (TimeoutError, ClientDisconnect):
             raise ApiError(408, f"The request's body did not arrive within {limits.stall_seconds:g} seconds.") from None
-
-
-def _error_response(request: Request, error: ApiError) -> Response:
-    is_anthropic = request.scope["path"].startswith("/v1/messages") or "anthropic-version" in request.headers
-    return json_response(error.anthropic_body() if is_anthropic else error.openai_body(), error.status, error.headers)
-
-
-def _require_key(app: ASGIApp, keys: Sequence[str]) -> ASGIApp:
-    """The API key check. It wraps the router, so no route is missed, and compares digests to hide a key's length."""
-    digests = [hashlib.sha256(key.encode()).digest() for key in keys]
-
-    def is_known(key: str) -> bool:
-        digest = hashlib.sha256(key.encode("latin-1")).digest()
-        return any(hmac.compare_digest(digest, known) for known in digests)
-
-    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        request = Request(scope)
-        scheme, _, token = request.headers.get("authorization", "").partition(" ")
-        offered = [request.headers.get("x-api-key", ""), token.strip() if scheme.lower() == "bearer" else ""]
-        if scope["path"] == "/health" or any(map(is_known, offered)):
-            return await app(scope, receive, send)
-        message = "The API key is missing or wrong. Send it as a bearer token, or in x-api-key."
-        await _error_response(request, ApiError(401, message, "invalid_api_key"))(scope, receive, send)
-
-    return guarded

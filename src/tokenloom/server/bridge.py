@@ -30,13 +30,19 @@ class DeltaQueue:
         self._metrics = metrics
         self._arrival = arrival
         self._first_token_times: dict[int, float] = {}
+        self._last_token_times: dict[int, float] = {}
+        self._longest = 0
 
     def put(self, reply: Reply, delta: Delta) -> None:
-        if reply.index not in self._first_token_times:
-            now = self._first_token_times[reply.index] = time.monotonic()
+        now = time.monotonic()
+        if (previous := self._last_token_times.get(reply.index)) is None:
+            self._first_token_times[reply.index] = now
             self._metrics.first_token.observe(now - self._arrival)
+        else:
+            self._metrics.between_tokens.observe(now - previous)
+        self._last_token_times[reply.index] = now
         if delta.finish_reason:
-            self._finish(reply)
+            self._finish(reply, now)
         if delta.finish_reason == "error":
             self.fail(ApiError.of_failed_reply(reply.error or "The engine could not finish this reply."))
         elif self._keeps_deltas:
@@ -47,21 +53,28 @@ class DeltaQueue:
         self.error = error
         self.has_news.set()
 
-    def _finish(self, reply: Reply) -> None:
-        now, metrics = time.monotonic(), self._metrics
+    def _finish(self, reply: Reply, now: float) -> None:
+        metrics, length = self._metrics, len(reply.token_ids)
+        decode_seconds = now - self._first_token_times[reply.index]
         metrics.finished.labels(reply.finish_reason).inc()
         metrics.latency.observe(now - self._arrival)
-        if len(reply.token_ids) > 1:
-            metrics.per_token.observe((now - self._first_token_times[reply.index]) / (len(reply.token_ids) - 1))
+        metrics.decode_time.observe(decode_seconds)
+        metrics.prompt_tokens.observe(len(reply.request.prompt_token_ids))
+        metrics.generated_tokens.observe(length)
+        if length > 1:
+            metrics.per_token.observe(decode_seconds / (length - 1))
+        self._longest = max(self._longest, length)
         self.unfinished -= 1
+        if not self.unfinished:
+            metrics.longest_reply.observe(self._longest)
         self.has_news.set()
 
 
 class Bridge:
     """The link between the engine's polling thread and the event loop. Call its methods from the event loop only."""
 
-    def __init__(self, session: Session, queue_limit: int, on_death: Callable[[], None]) -> None:
-        self.metrics = Metrics(session.engine)
+    def __init__(self, session: Session, metrics: Metrics, queue_limit: int, on_death: Callable[[], None]) -> None:
+        self.metrics = metrics
         self.death: EngineDeadError | None = None
         self._session = session
         self._queue_limit = queue_limit
@@ -130,6 +143,10 @@ class Bridge:
             loop.call_soon_threadsafe(self._die, error)
 
     def _deliver(self, events: list[RequestEvent]) -> None:
+        for event in events:
+            if event.queue_seconds is not None:
+                self.metrics.queue_time.observe(event.queue_seconds)
+                self.metrics.prefill_time.observe(event.prefill_seconds)
         try:
             self._session.deliver(events)
         except Exception as error:  # events are lost, and a server that hangs is worse than one that ends

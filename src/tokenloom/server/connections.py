@@ -4,6 +4,7 @@ import asyncio
 import logging
 import resource
 import socket
+import ssl
 import time
 from collections import OrderedDict
 
@@ -38,11 +39,19 @@ class Acceptor:
     file descriptor.
     """
 
-    def __init__(self, listener: socket.socket, config: Config, state: ServerState, limits: ServerLimits) -> None:
+    def __init__(
+        self,
+        listener: socket.socket,
+        config: Config,
+        state: ServerState,
+        limits: ServerLimits,
+        tls: ssl.SSLContext | None,
+    ) -> None:
         self.config = config
         self.state = state
         self.limits = limits
         self._listener = listener
+        self._tls = tls
         self._loop = asyncio.get_running_loop()
         self._capacity = raise_open_file_limit(limits.connections)
         self._count = 0
@@ -86,9 +95,18 @@ class Acceptor:
             except OSError as error:
                 return self._make_room(str(error.strerror))
             self._count += 1
-            task = self._loop.create_task(self._loop.connect_accepted_socket(lambda: _Connection(self), accepted))
+            task = self._loop.create_task(self._open(accepted))
             self._opening.add(task)
             task.add_done_callback(self._opening.discard)
+
+    async def _open(self, accepted: socket.socket) -> None:
+        connection, deadline = _Connection(self), self.limits.silent_seconds if self._tls else None
+        try:
+            await self._loop.connect_accepted_socket(
+                lambda: connection, accepted, ssl=self._tls, ssl_handshake_timeout=deadline
+            )
+        except OSError:  # the TLS handshake failed, so the protocol never saw this connection
+            self.note_closed(connection)
 
     def _make_room(self, reason: str) -> None:
         now = time.monotonic()

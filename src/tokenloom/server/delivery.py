@@ -55,7 +55,7 @@ class Delivery(Response):
                     await (self._stream(queue, send) if exchange.stream else self._send_whole(queue, send))
                 finally:
                     watcher.cancel()
-        self._log(scope["path"])
+        self._log(scope, queue.error)
 
     async def _send_whole(self, queue: DeltaQueue, send: Send) -> None:
         while queue.unfinished and queue.error is None:
@@ -125,14 +125,16 @@ class Delivery(Response):
                 scope["state"]["transport"].abort()
             queue.has_news.set()
 
-    def _log(self, path: str) -> None:
+    def _log(self, scope: Scope, error: Exception | None) -> None:
         replies = self._exchange.replies
-        logger.info(
+        logger.log(
+            logging.INFO if error is None else logging.WARNING,
             "%s: %d prompt tokens (%d cached), %d generated, %s, %.2f s",
-            path,
+            scope["path"],
             sum(len(reply.request.prompt_token_ids) for reply in replies),
             sum(reply.num_cached_tokens for reply in replies),
             sum(len(reply.token_ids) for reply in replies),
-            replies[-1].finish_reason or "abort",
+            (replies[-1].finish_reason or "abort") if error is None else f"error: {ApiError.of(error).cause}",
             time.monotonic() - self._arrival,
+            extra={"request_id": scope["state"]["request_id"]},
         )

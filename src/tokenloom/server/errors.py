@@ -1,5 +1,6 @@
 """Errors, in the shape and wording of each API."""
 
+import http
 import logging
 from typing import Any
 
@@ -45,6 +46,13 @@ class ApiError(TokenloomError):
     def of_failed_reply(cls, message: str) -> "ApiError":
         """For a reply whose finish reason is "error". Only NaN is the model's fault, and not the request's."""
         return cls(500, message, "nan_logits") if message == NAN_LOGITS else cls(400, message)
+
+    @property
+    def cause(self) -> str:
+        """For the log. The message of a 400 or 404 may quote the prompt, so there only the code or field is named."""
+        if self.status not in (400, 404, 405):
+            return str(self)
+        return self.code or (f"a bad {self.param}" if self.param else http.HTTPStatus(self.status).phrase.lower())
 
     @property
     def headers(self) -> dict[str, str]:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import socket
 import time
-from collections.abc import Sequence
+from copy import copy
 from types import FrameType
 
 import uvicorn
@@ -14,6 +14,8 @@ from tokenloom.server.bridge import Bridge
 from tokenloom.server.connections import Acceptor
 from tokenloom.server.errors import ApiError
 from tokenloom.server.exchange import ServedModel
+from tokenloom.server.http_options import HttpOptions
+from tokenloom.server.metrics import Metrics, load_line
 from tokenloom.server.port import start_listening
 
 logger = logging.getLogger(__name__)
@@ -24,17 +26,20 @@ _SECONDS_TO_READ_AN_ERROR = 5
 class HttpServer(uvicorn.Server):
     """uvicorn's server, with the engine's polling thread and a shutdown that gives each request a proper end."""
 
-    def __init__(self, served: ServedModel, api_keys: Sequence[str], shutdown_timeout: int) -> None:
+    def __init__(self, served: ServedModel, options: HttpOptions) -> None:
         self._served = served
-        self._shutdown_timeout = shutdown_timeout
-        self._bridge = Bridge(served.session, served.limits.queue, self._end_now)
+        self._shutdown_timeout = options.shutdown_timeout
+        self._options = options
+        metrics = Metrics(served.session.engine, served.session.frontend.options, served.names[0])
+        self._bridge = Bridge(served.session, metrics, served.limits.queue, self._end_now)
         config = uvicorn.Config(
-            build_app(served, self._bridge, api_keys),
+            build_app(served, self._bridge, options),
             interface="asgi3",
             loop="asyncio",
             http="h11",
             lifespan="off",
             ws="none",
+            log_config=None,
             log_level="error",
             access_log=False,
             timeout_keep_alive=int(served.limits.idle_seconds),
@@ -43,8 +48,8 @@ class HttpServer(uvicorn.Server):
 
     def serve_on(self, claimed: socket.socket) -> None:
         """Returns once a signal has drained the server. Raises EngineDeadError if the engine died."""
-        url = start_listening(claimed, self._served.limits.stall_seconds)
-        logger.info("Serving %s at %s", self._served.names[0], url)
+        address = start_listening(claimed, self._served.limits.stall_seconds)
+        logger.info("Serving %s at %s://%s", self._served.names[0], "https" if self._options.tls else "http", address)
         self.run([claimed])
         if self._bridge.death is not None:
             raise self._bridge.death
@@ -55,8 +60,24 @@ class HttpServer(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         [listener] = sockets or []
-        self._acceptor = Acceptor(listener, self.config, self.server_state, self._served.limits)
+        self._acceptor = Acceptor(listener, self.config, self.server_state, self._served.limits, self._options.tls)
         await super().startup(sockets=[])
+
+    async def main_loop(self) -> None:
+        logging_load = asyncio.create_task(self._log_load())
+        try:
+            await super().main_loop()
+        finally:
+            logging_load.cancel()
+
+    async def _log_load(self) -> None:
+        """A line now and then, unless the engine is idle."""
+        engine, seconds = self._served.session.engine, self._options.load_seconds
+        while self._options.logs_load:
+            earlier = copy(engine.stats)
+            await asyncio.sleep(seconds)
+            if engine.stats != earlier or engine.stats.running or engine.stats.waiting:
+                logger.info("%s", load_line(engine.stats, earlier, seconds))
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """uvicorn's own timeout would cancel the requests, which leaves a bare 500 or a torn stream."""

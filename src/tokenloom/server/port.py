@@ -27,7 +27,7 @@ def claim_port(host: str, port: int) -> socket.socket:
 
 
 def start_listening(claimed: socket.socket, stall_seconds: float) -> str:
-    """Returns the server's URL."""
+    """Returns the host and the port, as a URL spells them."""
     host, port = claimed.getsockname()[:2]
     claimed.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     if hasattr(socket, "TCP_USER_TIMEOUT"):  # drops a connection whose unread data would keep it open for ever
@@ -36,7 +36,7 @@ def start_listening(claimed: socket.socket, stall_seconds: float) -> str:
         claimed.listen(socket.SOMAXCONN)
     except OSError as error:
         raise _refusal(host, port, error) from None
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def _refusal(host: str, port: int, error: OSError) -> ConfigError:

@@ -16,6 +16,7 @@ from tokenloom.core.options import EngineOptions
 from tokenloom.core.protocol import EngineClient, RequestEvent, ThinkingBudget
 from tokenloom.core.sampling_params import SamplingParams
 from tokenloom.session.admission import RequestBuilder, truncated
+from tokenloom.session.defaults import RequestDefaults
 from tokenloom.session.reply import Reply
 from tokenloom.text.conversation import Chat
 from tokenloom.text.detokenizer import Delta, Detokenizer
@@ -50,6 +51,7 @@ class Session:
     def __init__(self, frontend: Frontend, engine: EngineClient) -> None:
         self.frontend = frontend
         self.engine = engine
+        self._defaults = RequestDefaults.of(frontend.options)
         self._running: dict[str, tuple[Reply, Listener | None]] = {}
         self._numbers = itertools.count()
         self._has_vocabulary = False
@@ -59,6 +61,7 @@ class Session:
         """Load a model. With one rank, its engine runs in this process."""
         from tokenloom.workers.start import start_engine
 
+        RequestDefaults.of(options)  # a fault in them shows before the weights load
         frontend = Frontend(options)
         _ = frontend.tokenizer  # before the weights, so that a fault in it shows at once
         return cls(frontend, start_engine(options, separate_process=False))
@@ -94,7 +97,8 @@ class Session:
 
     def _tokenise(self, prompt: Prompt, add_special_tokens: bool, max_tokens: int) -> Encoded:
         if isinstance(prompt, Chat):
-            return self.frontend.encode_chat(prompt, max_tokens, find_resume_points=self.engine.info.keeps_states)
+            chat = self._defaults.fill_chat(prompt)
+            return self.frontend.encode_chat(chat, max_tokens, find_resume_points=self.engine.info.keeps_states)
         if isinstance(prompt, str):
             return Encoded(self.frontend.encode(prompt, max_tokens, add_special_tokens))
         return Encoded(prompt)
@@ -105,8 +109,8 @@ class Session:
 
     def prepare_each(self, request: Request) -> Iterator[list[Reply]]:
         """`prepare`, a prompt at a time."""
-        params, indexes = request.params, itertools.count()
-        params.validate()
+        request.params.validate()
+        params, indexes = self._defaults.fill_params(request.params), itertools.count()
         bad_words = self.frontend.bad_word_ids(params.bad_words) if params.bad_words else []
         builder = RequestBuilder(params, self.engine.info, request.cache_salt, bad_words)
         tokenizer = self.frontend.require_tokenizer() if params.stop else self.frontend.tokenizer

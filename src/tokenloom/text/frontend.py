@@ -38,7 +38,7 @@ class Frontend:
 
     def __init__(self, options: EngineOptions) -> None:
         check_format_names(options.tool_call_parser, options.reasoning_parser)
-        self._options = options
+        self.options = options
         self._own_template = options.chat_template and read_template_option(options.chat_template)
 
     def load(self) -> None:
@@ -48,7 +48,7 @@ class Frontend:
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer | None:
-        options = self._options
+        options = self.options
         if options.skip_tokenizer_init:
             return None
         name = options.tokenizer or options.model
@@ -78,7 +78,7 @@ class Frontend:
         return {name: self._detect_formats(source) for name, source in self._sources.items()}
 
     def _detect_formats(self, source: str) -> Formats:
-        options = self._options
+        options = self.options
         return detect_formats(
             source, self.require_tokenizer().added_ids, options.tool_call_parser, options.reasoning_parser
         )

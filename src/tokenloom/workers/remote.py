@@ -10,6 +10,7 @@ import zmq
 
 from tokenloom.core import errors
 from tokenloom.core.errors import EngineDeadError, TokenloomError
+from tokenloom.core.logs import current_log_format
 from tokenloom.core.options import EngineOptions
 from tokenloom.core.protocol import Constraint, EngineRequest, RequestEvent, Vocabulary
 from tokenloom.parallel.launch import RankInfo, RankProcesses, describe_exit
@@ -54,7 +55,7 @@ class RemoteEngine:
         )  # connected, it queues rather than blocks when the rank is gone
         self._reports.bind(self._rank_folder.reports)
         try:
-            arguments = [os.fspath(self._ranks.folder), str(logger.getEffectiveLevel())]
+            arguments = [os.fspath(self._ranks.folder), str(logger.getEffectiveLevel()), current_log_format()]
             rank_infos = [rank_info] if rank_info else self._ranks.local_rank_infos(options.world_size)
             self._ranks.start("tokenloom.workers.worker", arguments, rank_infos)
             while not self._reports.poll(_POLL_MS):

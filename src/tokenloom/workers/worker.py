@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from tokenloom.core.errors import TokenloomError
-from tokenloom.core.logs import log_to_stderr
+from tokenloom.core.logs import LogFormat, log_to_stderr
 from tokenloom.core.options import EngineOptions
 from tokenloom.loading.config_files import ConfigFiles
 from tokenloom.parallel.launch import enter_rank
@@ -17,7 +17,7 @@ from tokenloom.workers.messages import Failure, RankFolder
 
 def main() -> None:
     rank_info, rank_folder = enter_rank(), RankFolder(Path(sys.argv[1]))
-    log_to_stderr(int(sys.argv[2]))
+    log_to_stderr(int(sys.argv[2]), msgspec.convert(sys.argv[3], LogFormat))
     try:
         options = msgspec.msgpack.decode(rank_folder.options.read_bytes(), type=EngineOptions)
         files = ConfigFiles(options)  # first, so that its work goes on while torch is imported
