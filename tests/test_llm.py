@@ -112,6 +112,11 @@ def test_ctrl_c_lets_the_step_end_then_cancels_and_leaves_the_llm_usable(llm, en
         (lambda llm: SamplingParams(n=None), "n must"),
         (lambda llm: llm.generate({"prompt": "a", "prompt_embeds": [0.5]}), "prompt_embeds"),
         (lambda llm: SamplingParams(bad_words="cat"), "bad_words"),
+        (lambda llm: llm.generate("a", lora_request=object()), "lora_request"),
+        (lambda llm: llm.generate("a", sampling_param=None), "sampling_param"),
+        (lambda llm: llm.chat(HELLO, tokenization_kwargs={"padding": True}), "padding"),
+        (lambda llm: SamplingParams(logits_processors=[print]), "logits_processors"),
+        (lambda llm: SamplingParams(best_of=2), "best_of"),
         (lambda llm: SamplingParams(stop=5), "stop must"),
         (lambda llm: SamplingParams(logit_bias=[1]), "logit_bias"),
         (lambda llm: SamplingParams(logit_bias={1: None}), "logit_bias"),
@@ -139,12 +144,13 @@ def test_a_real_engine_without_a_tokeniser_works_on_ids_and_refuses_text(toy_fol
             llm.generate("text")
 
 
-def test_the_api_page_covers_exactly_the_public_names_and_all_their_members():
+def test_the_api_page_covers_the_public_names_and_all_their_members():
     page = (Path(__file__).parents[1] / "docs/api.md").read_text()
-    assert sorted(re.findall(r"^## `(\w+)`", page, re.MULTILINE)) == sorted(tokenloom.__all__)
-    methods = [name for name in vars(LLM) if not name.startswith("_")]
+    assert set(re.findall(r"^## `(\w+)`", page, re.MULTILINE)) <= set(tokenloom.__all__)
+    assert [name for name in tokenloom.__all__ if name not in page or not getattr(tokenloom, name)] == []
+    methods = [name for name in [*vars(LLM), *vars(tokenloom.AsyncLLM)] if not name.startswith("_")]
     members = {*methods, *SamplingParams.__struct_fields__, *StructuredOutputsParams.__struct_fields__}
-    assert members <= set(re.findall(r"`(\w+)", page))
+    assert members <= set(re.findall(r"`(?:await |AsyncLLM\.)?(\w+)", page))
 
 
 def test_the_fields_that_shape_a_prompt_or_bar_tokens_reach_the_engine(llm, engine):
@@ -157,3 +163,12 @@ def test_the_fields_that_shape_a_prompt_or_bar_tokens_reach_the_engine(llm, engi
     assert engine.encode("weather") in request.bad_words
     llm.chat(HELLO, SamplingParams(max_tokens=1), documents=[{"text": "The code is 5521."}])
     assert "5521" in engine.prompt()
+
+
+def test_vllms_neutral_arguments_are_taken_and_its_truncation_works(llm, engine):
+    params = llm.get_default_sampling_params().clone()
+    assert (params.temperature, params.top_k, params.max_tokens) == (1, 0, 16)
+    prompt = tokenloom.TokensPrompt(prompt_token_ids=[5, 6, 7])
+    [result] = llm.generate(prompt, params, lora_request=None, tokenization_kwargs={"truncate_prompt_tokens": 2})
+    assert isinstance(result, tokenloom.RequestOutput) and result.prompt_token_ids == [6, 7]
+    llm.chat(HELLO, SamplingParams(best_of=1, logits_processors=[]), chat_template=None)

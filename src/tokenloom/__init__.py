@@ -5,13 +5,29 @@ from typing import Any
 
 from tokenloom.core.errors import TokenloomError
 from tokenloom.core.sampling_params import SamplingParams, StructuredOutputsParams
+from tokenloom.inputs import TextPrompt, TokensPrompt
+from tokenloom.outputs import CompletionOutput, RequestOutput
 
 __version__ = "0.1.0"
-__all__ = ["LLM", "SamplingParams", "StructuredOutputsParams", "TokenloomError"]
+__all__ = [
+    "LLM",
+    "AsyncEngineArgs",
+    "AsyncLLM",
+    "AsyncLLMEngine",
+    "CompletionOutput",
+    "RequestOutput",
+    "SamplingParams",
+    "StructuredOutputsParams",
+    "TextPrompt",
+    "TokenloomError",
+    "TokensPrompt",
+]
 
 
 def __getattr__(name: str) -> Any:
-    # On first use, so that `tokenloom --help` does not wait for torch.
+    # On first use, so that `tokenloom --help` does not wait for the tokeniser's libraries.
     if name == "LLM":
         return import_module("tokenloom.llm").LLM
+    if name in ("AsyncEngineArgs", "AsyncLLM", "AsyncLLMEngine"):
+        return getattr(import_module("tokenloom.async_llm"), "AsyncLLM" if name == "AsyncLLMEngine" else name)
     raise AttributeError(f"module 'tokenloom' has no attribute {name!r}")

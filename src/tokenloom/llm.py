@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
 from typing import Any, Self
 
+import msgspec
 from tqdm.auto import tqdm
 
 from tokenloom.core.errors import EngineDeadError, InvalidRequestError
@@ -23,7 +24,7 @@ from tokenloom.text.conversation import Chat
 from tokenloom.text.detokenizer import Delta
 from tokenloom.text.messages import ChatMessage, ChatTool, convert, read_message, read_tool
 from tokenloom.text.template import model_templates
-from tokenloom.text.tokenizer import load_backend
+from tokenloom.text.tokenizer import Tokenizer, load_backend
 
 __all__ = ["LLM"]
 
@@ -32,6 +33,14 @@ logger = logging.getLogger(__name__)
 PromptInput = str | Sequence[int] | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Iterable[SamplingParams] | None
+
+_TRUNCATION = {"truncate_prompt_tokens", "truncation_side"}
+_UNSET: dict[str, Any] = {
+    "lora_request": None,
+    "mm_processor_kwargs": {},
+    "chat_template": None,
+    "chat_template_content_format": "auto",
+}
 
 
 class LLM:
@@ -56,8 +65,17 @@ class LLM:
         """The model's tokeniser, as a transformers object."""
         return self._transformers_tokenizer
 
+    def get_default_sampling_params(self) -> SamplingParams:
+        """Parameters that spell out the sampling defaults in use."""
+        return self.session.default_params()
+
     def generate(
-        self, prompts: PromptInput | Iterable[PromptInput], sampling_params: Params = None, *, use_tqdm: bool = True
+        self,
+        prompts: PromptInput | Iterable[PromptInput],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        **vllm_arguments: Any,
     ) -> list[RequestOutput]:
         """Continue each prompt: a text, token ids, or a dict with "prompt" or "prompt_token_ids" (and "cache_salt").
 
@@ -68,7 +86,9 @@ class LLM:
         if listed and not is_one and isinstance(listed[0], Integral):
             listed = [listed]
         params = SamplingParams() if sampling_params is None else sampling_params
-        return self._run([_read_prompt(prompt) for prompt in listed], params, use_tqdm)
+        return self._run(
+            [read_prompt(prompt) for prompt in listed], _with_vllm_arguments(params, vllm_arguments), use_tqdm
+        )
 
     def chat(
         self,
@@ -81,6 +101,7 @@ class LLM:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        **vllm_arguments: Any,
     ) -> list[RequestOutput]:
         """Answer one conversation or several, given as OpenAI messages. The text keeps any reasoning and calls."""
         is_several = isinstance(messages, Sequence) and bool(messages) and isinstance(messages[0], list | tuple)
@@ -96,21 +117,11 @@ class LLM:
             for conversation in (messages if is_several else [messages])
         ]
         params = SamplingParams(max_tokens=None) if sampling_params is None else sampling_params
-        return self._run([(chat, "") for chat in chats], params, use_tqdm)
+        return self._run([(chat, "") for chat in chats], _with_vllm_arguments(params, vllm_arguments), use_tqdm)
 
     @functools.cached_property
     def _transformers_tokenizer(self) -> Any:
-        from transformers import AutoTokenizer, PreTrainedTokenizerFast
-
-        tokenizer = self.session.frontend.require_tokenizer()
-        folder = tokenizer.folder
-        if tokenizer.file not in (None, "tokenizer.json"):  # transformers would need code that it does not have
-            backend, _ = load_backend(folder, tokenizer.file, tokenizer.config)
-            template = model_templates(tokenizer).get("default")
-            return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, **tokenizer.named_tokens)
-        # The plain class takes tokenizer.json as it stands, as the engine does; a model's own class may alter it.
-        loader = PreTrainedTokenizerFast if (folder / "tokenizer.json").exists() else AutoTokenizer
-        return loader.from_pretrained(folder, trust_remote_code=False)
+        return transformers_tokenizer(self.session.frontend.require_tokenizer())
 
     def _run(self, prompts: list[tuple[Prompt, str]], params: Any, use_tqdm: bool) -> list[RequestOutput]:
         if not self._finalizer.alive:
@@ -140,17 +151,8 @@ class LLM:
         return [self._result(prompt, replies) for (prompt, _), replies in zip(prompts, groups, strict=True)]
 
     def _result(self, prompt: Prompt, replies: list[Reply]) -> RequestOutput:
-        first = replies[0]
-        result = RequestOutput(
-            request_id=first.request.id.partition("/")[0],
-            prompt=prompt if isinstance(prompt, str) else None,
-            prompt_token_ids=list(first.request.prompt_token_ids),
-            outputs=[self._output(index, reply) for index, reply in enumerate(replies)],
-            num_cached_tokens=first.num_cached_tokens,
-        )
-        if first.request.prompt_logprobs is not None:
-            scored = map(self._logprobs, result.prompt_token_ids[1:], first.prompt_logprobs or [])
-            result.prompt_logprobs = [None, *scored]
+        result = request_output(prompt, replies[0], self.session.frontend.tokenizer)
+        result.outputs = [self._output(index, reply) for index, reply in enumerate(replies)]
         return result
 
     def _output(self, index: int, reply: Reply) -> CompletionOutput:
@@ -165,17 +167,65 @@ class LLM:
             error=reply.error,
         )
         if reply.request.logprobs is not None:
-            output.logprobs = list(map(self._logprobs, reply.token_ids, reply.logprobs))
+            output.logprobs = logprob_entries(reply.token_ids, reply.logprobs, self.session.frontend.tokenizer)
             output.cumulative_logprob = sum(entry.logprob for entry in reply.logprobs)
         return output
 
-    def _logprobs(self, token_id: int, entry: TokenLogprobs) -> dict[int, Logprob]:
-        top = zip(entry.top_token_ids, entry.top_logprobs, itertools.count(1))
-        rows = [(token_id, entry.logprob, entry.rank), *(row for row in top if row[0] != token_id)]
-        tokenizer = self.session.frontend.tokenizer
+
+def request_output(prompt: Prompt, first: Reply, tokenizer: Tokenizer | None) -> RequestOutput:
+    """A prompt's result, still without its replies. The first of them brings what is known of the prompt."""
+    result = RequestOutput(
+        request_id=first.request.id.partition("/")[0],
+        prompt=prompt if isinstance(prompt, str) else None,
+        prompt_token_ids=list(first.request.prompt_token_ids),
+        outputs=[],
+        num_cached_tokens=first.num_cached_tokens,
+    )
+    if first.request.prompt_logprobs is not None and (first.token_ids or first.finish_reason):
+        scored = logprob_entries(result.prompt_token_ids[1:], first.prompt_logprobs or [], tokenizer)
+        result.prompt_logprobs = [None, *scored]
+    return result
+
+
+def logprob_entries(
+    token_ids: Sequence[int], rows: Sequence[TokenLogprobs], tokenizer: Tokenizer | None
+) -> list[dict[int, Logprob]]:
+    def entry(token_id: int, row: TokenLogprobs) -> dict[int, Logprob]:
+        top = zip(row.top_token_ids, row.top_logprobs, itertools.count(1))
+        listed = [(token_id, row.logprob, row.rank), *(other for other in top if other[0] != token_id)]
         return {
-            id_: Logprob(value, rank, tokenizer.token_text(id_) if tokenizer else None) for id_, value, rank in rows
+            id_: Logprob(value, rank, tokenizer.token_text(id_) if tokenizer else None) for id_, value, rank in listed
         }
+
+    return list(map(entry, token_ids, rows))
+
+
+def transformers_tokenizer(tokenizer: Tokenizer) -> Any:
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    folder = tokenizer.folder
+    if tokenizer.file not in (None, "tokenizer.json"):  # transformers would need code that it does not have
+        backend, _ = load_backend(folder, tokenizer.file, tokenizer.config)
+        template = model_templates(tokenizer).get("default")
+        return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, **tokenizer.named_tokens)
+    # The plain class takes tokenizer.json as it stands, as the engine does; a model's own class may alter it.
+    loader = PreTrainedTokenizerFast if (folder / "tokenizer.json").exists() else AutoTokenizer
+    return loader.from_pretrained(folder, trust_remote_code=False)
+
+
+def _with_vllm_arguments(params: Any, arguments: dict[str, Any]) -> Any:
+    """vLLM's further arguments of `generate` and `chat`: truncation works, and the others must be unset."""
+    truncation = dict(arguments.pop("tokenization_kwargs", None) or {})
+    arguments.pop("priority", None)  # the call returns once all have ended, in whatever order
+    unknown = [f"tokenization_kwargs[{name!r}]" for name in truncation.keys() - _TRUNCATION]
+    unknown += [name for name, value in arguments.items() if name not in _UNSET or value not in (None, _UNSET[name])]
+    if unknown:
+        raise InvalidRequestError(f"These arguments are not supported: {', '.join(unknown)}.", unknown[0])
+
+    def truncating(own: Any) -> Any:
+        return msgspec.structs.replace(own, **truncation) if isinstance(own, SamplingParams) and truncation else own
+
+    return list(map(truncating, params)) if isinstance(params, Iterable) else truncating(params)
 
 
 def _requests(prompts: list[tuple[Prompt, str]], params: list[SamplingParams]) -> Iterator[Request]:
@@ -185,7 +235,7 @@ def _requests(prompts: list[tuple[Prompt, str]], params: list[SamplingParams]) -
         yield Request([prompts[at][0] for at in indexes], params[indexes[0]], salt, parse=False)
 
 
-def _read_prompt(prompt: Any) -> tuple[Prompt, str]:
+def read_prompt(prompt: Any) -> tuple[Prompt, str]:
     """The prompt, and its cache salt."""
     salt = ""
     if isinstance(prompt, Mapping):

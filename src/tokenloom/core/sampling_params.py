@@ -1,8 +1,10 @@
 """How a user asks for tokens to be chosen."""
 
+import copy
+import enum
 import math
 from collections.abc import Collection, Mapping
-from typing import Any, Literal, SupportsFloat
+from typing import Any, Literal, Self, SupportsFloat
 
 import msgspec
 
@@ -30,7 +32,30 @@ class StructuredOutputsParams(msgspec.Struct, kw_only=True):
             raise InvalidRequestError("choice must be a list of strings, not one string.", "structured_outputs")
 
 
-class SamplingParams(msgspec.Struct, kw_only=True):
+class RequestOutputKind(enum.Enum):
+    """What `AsyncLLM.generate` yields: all so far, what is new, or only the end."""
+
+    CUMULATIVE = 0
+    DELTA = 1
+    FINAL_ONLY = 2
+
+
+class _VllmParams(msgspec.Struct, kw_only=True):
+    """vLLM's parameters that we lack. The first three change no result here; the others are refused once set."""
+
+    spaces_between_special_tokens: bool = True
+    flat_logprobs: bool = False
+    skip_clone: bool = False
+    best_of: int | None = None
+    guided_decoding: Any = None
+    logits_processors: Any = None
+    logprob_token_ids: Any = None
+    repetition_detection: Any = None
+    extra_args: Any = None
+    skip_reading_prefix_cache: bool | None = None
+
+
+class SamplingParams(_VllmParams, kw_only=True):
     """Sampling settings, named as in vLLM. Those left at None come from the model's generation_config.json."""
 
     n: int = 1
@@ -59,6 +84,7 @@ class SamplingParams(msgspec.Struct, kw_only=True):
     detokenize: bool = True
     skip_special_tokens: bool = True
     structured_outputs: StructuredOutputsParams | None = None
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
 
     def __post_init__(self) -> None:
         self.validate()
@@ -67,7 +93,13 @@ class SamplingParams(msgspec.Struct, kw_only=True):
     def stop_strings(self) -> list[str]:
         return [self.stop] if isinstance(self.stop, str) else list(self.stop or ())
 
+    def clone(self) -> Self:
+        return copy.deepcopy(self)
+
     def validate(self) -> None:
+        for name, instead in _LACKING:
+            if getattr(self, name) and not (name == "best_of" and self.best_of in (1, self.n)):
+                raise InvalidRequestError(f"{name} is not supported: use {instead}.", name)
         for name, kinds, wanted in _TYPES:
             if not isinstance(getattr(self, name), kinds):
                 raise InvalidRequestError(f"{name} must be {wanted}, not {getattr(self, name)!r:.100}.", name)
@@ -96,6 +128,15 @@ class SamplingParams(msgspec.Struct, kw_only=True):
             raise InvalidRequestError('truncation_side must be "left" or "right".', "truncation_side")
 
 
+_LACKING = (
+    ("best_of", "n, with logprobs"),
+    ("guided_decoding", "structured_outputs"),
+    ("logits_processors", "logit_bias, bad_words, allowed_token_ids or structured_outputs"),
+    ("extra_args", "the named parameters"),
+    ("logprob_token_ids", "logprobs or prompt_logprobs"),
+    ("repetition_detection", "max_tokens or a penalty"),
+    ("skip_reading_prefix_cache", "a cache_salt of its own"),
+)
 _TYPES: tuple[tuple[str, Any, str], ...] = (
     *((name, SupportsFloat, "a number") for name in ("n", "min_tokens", "presence_penalty", "frequency_penalty")),
     ("logit_bias", Mapping | None, "a dict from token id to bias"),
@@ -103,6 +144,7 @@ _TYPES: tuple[tuple[str, Any, str], ...] = (
     ("stop_token_ids", list | tuple | set | None, "a list of token ids"),
     ("bad_words", list | tuple | set | None, "a list of strings"),
     ("allowed_token_ids", Collection | None, "a list of token ids"),
+    ("output_kind", RequestOutputKind, "a RequestOutputKind"),
     ("structured_outputs", StructuredOutputsParams | None, "a StructuredOutputsParams"),
 )
 _WHOLE_RANGES = (

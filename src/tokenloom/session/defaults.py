@@ -11,7 +11,7 @@ from tokenloom.core.sampling_params import SamplingParams
 from tokenloom.loading import hub
 from tokenloom.text.conversation import Chat
 
-_NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+NEUTRAL_SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 
 
 class RequestDefaults(msgspec.Struct, frozen=True):
@@ -22,12 +22,12 @@ class RequestDefaults(msgspec.Struct, frozen=True):
     @classmethod
     def of(cls, options: EngineOptions) -> "RequestDefaults":
         overrides = options.override_generation_config or {}
-        for name in sorted(overrides.keys() - {*_NEUTRAL, "max_new_tokens"}):
+        for name in sorted(overrides.keys() - {*NEUTRAL_SAMPLING, "max_new_tokens"}):
             raise ConfigError(
-                f"--override-generation-config takes {', '.join(_NEUTRAL)} and max_new_tokens, not {name}."
+                f"--override-generation-config takes {', '.join(NEUTRAL_SAMPLING)} and max_new_tokens, not {name}."
             )
         config = _generation_config(options.generation_config) | overrides
-        sampling = {name: config[name] for name in _NEUTRAL if config.get(name) is not None}
+        sampling = {name: config[name] for name in NEUTRAL_SAMPLING if config.get(name) is not None}
         try:
             SamplingParams(max_tokens=config.get("max_new_tokens"), **sampling)
         except InvalidRequestError as error:
@@ -51,11 +51,11 @@ def _generation_config(source: str) -> dict[str, Any]:
     if source == "auto":
         return {}
     if source == "vllm":
-        return _NEUTRAL
+        return NEUTRAL_SAMPLING
     path = Path(source).expanduser() / "generation_config.json"
     if not path.is_file():
         raise ConfigError(
             f"--generation-config takes auto, vllm, or a folder with generation_config.json, not {source}."
         )
     config = hub.read_json(path)
-    return _NEUTRAL | config | ({"temperature": 0.0} if config.get("do_sample") is False else {})
+    return NEUTRAL_SAMPLING | config | ({"temperature": 0.0} if config.get("do_sample") is False else {})

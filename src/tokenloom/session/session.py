@@ -16,7 +16,7 @@ from tokenloom.core.options import EngineOptions
 from tokenloom.core.protocol import EngineClient, RequestEvent, ThinkingBudget
 from tokenloom.core.sampling_params import SamplingParams
 from tokenloom.session.admission import RequestBuilder, truncated
-from tokenloom.session.defaults import RequestDefaults
+from tokenloom.session.defaults import NEUTRAL_SAMPLING, RequestDefaults
 from tokenloom.session.reply import Reply
 from tokenloom.text.conversation import Chat
 from tokenloom.text.detokenizer import Delta, Detokenizer
@@ -57,14 +57,14 @@ class Session:
         self._has_vocabulary = False
 
     @classmethod
-    def start(cls, options: EngineOptions) -> Self:
-        """Load a model. With one rank, its engine runs in this process."""
+    def start(cls, options: EngineOptions, separate_process: bool = False) -> Self:
+        """Load a model. With one rank, its engine runs in this process unless `separate_process` is set."""
         from tokenloom.workers.start import start_engine
 
         RequestDefaults.of(options)  # a fault in them shows before the weights load
         frontend = Frontend(options)
         _ = frontend.tokenizer  # before the weights, so that a fault in it shows at once
-        return cls(frontend, start_engine(options, separate_process=False))
+        return cls(frontend, start_engine(options, separate_process=separate_process))
 
     def __enter__(self) -> Self:
         return self
@@ -79,6 +79,11 @@ class Session:
     def num_unfinished(self) -> int:
         """The number of replies that are queued or running."""
         return len(self._running)
+
+    def default_params(self) -> SamplingParams:
+        model = msgspec.structs.asdict(self.engine.info.default_sampling)
+        defaults = {name: model[name] for name in NEUTRAL_SAMPLING} | self._defaults.sampling
+        return SamplingParams(max_tokens=self._defaults.max_tokens or SamplingParams().max_tokens, **defaults)
 
     def encode(self, prompt: Prompt, add_special_tokens: bool = True, params: SamplingParams | None = None) -> Encoded:
         """A prompt's token ids, truncated if `params` asks for that."""
