@@ -121,6 +121,7 @@ def serve(
         loading = background.submit(load_front)
         with Session(frontend, start_engine(options, separate_process=True)) as session:
             loading.result()
+            background.submit(session.load_grammars)  # if it fails, so does each request with a grammar
             from tokenloom.server.exchange import ServedModel
             from tokenloom.server.http_server import HttpServer
 

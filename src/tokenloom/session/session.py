@@ -13,7 +13,7 @@ import msgspec
 
 from tokenloom.core.errors import ContextLengthError, EngineDeadError, InvalidRequestError
 from tokenloom.core.options import EngineOptions
-from tokenloom.core.protocol import EngineClient, RequestEvent, ThinkingBudget
+from tokenloom.core.protocol import Constraint, EngineClient, RequestEvent, ThinkingBudget
 from tokenloom.core.sampling_params import SamplingParams
 from tokenloom.session.admission import RequestBuilder, truncated
 from tokenloom.session.defaults import NEUTRAL_SAMPLING, RequestDefaults
@@ -119,32 +119,33 @@ class Session:
         bad_words = self.frontend.bad_word_ids(params.bad_words) if params.bad_words else []
         builder = RequestBuilder(params, self.engine.info, request.cache_salt, bad_words)
         tokenizer = self.frontend.require_tokenizer() if params.stop else self.frontend.tokenizer
+        constraint, has_plain_constraint = None, False
         for prompt in request.prompts:
             # An empty text gets no BOS, so that it is refused whatever the tokeniser.
             encoded = self.encode(prompt, request.add_special_tokens and prompt != "", params)
-            info, syntax, constraint = self.engine.info, encoded.syntax, None
-            if params.structured_outputs or (isinstance(prompt, Chat) and prompt.constrains_calls):
-                require_call = isinstance(prompt, Chat) and prompt.tool_choice == "required"
-                constraint = self._grammars.compile(params.structured_outputs, syntax, require_call)
-                if params.min_tokens:
-                    raise InvalidRequestError("min_tokens cannot be combined with a schema or grammar.", "min_tokens")
-                info = msgspec.structs.replace(info, eos_token_ids=self._grammars.vocabulary.eos_token_ids)
-            if syntax is not None:
-                ends = [id_ for id_ in self.frontend.end_of_turn_ids if id_ < info.vocab_size]
-                info = msgspec.structs.replace(info, eos_token_ids=[*info.eos_token_ids, *ends])
+            is_chat = isinstance(prompt, Chat)
+            if is_chat or not has_plain_constraint:  # plain prompts share theirs
+                constraint, has_plain_constraint = self._constraint(params, prompt, encoded), not is_chat
             engine_requests = builder.build(
                 str(next(self._numbers)),
                 encoded.token_ids,
-                eos_token_ids=info.eos_token_ids,
+                eos_token_ids=self._end_ids if is_chat or constraint else None,
                 constraint=constraint,
                 thinking_budget=self._thinking_budget(params, encoded),
                 resume_points=encoded.resume_points,
             )
-            form = {"parse": request.parse, "stream": request.stream}
-            yield [
-                Reply(next(indexes), engine_request, Detokenizer(tokenizer, params, syntax=syntax, **form))
-                for engine_request in engine_requests
-            ]
+            detokenizer = functools.partial(
+                Detokenizer, tokenizer, params, syntax=encoded.syntax, parse=request.parse, stream=request.stream
+            )
+            yield [Reply(next(indexes), engine_request, detokenizer()) for engine_request in engine_requests]
+
+    def _constraint(self, params: SamplingParams, prompt: Prompt, encoded: Encoded) -> Constraint | None:
+        if not (params.structured_outputs or (isinstance(prompt, Chat) and prompt.constrains_calls)):
+            return None
+        if params.min_tokens:
+            raise InvalidRequestError("min_tokens cannot be combined with a schema or grammar.", "min_tokens")
+        require_call = isinstance(prompt, Chat) and prompt.tool_choice == "required"
+        return self._grammars.compile(params.structured_outputs, encoded.syntax, require_call)
 
     def _thinking_budget(self, params: SamplingParams, encoded: Encoded) -> ThinkingBudget | None:
         budget = params.thinking_token_budget
@@ -163,16 +164,20 @@ class Session:
     def _grammars(self) -> "GrammarCompiler":
         from tokenloom.text.constraints import GrammarCompiler
 
-        tokenizer, info = self.frontend.require_tokenizer(), self.engine.info
-        ends = [
-            id_ for id_ in dict.fromkeys([*info.eos_token_ids, *self.frontend.end_of_turn_ids]) if id_ < info.vocab_size
-        ]
-        if not ends:
+        tokenizer = self.frontend.require_tokenizer()
+        if not self._end_ids:
             raise InvalidRequestError("Structured output needs an end-of-sequence token, and this model names none.")
-        return GrammarCompiler(tokenizer, ends, info.vocab_size)
+        return GrammarCompiler(tokenizer, self._end_ids, self.engine.info.vocab_size)
+
+    @functools.cached_property
+    def _end_ids(self) -> list[int]:
+        """The ids that end a chat's turn or a grammar: the config's, and the tokeniser's own."""
+        info = self.engine.info
+        ends = dict.fromkeys([*info.eos_token_ids, *self.frontend.end_of_turn_ids])
+        return [token_id for token_id in ends if token_id < info.vocab_size]
 
     def load_grammars(self) -> None:
-        """Index the vocabulary for grammars, here and in the engine. That takes a second, so a server does it first."""
+        """Have the engine index the vocabulary for grammars. That takes up to a second, so a server asks early."""
         if not self._has_vocabulary:
             self.engine.set_vocabulary(self._grammars.vocabulary)
             self._has_vocabulary = True
