@@ -11,6 +11,7 @@ import inspect
 import json
 import re
 import sys
+import typing
 from collections import defaultdict
 from pathlib import Path
 
@@ -86,7 +87,7 @@ def python_api():
                 surface[subject] = {f"is a {base.__name__}" for base in value.__mro__[1:]}
             elif name in NEVER_CONSTRUCTED:
                 surface[subject] = {f"has {attribute}" for attribute in _attributes(value)}
-            elif callable(value):
+            elif callable(value) and not typing.is_typeddict(value):
                 surface[subject] = _signature(value)
     llm = importlib.import_module("tokenloom").LLM
     for name in ("generate", "chat", "get_tokenizer", "close", "__enter__", "__exit__"):
