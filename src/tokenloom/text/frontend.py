@@ -145,7 +145,8 @@ class Frontend:
         else:
             text = b"".join(map(tokenizer.token_bytes, prompt_token_ids))
             is_open = text.rfind(tags.open.encode()) > text.rfind(tags.close.encode())
-        return ReasoningMarkers(*map(tokenizer.encode_continuation, (tags.open, tags.close)), is_open)
+        open_ids, close_ids = map(tokenizer.encode_continuation, (tags.open, tags.close))
+        return ReasoningMarkers(open_ids, close_ids, is_open)
 
     @functools.cached_property
     def end_of_turn_ids(self) -> list[int]:

@@ -35,7 +35,7 @@ class JsonReader:
 
     def arguments(self, sink: Sink) -> Reader[list[str]]:
         """Pass on a call's arguments as an object, and return its keys."""
-        opening, closing = self._notation.brackets
+        opening, closing = self._notation.brackets[0], self._notation.brackets[1]
         if not (yield from self._in.markup(opening)):
             raise UnreadableError
         return (yield from self._members(sink, "{}", closing, self._notation.assign, depth=1))

@@ -156,7 +156,8 @@ class ReplyParser:
     def _calls_that_end_the_reply(self, trigger: str, reasoning_close: str) -> Reader[bool]:
         """Read calls inside reasoning. The model means them if it then stops; otherwise it only quotes them."""
         start = self._in.offset
-        self._tentative = calls = []
+        calls: list[list[Span]] = []
+        self._tentative = calls
         try:
             is_meant = (yield from self._calls(trigger)) and not (yield from self._in.next_character())
         except _EndOfReply:

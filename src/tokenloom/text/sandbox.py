@@ -107,7 +107,8 @@ def _connection(end: socket.socket) -> Connection:
 
 
 def _stop(process: subprocess.Popen[bytes], control: socket.socket, idle: list[Connection]) -> None:
-    for connection in (control, *idle):
+    control.close()
+    for connection in idle:
         connection.close()
     process.kill()
     process.wait()

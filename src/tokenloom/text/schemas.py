@@ -23,7 +23,7 @@ _UPPER_BOUNDS = ("maximum", "exclusiveMaximum", "maxLength", "maxItems", "maxPro
 UNENFORCEABLE = frozenset(
     {"not", "if", "contains", "uniqueItems", "dependencies", "dependentRequired", "dependentSchemas", "propertyNames"}
 )
-_KEYWORDS = {
+_KEYWORDS: dict[str, Any] = {
     **dict.fromkeys([*_LOWER_BOUNDS, *_UPPER_BOUNDS, "multipleOf"], int | float),
     **dict.fromkeys(["items", "additionalProperties", "unevaluatedProperties"], dict | bool),
     **dict.fromkeys(["properties", "patternProperties"], dict),
@@ -155,10 +155,10 @@ class Schema:
             node["enum"] = [node["const"]]
         if isinstance(node.get("required"), bool):  # draft 3 put it on the property
             del node["required"]
-        own = {}
+        own: Variant = {}
         for key, value in node.items():
             if key in _KEYWORDS and value is not None:
-                if isinstance(value, _KEYWORDS[key]):  # type: ignore[arg-type]
+                if isinstance(value, _KEYWORDS[key]):
                     own[key] = value
                 else:
                     self._malformed(f"{key} cannot be {value!r:.40}")
