@@ -376,3 +376,9 @@ def test_a_grammar_that_crashes_or_never_ends_fails_only_its_request(model, stru
 def test_a_tool_that_is_not_strict_never_fails_the_request(model):
     tools = [Tool("weather", parameters=_SLOW), Tool("now", strict=True)]
     assert len(model.say(SAMPLES[0][1], tools=tools, tool_choice="required").calls) == 2
+
+
+@pytest.mark.parametrize("text", ["a<think>b", "a<|im_end|>b", "a\x7f\x00b"])
+def test_fixed_text_may_hold_what_is_also_an_added_token(model, text):
+    reply = model.wander(random.Random(0).choice, {"choice": [text]})
+    assert reply.joined("text") == text

@@ -146,6 +146,8 @@ class ArgumentGrammar:
 
     def _is_for_llguidance(self, variant: Variant, kind: str) -> bool:
         if kind not in ("object", "array"):
+            if variant.keys() == {"type", "enum"}:  # a terminal is compiled much faster
+                return False
             return kind != "string" or not self._notation.quote
         if self._notation.quote:
             return False
@@ -159,7 +161,9 @@ class ArgumentGrammar:
         return is_free or "patternProperties" in variant or not _has_simple_counts(variant)
 
     def _own_value(self, variant: Variant, kind: str) -> str | None:
-        lark, quote = self._lark, self._notation.quote
+        lark, quote, is_python = self._lark, self._notation.quote, self._notation == PYTHON
+        if "enum" in variant and not quote:
+            return " | ".join([self._scalar(variant), *self._python_constants([variant] if is_python else [])])
         if "enum" in variant:
             return " | ".join(lark.literal(self._notation.literal(value)) for value in variant["enum"])
         if kind == "string":
@@ -218,7 +222,7 @@ class ArgumentGrammar:
         return lark.rule(" | ".join(choices))
 
     def _scalar(self, variant: Variant) -> str:
-        """A terminal for a variant that is no string, or "" if it takes more than a plain regex."""
+        """A terminal for the JSON of a variant, or "" if it takes more than a plain regex."""
         if "enum" in variant:
             return self._lark.one_of(map(to_json, variant["enum"]))
         return _SCALARS.get(variant["type"][0], "") if variant.keys() == {"type"} else ""

@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Mapping
 
+import msgspec
 import numpy as np
 from msgspec.structs import replace
 
@@ -12,6 +13,7 @@ from tokenloom.core.errors import InvalidRequestError
 from tokenloom.core.protocol import Constraint, Vocabulary
 from tokenloom.engine.grammar import Grammars, Matcher
 from tokenloom.text.constraints import GrammarRequest
+from tokenloom.text.markers import Markers
 from tokenloom.text.reply_grammar import reply_grammar
 
 _TRIAL_TOKENS = 24
@@ -28,11 +30,18 @@ class GrammarCheck:
         self._grammars = Grammars(vocabulary, vocab_size)
         self._tokenizer = tokenizer = self._grammars.tokenizer
         self._control_tokens = {text: id_ for text, id_ in added_ids.items() if tokenizer.is_special_token(id_)}
+        # llguidance tokenises a grammar's fixed text, and then fails on these tokens, whose bytes it reads otherwise.
+        self._misread = Markers(
+            text
+            for text, id_ in added_ids.items()
+            if text in self._control_tokens or tokenizer.decode_bytes([id_]) != text.encode()
+        )
         self._end_ids = vocabulary.eos_token_ids
         self._mask = np.empty(-(-vocab_size // 32), np.int32)
 
     def __call__(self, request: GrammarRequest) -> Constraint:
-        constraint = reply_grammar(request, self._control_tokens)
+        supplied = msgspec.json.encode([request.answer, request.syntax and request.syntax.tools]).decode()
+        constraint = reply_grammar(request, self._control_tokens, any_tokens=bool(self._misread.search(supplied)))
         try:
             matcher = self._grammars.matcher(replace(constraint, after_token_ids=[]))
             self._fill_mask(matcher)
@@ -81,5 +90,5 @@ class GrammarCheck:
         tags = sorted(syntax.markup & self._control_tokens.keys(), key=len, reverse=True)
         token_ids = []
         for index, piece in enumerate(re.split(f"({'|'.join(map(re.escape, tags)) or '(?!)'})", text)):
-            token_ids += [self._control_tokens[piece]] if index % 2 else self._tokenizer.tokenize_str(piece)
+            token_ids += [self._control_tokens[piece]] if index % 2 else self._tokenizer.greedy_tokenize(piece)
         return token_ids

@@ -23,7 +23,7 @@ class Lark:
         self._count = 0
 
     def text(self, start: str) -> str:
-        return "\n".join([f"start: {start}", *self._lines])
+        return "\n".join([f"start: {start}", *self._lines]).replace("\x7f", "\\u007f")  # JSON allows it, Lark not
 
     def new_name(self, prefix: str = "r") -> str:
         self._count += 1

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import llguidance
+import msgspec
 from llguidance.gbnf_to_lark import any_to_lark
 
 from tokenloom.core.errors import InvalidRequestError
@@ -24,13 +25,17 @@ _ANY_OBJECT = {"type": "object", "additionalProperties": True}
 _AFTER_MENTION = r"""/[ `'".,;:)]/"""  # follows a tag that the model only names
 
 
-def reply_grammar(request: GrammarRequest, control_tokens: Mapping[str, int]) -> Constraint:
-    """`control_tokens` are those that llguidance matches only by id, never as text."""
+def reply_grammar(request: GrammarRequest, control_tokens: Mapping[str, int], any_tokens: bool) -> Constraint:
+    """`control_tokens` are those that llguidance matches only by id, never as text.
+
+    `any_tokens`: fixed text may be spelled with any tokens, and not only as the tokeniser would.
+    """
     syntax = request.syntax
     markup = "".join(syntax.formats.markup) if syntax else ""
     lark = Lark({text: token_id for text, token_id in control_tokens.items() if text in markup})
     start, after = _ReplyWriter(lark, request, syntax).write() if syntax else ("@answer", [])
-    grammars = [{"lark_grammar": lark.text(start)}]
+    options = '%llguidance {"no_forcing": true}\n' if any_tokens else ""
+    grammars = [{"lark_grammar": options + lark.text(start)}]
     if request.answer is not None:
         grammars.append({"name": "answer", **_answer_grammar(request.answer)})
     return Constraint(json.dumps({"grammars": grammars}), after)
@@ -42,6 +47,7 @@ class _ReplyWriter:
         self._request = request
         self._syntax = syntax
         self._bodies: dict[CallSyntax, str] = {}
+        self._argument_rules: dict[bytes, str] = {}
 
     def write(self) -> tuple[str, list[int]]:
         """The start rule, and the token ids before one of which the grammar does not apply."""
@@ -96,7 +102,7 @@ class _ReplyWriter:
             return " | ".join([*variants, text])
         # Text is free until a trigger comes; from there on, only valid calls can follow.
         choices = [ANY_TEXT]
-        for variant in syntax.calls:
+        for variant in (variant for variant in syntax.calls if variant.tagged == usual.tagged):
             calls = self._calls(variant, after_trigger=True)
             choices.append(f"{lark.text_until(variant.trigger, may_be_spelled=True)} {calls}")
         return " | ".join(choices)
@@ -133,10 +139,14 @@ class _ReplyWriter:
 
     def _arguments(self, calls: CallSyntax, tool: Tool) -> str:
         parameters = (tool.parameters or {}) if self._request.enforces(tool) else _ANY_OBJECT
-        try:
-            return ArgumentGrammar(self._lark, calls, Schema(parameters, lenient=not tool.strict)).arguments()
-        except InvalidRequestError as error:
-            raise InvalidRequestError(f"Tool {tool.name}: {error}", "tools") from None
+        key = msgspec.json.encode([parameters, tool.strict, calls.tagged, calls.notation])
+        if key not in self._argument_rules:
+            try:
+                schema = Schema(parameters, lenient=not tool.strict)
+                self._argument_rules[key] = ArgumentGrammar(self._lark, calls, schema).arguments()
+            except InvalidRequestError as error:
+                raise InvalidRequestError(f"Tool {tool.name}: {error}", "tools") from None
+        return self._argument_rules[key]
 
 
 def _answer_grammar(params: StructuredOutputsParams) -> dict[str, Any]:

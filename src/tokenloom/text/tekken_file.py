@@ -55,7 +55,9 @@ def _chat_template(version: int, has_reasoning: bool) -> str:
         system = "{% if m.role == 'system' %}[SYSTEM_PROMPT]{{ m.content }}[/SYSTEM_PROMPT]{% endif %}"
         result = "{{ m.content }}" if version >= 13 else "{{ m.tool_call_id }}[TOOL_CONTENT]{{ m.content }}"
     else:
-        system, result = "", "{{ {'content': m.content, 'call_id': m.tool_call_id} | tojson }}"
+        # It has no system turn. Refusing two user turns in a row gets the system prompt joined to the question.
+        system = "{{ raise_exception('Two user turns.') if loop.previtem and m.role == loop.previtem.role == 'user' }}"
+        result = "{{ {'content': m.content, 'call_id': m.tool_call_id} | tojson }}"
     if version >= 11:
         call_id = "" if version >= 13 else "[CALL_ID]{{ c.id }}"
         calls = (
