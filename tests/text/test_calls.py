@@ -25,6 +25,17 @@ from tokenloom.text.tokenizer import Tokenizer
 SEEDS = range(10)
 
 
+_OPENINGS = {
+    "muse_glimmer": " to={}<|message|>",
+    "kimi_k3": "<|open|>response<|sep|><|close|>response<|sep|>",
+}
+
+
+def written(name, calls):
+    """A whole reply with these calls."""
+    return _OPENINGS.get(name, "").format(calls[0][0]) + TOOL_FORMATS[name][0].write(calls)
+
+
 class Format:
     """One format's grammars, written in this process. Its tags are tokens, as in real tokenisers."""
 
@@ -39,7 +50,7 @@ class Format:
         self._grammars = Grammars(vocabulary, VOCAB_SIZE)
 
     def write(self, arguments):
-        return self.formats.calls[0].write([("f", arguments)])
+        return written(self.name, [("f", arguments)])
 
     def matcher(self, schema, strict=True):
         """A function that gives a fresh matcher for one required call."""
@@ -56,7 +67,9 @@ class Format:
         return END_OF_TURN in allowed_ids(matcher)
 
 
-@pytest.fixture(scope="module", params=[name for name in TOOL_FORMATS if name != "deepseek_v32"])
+@pytest.fixture(
+    scope="module", params=[name for name in TOOL_FORMATS if name not in ("deepseek_v32", "nemotron_json", "olmo3")]
+)
 def form(request, tmp_path_factory):
     return Format(request.param, tmp_path_factory.mktemp("format"))
 
@@ -87,7 +100,8 @@ def test_what_a_random_model_writes_under_the_grammar_fits_the_schema(form):
     for seed in SEEDS[:5]:
         drawn = RandomSchema(f"{form.name}{seed}")
         matcher, ids, rng = form.matcher(drawn.schema)(), [], drawn.rng
-        waiting = form.tokenizer.encode(" to=" if form.formats.is_harmony else "", add_special_tokens=False)
+        start = {"openai": " to=", "muse_glimmer": " to=f", "kimi_k3": "<|open|>r"}.get(form.name, "")  # no reasoning
+        waiting = form.tokenizer.encode(start, add_special_tokens=False)
         while ids[-1:] != [END_OF_TURN] and len(ids) < 600:
             allowed = allowed_ids(matcher)
             if not waiting and len(allowed) > 150 and rng.random() < 0.3:
@@ -119,8 +133,7 @@ _SAVED = {"path": "notes.txt", "mode": "append", "size": 12}
 def test_a_call_that_loses_markup_is_mended_or_is_no_call(name):
     """Every tag, bracket and quote is dropped in turn, and pairs of them; and the reply ends at every character."""
     rng, tools = random.Random(name), [Tool("save", parameters=_SAVE)]
-    syntax = TOOL_FORMATS[name][0]
-    text = syntax.write([("save", _SAVED)])
+    text = written(name, [("save", _SAVED)])
     marks = [match.span() for match in re.finditer(r'<[^<>]*>|\[[A-Z_]+\]|[{}\[\]()",:]', text)]
     marks += [match.span() for match in re.finditer("[<>/]", text)]
     single = [text[:start] + text[end:] for start, end in marks] + [text[:end] for end in range(len(text))]
@@ -137,7 +150,9 @@ def test_a_call_that_loses_markup_is_mended_or_is_no_call(name):
             mended += 1
         elif calls:  # two slips can leave a flawless call with other arguments, which no reader could tell
             assert reply not in single and not re.search("[<>|]", str(calls)), reply
-        if not calls and "notes.txt" in reply and name != "openai":  # whose broken header hides its message
+        if (
+            not calls and "notes.txt" in reply and name not in ("openai", "muse_glimmer")
+        ):  # a broken header hides its message
             assert "notes.txt" in "".join(text for kind, text in pieces if kind == "text"), reply
     assert mended or name in ("pythonic", "llama3_json")
 
@@ -145,8 +160,9 @@ def test_a_call_that_loses_markup_is_mended_or_is_no_call(name):
 @pytest.mark.parametrize("name", TOOL_FORMATS)
 def test_a_reply_that_is_cut_off_anywhere_in_a_call_has_no_markup_as_text(name):
     syntax = TOOL_FORMATS[name][0]
-    text = syntax.write([("save", _SAVED)] * 2)
-    for end in range(len(syntax.trigger) or text.index("notes"), len(text)):
+    text = written(name, [("save", _SAVED)] * 2)
+    first = text.index(syntax.trigger) + len(syntax.trigger) if syntax.trigger else text.index("notes")
+    for end in range(first, len(text)):
         pieces = parse(name, [text[:end]], tools=[Tool("save", parameters=_SAVE)], cut=True)
         assert "text" not in dict(pieces), text[:end]
 

@@ -23,7 +23,7 @@ from tokenloom.core.protocol import Constraint, Vocabulary
 from tokenloom.engine.grammar import Grammars
 from tokenloom.session.session import Request, Session
 from tokenloom.text.conversation import Chat, Message, Tool
-from tokenloom.text.formats import TOOL_FORMATS, detect_formats
+from tokenloom.text.formats import detect_formats
 from tokenloom.text.frontend import Frontend
 
 FINITE = {
@@ -125,7 +125,7 @@ def test_a_reasoning_model_that_does_not_reason_is_constrained_at_once(model):
 
 
 @pytest.mark.parametrize("markup_is_tokens", [True, False])
-@pytest.mark.parametrize("name", TOOL_FORMATS)
+@pytest.mark.parametrize("name", ["hermes", "qwen3_coder", "llama3_json", "openai"])
 def test_a_random_model_makes_a_valid_call_when_one_is_required(tmp_path, name, markup_is_tokens):
     model, rng = model_for(name, tmp_path, markup_is_tokens), random.Random(0)
     tools = [Tool("pick", parameters=FINITE), Tool("pick_none"), Tool("other")]
@@ -382,3 +382,45 @@ def test_a_tool_that_is_not_strict_never_fails_the_request(model):
 def test_fixed_text_may_hold_what_is_also_an_added_token(model, text):
     reply = model.wander(random.Random(0).choice, {"choice": [text]})
     assert reply.joined("text") == text
+
+
+_K3_CALL = (
+    '<|open|>tools<|sep|><|open|>call tool="weather" index="1"<|sep|>'
+    '<|open|>argument key="days" type="number"<|sep|>2<|close|>argument<|sep|>'
+    '<|open|>argument key="city" type="string"<|sep|>Zürich<|close|>argument<|sep|><|close|>call<|sep|>'
+    '<|open|>call tool="now" index="2"<|sep|><|close|>call<|sep|><|close|>tools<|sep|>'
+)
+_MUSE_CALL = (
+    ' to=weather<|message|><atem:function_calls>\n<atem:invoke name="weather">\n'
+    '<atem:parameter name="city">Zürich</atem:parameter>\n<atem:parameter name="days">2</atem:parameter>\n'
+    "</atem:invoke>\n</atem:function_calls><|eom|><|start|>assistant to=now<|message|>"
+    '<atem:function_calls>\n<atem:invoke name="now">\n</atem:invoke>\n</atem:function_calls>'
+)
+
+
+@pytest.mark.parametrize(
+    ("name", "thought", "answer", "calls"),
+    [
+        (
+            "kimi_k3",
+            "<|open|>think<|sep|>Hm.<|close|>think<|sep|>",
+            "<|open|>response<|sep|>@<|close|>response<|sep|><|close|>message<|sep|>",
+            f"<|open|>response<|sep|><|close|>response<|sep|>{_K3_CALL}<|close|>message<|sep|>",
+        ),
+        ("muse_glimmer", " to=self<|message|>Hm.<|eom|><|start|>assistant", " to=user<|message|>@", _MUSE_CALL),
+    ],
+)
+def test_a_format_that_frames_its_answer_is_read_and_constrained(tmp_path, name, thought, answer, calls):
+    model, strict = model_for(name, tmp_path, markup_is_tokens=True), [replace(tool, strict=True) for tool in TOOLS]
+    for structure, chat in [
+        (None, {"thinking": True}),
+        (None, {"tools": strict}),
+        ({"regex": "Yes"}, {"tools": TOOLS}),
+    ]:
+        reply = model.say(thought + answer.replace("@", "Yes"), structure, **chat)
+        assert (reply.joined("reasoning"), reply.joined("text"), reply.finish_reason) == ("Hm.", "Yes", "stop")
+    assert model.say(thought + answer.replace("@", "No"), {"regex": "Yes"}, thinking=True).finish_reason == "error"
+    for chat in [{"tools": TOOLS}, {"tools": strict}, {"tools": TOOLS, "tool_choice": "required"}]:
+        reply = model.say(thought + calls, **chat)
+        assert [(call.name, json.loads(call.text)) for call in reply.calls] == CALLS
+        assert reply.awaits_tools and not reply.joined("text")

@@ -71,11 +71,11 @@ def test_every_chunking_of_a_damaged_reply_gives_the_same_result(name, text):
 @pytest.mark.parametrize("name", TOOL_FORMATS)
 def test_any_string_survives_being_written_and_read(name):
     rng = random.Random(name)
-    syntax = TOOL_FORMATS[name][0]
+    syntax, header = TOOL_FORMATS[name][0], " to=weather<|message|>" if name == "muse_glimmer" else ""
     scraps = [" ", "\n", "\t", '"', "\\", "{", "}", "]", "é", "😀", "42", "null", "</tool_call>", "</parameter>.", "`"]
     for _ in range(100):
         call = ("weather", {"city": "".join(rng.choices(scraps, k=rng.randint(0, 8))), "days": 1})
-        assert calls_in(parse(name, random_chunks(rng, syntax.write([call])))) == [call]
+        assert calls_in(parse(name, random_chunks(rng, header + syntax.write([call])))) == [call]
 
 
 def test_an_xml_string_keeps_its_leading_spaces_and_final_newline():
@@ -186,6 +186,11 @@ def test_a_second_call_is_dropped_where_only_one_is_allowed():
         ("<minimax:tool_call>", "minimax_m2"),
         ("｜DSML｜", "deepseek_v4"),
         ("[func_name1(params_name1=params_value1)]", "pythonic"),
+        ("<|header_start|>ipython", "pythonic"),
+        ("｜DSML｜ function_calls>", "deepseek_v32"),
+        ("<|open|> <|sep|> argument", "kimi_k3"),
+        ("<atem:function_calls> <atem:invoke", "muse_glimmer"),
+        ("<function_calls>", "olmo3"),
         ("no tools here", "hermes"),
     ],
 )

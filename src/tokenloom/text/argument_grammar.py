@@ -203,6 +203,9 @@ class ArgumentGrammar:
             lark.literal(tags.label_open + label + tags.key_close.rstrip("\n"))
             for label in (tags.string_label, tags.json_label)
         )
+        if tags.label_open and not tags.json_label:
+            names = lark.one_of(["integer", *(name for name in schemas.TYPES if name != "string")])
+            json_head = f"{lark.literal(tags.label_open)} {names} {lark.literal(tags.key_close)}"
         before = '"\\n"' if tags.key_close.endswith("\n") else ""
         ending = lark.literal(tags.value_close.partition(closer)[2])
         raw = [self._raw_string(variant, closer) for variant in strings]

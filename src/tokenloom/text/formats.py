@@ -10,6 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenloom.core.errors import ConfigError
+from tokenloom.text.schemas import type_name
 
 _WORD = re.compile(r"<[^<>]*>|\[[A-Z_/]+\]|\S[^\s<]*")
 _CONTROL_TAG = re.compile(r"</?[|｜][^<>]*>|<[^<>]*\|>|\[[A-Z_/]+\]")
@@ -34,10 +35,12 @@ class TaggedArguments(msgspec.Struct, frozen=True):
     tag_name: str  # what the names of all these tags start with
     label_open: str = ""  # the label tells a string from JSON
     string_label: str = ""
-    json_label: str = ""
+    json_label: str = ""  # without one, the label of JSON is the name of its type
 
     def write(self, key: str, value: Any) -> str:
-        label, text = (self.string_label, value) if isinstance(value, str) else (self.json_label, to_json(value))
+        label, text = self.string_label, value
+        if not isinstance(value, str):
+            label, text = self.label_open and (self.json_label or type_name(value)), to_json(value)
         return self.key_open + key + self.label_open + label + self.key_close + text + self.value_close
 
 
@@ -73,7 +76,8 @@ class CallSyntax(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     With a `name_close`, BODY is `name_prefix NAME [id_open ID] name_close ARGUMENTS`. Without, it is one JSON object.
     """
 
-    sign: str = ""  # text that gives this syntax away in a chat template
+    sign: str = ""  # text that gives this syntax away in a chat template; " … " joins several
+    trigger_words: int = 1  # how many of the opening's words it takes to know that calls start
     section_open: str = ""
     section_close: str = ""
     separator: str = ""
@@ -91,7 +95,7 @@ class CallSyntax(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     @functools.cached_property
     def trigger(self) -> str:
         """The tag that ends the text and starts the calls. Without one, calls can only start a reply."""
-        first = next(iter(words(self.section_open + self.call_open)), "")
+        first = "".join(words(self.section_open + self.call_open)[: self.trigger_words])
         return first if len(first) > 1 else ""
 
     @functools.cached_property
@@ -127,7 +131,9 @@ class CallSyntax(msgspec.Struct, frozen=True, kw_only=True, dict=True):
 class ReasoningSyntax(msgspec.Struct, frozen=True):
     open: str
     close: str
-    answer_open: str = ""
+    answer_open: str = ""  # in formats that frame the answer too
+    answer_close: str = ""
+    reply_close: str = ""
 
 
 _HERMES = CallSyntax(sign="<tool_call>", call_open="<tool_call>\n", call_close="\n</tool_call>", separator="\n")
@@ -199,7 +205,12 @@ _DSML = CallSyntax(
     call_close="</｜DSML｜invoke>\n",
     section_close="</｜DSML｜tool_calls>",
 )
-_DSML_V32 = replace(_DSML, section_open="<｜DSML｜function_calls>\n", section_close="</｜DSML｜function_calls>")
+_DSML_V32 = replace(
+    _DSML,
+    sign="｜DSML｜ … function_calls>",
+    section_open="<｜DSML｜function_calls>\n",
+    section_close="</｜DSML｜function_calls>",
+)
 _GEMMA = CallSyntax(
     sign="<|tool_call>",
     call_open="<|tool_call>call:",
@@ -210,6 +221,38 @@ _GEMMA = CallSyntax(
 )
 _PYTHONIC = CallSyntax(
     sign="func_name1(", section_open="[", name_close="", notation=PYTHON, separator=", ", section_close="]"
+)
+_KIMI_K3 = CallSyntax(
+    sign="<|open|> … <|sep|> … argument",
+    trigger_words=2,
+    section_open="<|open|>tools<|sep|>",
+    call_open='<|open|>call tool="',
+    id_open='" index="',
+    name_close='"<|sep|>',
+    tagged=TaggedArguments(
+        '<|open|>argument key="', '"<|sep|>', "<|close|>argument<|sep|>", "argument", '" type="', "string"
+    ),
+    call_close="<|close|>call<|sep|>",
+    section_close="<|close|>tools<|sep|>",
+)
+_KIMI_K3_FRAMES = ReasoningSyntax(
+    "<|open|>think<|sep|>",
+    "<|close|>think<|sep|>",
+    "<|open|>response<|sep|>",
+    "<|close|>response<|sep|>",
+    "<|close|>message<|sep|>",
+)
+
+# Muse-Glimmer writes messages as Harmony does. The recipient is `self`, `user` or a tool, whose message holds tags.
+_MUSE = ReasoningSyntax(" to=self<|message|>", "<|eom|><|start|>assistant", " to=user<|message|>")
+_ATEM = CallSyntax(
+    sign="<atem:invoke",
+    section_open="<atem:function_calls>\n",
+    call_open='<atem:invoke name="',
+    name_close='">\n',
+    tagged=TaggedArguments('<atem:parameter name="', '">', "</atem:parameter>\n", "atem:"),
+    call_close="</atem:invoke>\n",
+    section_close="</atem:function_calls>",
 )
 
 # Harmony is a series of messages whose headers vary, so the parser has a routine for it. This is its usual form.
@@ -225,8 +268,10 @@ HARMONY_CALLS = CallSyntax(
 TOOL_FORMATS: dict[str, tuple[CallSyntax, ...]] = {
     "openai": (HARMONY_CALLS,),
     "kimi_k2": (_KIMI,),
+    "muse_glimmer": (_ATEM,),
+    "kimi_k3": (_KIMI_K3,),
+    "deepseek_v32": (_DSML_V32, replace(_DSML, sign="")),
     "deepseek_v4": (_DSML, _DSML_V32),
-    "deepseek_v32": (_DSML_V32, _DSML),
     "deepseek_v3": (_DEEPSEEK_FENCED, _DEEPSEEK),
     "minimax_m2": (_MINIMAX,),
     "gemma4": (_GEMMA,),
@@ -242,8 +287,22 @@ TOOL_FORMATS: dict[str, tuple[CallSyntax, ...]] = {
         replace(_HERMES, sign=""),
     ),
     "hermes": (_HERMES,),
+    "olmo3": (
+        replace(
+            _PYTHONIC,
+            sign="<function_calls>",
+            section_open="<function_calls>",
+            separator="\n",
+            section_close="</function_calls>",
+        ),
+    ),
+    "nemotron_json": (
+        replace(_JSON_LIST, sign="<TOOLCALL>", section_open="<TOOLCALL>[", section_close="]</TOOLCALL>"),
+    ),
     "pythonic": (
         _PYTHONIC,
+        replace(_LLAMA, sign="<|header_start|>ipython"),
+        replace(_LLAMA, sign="", section_open="<|python_start|>", section_close="<|python_end|>"),
         replace(_PYTHONIC, sign="", section_open="<|python_start|>[", section_close="]<|python_end|>"),
     ),
     "llama3_json": (_LLAMA, replace(_LLAMA, sign="", section_open="<|python_tag|>")),
@@ -253,6 +312,7 @@ _TOOL_ALIASES = {
     "qwen3_xml": "qwen3_coder",
     "glm47": "glm45",
     "llama4_pythonic": "pythonic",
+    "poolside_v1": "glm45",
     "granite4": "hermes",
     "llama4_json": "llama3_json",
     "deepseek_v31": "deepseek_v3",
@@ -262,9 +322,12 @@ _THINK = ReasoningSyntax("<think>", "</think>")
 REASONING_FORMATS: dict[str, ReasoningSyntax | None] = {
     "openai_gptoss": HARMONY,
     "mistral": ReasoningSyntax("[THINK]", "[/THINK]"),
+    "muse_glimmer": _MUSE,
+    "kimi_k3": _KIMI_K3_FRAMES,
     "gemma4": ReasoningSyntax("<|channel>thought", "<channel|>"),
     **dict.fromkeys(["think", "qwen3", "deepseek_r1", "deepseek_v3", "deepseek_v4", "glm45", "kimi_k2"], _THINK),
-    **dict.fromkeys(["minimax_m2", "nemotron_v3"], _THINK),
+    **dict.fromkeys(["minimax_m2", "nemotron_v3", "olmo3", "poolside_v1"], _THINK),
+    "granite": ReasoningSyntax("Here is my thought process:", "Here is my response:"),
     "none": None,
 }
 
@@ -280,6 +343,22 @@ class Formats(msgspec.Struct, frozen=True, dict=True):
         return self.reasoning == HARMONY
 
     @property
+    def has_headers(self) -> bool:
+        """Whether a reply is a series of messages, each with a header that says what it is."""
+        return self.reasoning in (HARMONY, _MUSE)
+
+    @property
+    def has_frames(self) -> bool:
+        """Whether tags stand around the answer too, so that they are part of the conversation's structure."""
+        return self.reasoning is not None and bool(self.reasoning.answer_open)
+
+    @property
+    def frames(self) -> list[str]:
+        """The markup around the answer."""
+        tags = self.reasoning
+        return [text for text in (tags.answer_open, tags.answer_close, tags.reply_close) if text] if tags else []
+
+    @property
     def reasoning_markup(self) -> set[str]:
         return set(words("".join(msgspec.structs.astuple(self.reasoning)))) if self.reasoning else set()
 
@@ -290,7 +369,8 @@ class Formats(msgspec.Struct, frozen=True, dict=True):
     @functools.cached_property
     def control_tags(self) -> list[str]:
         """The tags of calls that no prose holds, such as `<|tool_call_end|>`. A stray one is dropped from an answer."""
-        return sorted({word for syntax in self.calls for word in syntax.markup if _CONTROL_TAG.fullmatch(word)})
+        tags = {word for syntax in self.calls for word in syntax.markup if _CONTROL_TAG.fullmatch(word)}
+        return self.frames or sorted(tags)
 
 
 def check_format_names(tool_parser: str | None, reasoning_parser: str | None) -> None:
@@ -308,14 +388,15 @@ def detect_formats(
     """A template that shows no syntax for calls is taught the Hermes one."""
 
     def in_template(syntax: CallSyntax) -> bool:
-        return bool(syntax.sign) and syntax.sign in template
+        return bool(syntax.sign) and all(part in template for part in syntax.sign.split(" … "))
 
     detected = next((name for name, calls in TOOL_FORMATS.items() if any(map(in_template, calls))), "hermes")
     name = tool_parser or detected
     calls = tuple(sorted(TOOL_FORMATS[_TOOL_ALIASES.get(name, name)], key=lambda syntax: not in_template(syntax)))
-    if calls[0] == HARMONY_CALLS or reasoning_parser == "openai_gptoss":
-        return Formats((HARMONY_CALLS,), HARMONY)
+    for syntax, frames in [(HARMONY_CALLS, HARMONY), (_ATEM, _MUSE), (_KIMI_K3, _KIMI_K3_FRAMES)]:
+        if calls[0] == syntax or REASONING_FORMATS.get(reasoning_parser or "") == frames:  # neither works alone
+            return Formats((syntax,), frames)
     if reasoning_parser is not None:
         return Formats(calls, REASONING_FORMATS[reasoning_parser])
-    candidates = (syntax for syntax in REASONING_FORMATS.values() if syntax and syntax != HARMONY)
+    candidates = (syntax for syntax in REASONING_FORMATS.values() if syntax and not syntax.answer_open)
     return Formats(calls, next((s for s in candidates if s.close in template or s.close in added_tokens), None))

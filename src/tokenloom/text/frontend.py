@@ -11,6 +11,7 @@ from tokenloom.loading import hub
 from tokenloom.text.conversation import Chat
 from tokenloom.text.formats import Formats, check_format_names, detect_formats
 from tokenloom.text.parser import ReasoningState, ReplySyntax
+from tokenloom.text.response_template import with_response_template
 from tokenloom.text.template import ChatTemplate, model_templates, read_template_option
 from tokenloom.text.tokenizer import Tokenizer, has_tokenizer
 
@@ -78,9 +79,14 @@ class Frontend:
         return {name: self._detect_formats(source) for name, source in self._sources.items()}
 
     def _detect_formats(self, source: str) -> Formats:
-        options = self.options
-        return detect_formats(
-            source, self.require_tokenizer().added_ids, options.tool_call_parser, options.reasoning_parser
+        options, tokenizer = self.options, self.require_tokenizer()
+        formats = detect_formats(source, tokenizer.added_ids, options.tool_call_parser, options.reasoning_parser)
+        if not tokenizer.config.get("response_template") or self._own_template:
+            return formats
+        declared = with_response_template(formats, tokenizer.config["response_template"])
+        return Formats(
+            (formats if options.tool_call_parser else declared).calls,
+            (formats if options.reasoning_parser else declared).reasoning,
         )
 
     @functools.cached_property
@@ -164,10 +170,11 @@ def _start_of_reply(chat: Chat, prompt: str, formats: Formats) -> tuple[Reasonin
     if not chat.continue_final_message:
         if tags is not None and ending.endswith(tags.open):
             return "open", None
-        return "over" if tags and ending.endswith(tags.close) and not formats.is_harmony else "possible", None
+        is_over = tags is not None and not formats.has_headers and ending.endswith(tags.answer_open or tags.close)
+        return "over" if is_over else "possible", None
     begun = chat.messages[-1].content.strip()
     answer = begun and begun + prompt[len(ending) :]  # templates differ in whether they keep whitespace at the end
-    if tags is None or formats.is_harmony:
+    if tags is None or tags.answer_open:
         return "over", answer
     if tags.close in begun:
         return "over", answer.rpartition(tags.close)[2].lstrip()

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from tokenloom.text.calls import CallReader, OfferedTools
 from tokenloom.text.conversation import Tool
-from tokenloom.text.formats import HARMONY_CALLS, CallSyntax, Formats
+from tokenloom.text.formats import CallSyntax, Formats
 from tokenloom.text.markers import Markers
 from tokenloom.text.scanner import Reader, Scanner, UnreadableError, discard
 
@@ -25,9 +25,9 @@ Piece = tuple[Kind, str]  # a call's text is the tool's name; arguments are JSON
 HELD_ARGUMENTS = 128
 BROKEN_CALL = "The model's tool call turned out to be malformed after it had begun to stream. Send the request again."
 
-_HARMONY_HEADER_END = Markers.of("<|message|>")
-_HARMONY_BODY_END = Markers.of("<|end|>", "<|call|>", "<|return|>", "<|start|>")
-_HARMONY_RECIPIENT = re.compile(r"to=(?!assistant\b)([^\s<]+)")
+_HEADER_END = Markers.of("<|message|>")
+_BODY_END = Markers.of("<|end|>", "<|call|>", "<|return|>", "<|start|>", "<|eom|>", "<|eot|>")
+_RECIPIENT = re.compile(r"to=(?!(?:assistant|self|user)(?![^\s<]))([^\s<]+)")
 
 
 class ReplySyntax(msgspec.Struct, frozen=True, dict=True):
@@ -109,8 +109,8 @@ class ReplyParser:
 
     def _read(self) -> Reader[None]:
         try:
-            if self._syntax.formats.is_harmony:
-                yield from self._harmony()
+            if self._syntax.formats.has_headers:
+                yield from self._messages()
             else:
                 yield from self._reasoning()
                 yield from self._answer()
@@ -139,7 +139,9 @@ class ReplyParser:
 
     def _reasoning(self) -> Reader[None]:
         tags, state = self._syntax.formats.reasoning, self._syntax.reasoning
-        if tags is None or state == "over" or not ((yield from self._in.markup(tags.open)) or state == "open"):
+        if tags is None or (state == "over" and not tags.open.startswith("<|")):  # Gemma may think though told not to
+            return
+        if not ((yield from self._in.markup(tags.open)) or state == "open"):
             return
         if self._syntax.prefill is None or state != "open":
             self._saw_markup()
@@ -174,7 +176,7 @@ class ReplyParser:
 
     def _answer(self) -> Reader[None]:
         yield from self._calls("")
-        controls = self._syntax.formats.control_tags if self._syntax.tools else []
+        controls = self._syntax.formats.control_tags if self._syntax.tools else self._syntax.formats.frames
         markers = Markers.of(*self._triggers, *controls)
         prose = functools.partial(self._prose, "text")
         while marker := (yield from self._in.until(markers, prose)):
@@ -277,25 +279,31 @@ class ReplyParser:
         else:
             self._tentative.append(self._held)
 
-    def _harmony(self) -> Reader[None]:
+    def _messages(self) -> Reader[None]:
         """Messages of the form `HEADER<|message|>BODY<|end|>`. The header holds the channel and any recipient."""
         if self._syntax.reasoning != "possible":  # the prompt has opened a message
             kind: Kind = "reasoning" if self._syntax.reasoning == "open" else "text"
-            yield from self._in.until(_HARMONY_BODY_END, functools.partial(self._emit, kind))
+            yield from self._in.until(_BODY_END, functools.partial(self._emit, kind))
         while True:
             start = self._in.offset
-            found = yield from self._in.until(_HARMONY_HEADER_END, discard)
+            found = yield from self._in.until(_HEADER_END, discard)
             header = self._in.since(start)
             if not found:
                 self._emit("text", "" if "<|" in header or self._in.is_cut else header)
                 return
             self._in.take(len(found))
-            kind = "reasoning" if "<|channel|>analysis" in header else "text"
-            if self._syntax.tools and (recipient := _HARMONY_RECIPIENT.search(header)):
-                kind, offered = "text", self._syntax.offered
-                if name := offered.find(recipient[1]):
-                    call = CallReader(self._in, HARMONY_CALLS, offered, name)
-                    if (yield from self._in.attempt(self._rest_of_call(call))):
-                        yield from self._in.until(_HARMONY_BODY_END, discard)
-                        continue
-            yield from self._in.until(_HARMONY_BODY_END, functools.partial(self._emit, kind))
+            kind = "reasoning" if "<|channel|>analysis" in header or header.endswith("to=self") else "text"
+            if self._syntax.tools and (recipient := _RECIPIENT.search(header)):
+                kind = "text"
+                if (yield from self._in.attempt(self._addressed_call(recipient[1]))):
+                    yield from self._in.until(_BODY_END, discard)
+                    continue
+            yield from self._in.until(_BODY_END, functools.partial(self._emit, kind))
+
+    def _addressed_call(self, recipient: str) -> Reader[bool]:
+        """Read the body of a message to a tool."""
+        syntax, offered = self._syntax.calls[0], self._syntax.offered
+        if not self._syntax.formats.is_harmony:
+            return (yield from self._calls(syntax.trigger))
+        name = offered.find(recipient)
+        return name is not None and (yield from self._rest_of_call(CallReader(self._in, syntax, offered, name)))

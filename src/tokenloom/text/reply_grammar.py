@@ -55,9 +55,9 @@ class _ReplyWriter:
         start, tags = lark.rule(self._after_reasoning()), syntax.formats.reasoning
         if tags is None or syntax.reasoning == "over":
             return start, []
-        rest = start if syntax.formats.is_harmony else rf"/\n{{1,2}}/? {start}"
+        rest = start if syntax.formats.has_frames else rf"/\n{{1,2}}/? {start}"
         if syntax.reasoning == "possible":
-            lead = "" if syntax.formats.is_harmony else r'"\n"?'
+            lead = "" if syntax.formats.has_frames else r'"\n"?'
             return f"{lead} {lark.literal(tags.open)} {self._reasoning(tags, rest)} | {start}", []
         if tags.close in lark.control_tokens and not syntax.tools:
             return rest, [lark.control_tokens[tags.close]]
@@ -68,7 +68,7 @@ class _ReplyWriter:
         lark, name = self._lark, self._lark.new_name()
         choices = [f"{lark.text_until(tags.close)} {rest}"]
         usual = self._syntax.formats.calls[0]
-        if self._syntax.tools and usual.trigger and not self._syntax.formats.is_harmony:
+        if self._syntax.tools and usual.trigger and not self._syntax.formats.has_frames:
             calls = self._calls(usual, after_trigger=True)
             choices.append(f"{lark.text_until(usual.trigger)} ({calls} {name}? | {_AFTER_MENTION} {name})")
             closers = [lark.literal(tag) for tag in usual.closers if tag in lark.control_tokens]
@@ -79,22 +79,15 @@ class _ReplyWriter:
     def _after_reasoning(self) -> str:
         lark, syntax = self._lark, self._syntax
         usual, tags = syntax.formats.calls[0], syntax.formats.reasoning
-        is_in_answer = syntax.formats.is_harmony and syntax.reasoning == "over"
+        if tags is not None and tags.answer_open:
+            return self._framed(tags)
         choices = [self._calls(usual)] if syntax.tools else []
-        if is_in_answer and choices:  # the message that the prompt has opened must end first
-            assert tags is not None
-            choices = [f"{lark.text_until(tags.close)} {choices[0]}"] if self._request.answer is None else choices
         if self._request.require_call:
-            if syntax.prefill and usual.trigger and not is_in_answer:
+            if syntax.prefill and usual.trigger:
                 return f"{lark.text_until(usual.trigger)} {self._calls(usual, after_trigger=True)}"
             return choices[0]
-        answer_open = lark.literal(tags.answer_open) if tags and syntax.reasoning != "over" else ""
         if self._request.answer is not None:
-            return " | ".join([*choices, f"{answer_open} @answer"])
-        if syntax.formats.is_harmony:
-            assert tags is not None
-            preamble = f"{lark.literal('<|channel|>commentary<|message|>')} {lark.text_until(tags.close)}"
-            return f"({preamble})? {choices[0]} | {answer_open} {ANY_TEXT}"
+            return " | ".join([*choices, "@answer"])
         if not usual.trigger:  # calls can only start the reply, so text must not start as they do
             variants = [self._calls(variant) for variant in syntax.formats.calls]
             starts = lark.one_of(start for variant in syntax.formats.calls for start in self._starts(variant))
@@ -106,6 +99,38 @@ class _ReplyWriter:
             calls = self._calls(variant, after_trigger=True)
             choices.append(f"{lark.text_until(variant.trigger, may_be_spelled=True)} {calls}")
         return " | ".join(choices)
+
+    def _framed(self, tags: ReasoningSyntax) -> str:
+        """The rest of a reply in a format that has tags around its answer too."""
+        lark, syntax, request = self._lark, self._syntax, self._request
+        is_in_answer = syntax.reasoning == "over"
+        opening = "" if is_in_answer else lark.literal(tags.answer_open)
+        is_free = request.answer is None and not request.require_call
+        ending = f"({lark.literal(tags.reply_close)})?" if tags.reply_close else ""
+        if tags.answer_close:  # an answer always comes, if only an empty one, and then any calls
+            has_text = is_free or bool(syntax.prefill and request.answer is None)
+            before = f"{opening} {(lark.text_until if has_text else lark.literal)(tags.answer_close)}"
+            free, answer = before, f"{opening} @answer {lark.literal(tags.answer_close)}"
+        else:
+            before = ""
+            if is_in_answer and request.answer is None:
+                before = lark.text_until(tags.close)
+            elif is_free and syntax.formats.is_harmony:
+                before = f"({lark.literal('<|channel|>commentary<|message|>')} {lark.text_until(tags.close)})?"
+            free, answer = f"{opening} {ANY_TEXT}", f"{opening} @answer"
+        choices = [f"{before} {self._addressed_calls(tags)}"] if syntax.tools else []
+        if not request.require_call:
+            choices.append(free if is_free else answer)
+        return f"({' | '.join(choices)}) {ending}"
+
+    def _addressed_calls(self, tags: ReasoningSyntax) -> str:
+        lark, syntax = self._lark, self._syntax
+        calls = self._calls(syntax.formats.calls[0])
+        if syntax.formats.is_harmony or not syntax.formats.has_headers:
+            return calls
+        header = f"{lark.one_of(f' to={tool.name}' for tool in syntax.tools)} {lark.literal('<|message|>')}"
+        message = lark.rule(f"{header} {calls}")
+        return f"{message} ({lark.literal(tags.close)} {message})*" if syntax.parallel_calls else message
 
     def _starts(self, calls: CallSyntax) -> list[str]:
         if calls.trigger or calls.name_close is None:

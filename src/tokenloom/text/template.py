@@ -88,7 +88,7 @@ class ChatTemplate:
         }
         self._escape = tokenizer.escaper(control)
         # An operator may explain the tags for calls and reasoning, and the model's own turns may hold them.
-        self._escape_trusted = tokenizer.escaper(control if formats.is_harmony else control - markup)
+        self._escape_trusted = tokenizer.escaper(control if formats.has_frames else control - markup)
         try:
             self._can = find_abilities(self._apply, formats.calls[0].trigger)
         except OverBudgetError:  # each request will say so
