@@ -177,10 +177,11 @@ class Session:
         return [token_id for token_id in ends if token_id < info.vocab_size]
 
     def load_grammars(self) -> None:
-        """Have the engine index the vocabulary for grammars. That takes up to a second, so a server asks early."""
+        """Have the engine and the sandbox index the vocabulary. That takes a second, so a server asks early."""
         if not self._has_vocabulary:
             self.engine.set_vocabulary(self._grammars.vocabulary)
             self._has_vocabulary = True
+            self._grammars.load()
 
     def submit(self, replies: Iterable[Reply], listener: Listener | None = None) -> None:
         """Hand prepared replies to the engine. `deliver` then calls the listener with each delta."""

@@ -69,6 +69,10 @@ class GrammarCompiler:
         self._cache = collections.OrderedDict()
         self._sizes: dict[bytes, int] = {}
 
+    def load(self) -> None:
+        """Index the vocabulary now, so that the first grammar does not wait for it."""
+        self._sandbox.start()
+
     def compile(
         self, answer: StructuredOutputsParams | None, syntax: ReplySyntax | None, require_call: bool = False
     ) -> Constraint:

@@ -44,6 +44,10 @@ class Sandbox:
         self._parent_id = 0
         self._child: tuple[subprocess.Popen[bytes], socket.socket] | None = None
 
+    def start(self) -> None:
+        """Set the service up now, so that the first call does not wait for it."""
+        self._idle.append(self._worker())
+
     def call(self, *arguments: Any) -> Any:
         """The service's result. Its errors are raised here."""
         with self._free_workers:

@@ -155,9 +155,15 @@ class TaggedReader:
     def _checked(self, text: str, is_closed: bool) -> str:
         """The value, unless it ends in damaged markup. One with such markup inside may have swallowed an argument."""
         name = re.escape(self._tags.tag_name)
+        has_control_tag = self._closer.startswith("<|") and ("<|" in text or "|>" in text)
+        self._has_stray_tags |= has_control_tag
         if not is_closed:
             self._dropped_closer = True
-            if _TAG_AT_END.search(text[-_MAX_KEY_LENGTH:]) or re.search(rf"[</]{name}|{name}[=>]", text):
+            if (
+                has_control_tag
+                or _TAG_AT_END.search(text[-_MAX_KEY_LENGTH:])
+                or re.search(rf"[</]{name}|{name}[=>]", text)
+            ):
                 raise UnreadableError
         elif self._tags.tag_name in text and mended_json(text) is None:
             rest = r"[^<>\n]{0,256}"
