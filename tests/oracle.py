@@ -41,7 +41,7 @@ def randomize(model, seed=0):
         elif name.endswith("A_log"):  # so that recurrent states remember more than a few tokens
             tensor.normal_(-3.0, 1.5, generator=generator)
         else:
-            tensor.normal_(0.0, 0.3 if tensor.ndim == 1 else 1.5 * tensor.shape[-1] ** -0.5, generator=generator)
+            tensor.normal_(0.0, 0.3 if tensor.ndim <= 1 else 1.5 * tensor.shape[-1] ** -0.5, generator=generator)
     return model
 
 

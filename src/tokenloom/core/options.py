@@ -47,6 +47,7 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True):
     revision: Annotated[str | None, _flag("A branch, tag or commit of the model.")] = None
     load_format: Annotated[Literal["auto", "dummy"], _flag("dummy: random weights, from a config alone.")] = "auto"
     hf_overrides: Annotated[dict[str, Any] | None, _flag("JSON that overrides keys of config.json.")] = None
+    model_impl: Annotated[Literal["auto", "transformers"], _flag("transformers: run its own modules.")] = "auto"
     device: Annotated[str, _flag("auto, cpu, cuda or cuda:N.")] = "auto"
     dtype: Annotated[str, _flag("auto, bfloat16, float16 or float32.")] = "auto"
     quantization: Annotated[str | None, _flag("fp8, int8 or int4: quantise a 16-bit checkpoint at load.")] = None

@@ -103,7 +103,7 @@ def _build(
     runner = _make_runner(options, description, site, world, model, draft_model, kv_store, max_num_seqs)
     shapes = GraphShapes.of(runner, options.num_speculative_tokens, max_tokens)
     if graphs is None and share.is_own_gpu and not options.enforce_eager:
-        shapes, graphs = shapes.capturable(site.kernels), CudaGraphs()
+        shapes, graphs = shapes.capturable(runner.executor, site.kernels), CudaGraphs()
     site.kernels.check_overrides_apply()
     if device.type == "cuda" or graphs is not None:
         max_length = site.max_positions - options.num_speculative_tokens

@@ -24,7 +24,7 @@ class ConfigFiles:
 
     def __init__(self, options: EngineOptions, *, config_only: bool = False) -> None:
         folder = hub.locate(options.model, options.revision, presets=config_only or options.load_format == "dummy")
-        self.model = options.model
+        self.options, self.model = options, options.model
         self.whole = hub.read_config(options.model, folder)
         overrides = _flat(options.hf_overrides or {})
         self.overridden = list(overrides)

@@ -40,6 +40,7 @@ class ModelDescription:
     eos_token_ids: list[int]
     default_sampling: Sampling
     raw: dict[str, Any]  # config.json, with the overrides
+    own_loader: Callable[[Site], nn.Module] | None = None  # on the generic path, where `family` only gives the sizes
 
     @classmethod
     def of(cls, files: ConfigFiles, config: Config, family: Family) -> "ModelDescription":

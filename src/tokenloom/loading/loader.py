@@ -33,6 +33,8 @@ def open_weights(options: EngineOptions, site: Site) -> TensorSource:
 
 
 def load_model(description: ModelDescription, site: Site, options: EngineOptions) -> nn.Module:
+    if description.own_loader is not None:
+        return description.own_loader(site)
     source = open_weights(options, site)
     model = description.family(site, description.config)
     weight_map = load_weights(list(model.named_modules()), site.quantization, source, show_progress=site.rank == 0)

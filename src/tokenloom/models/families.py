@@ -3,7 +3,6 @@
 import importlib.metadata
 import pkgutil
 
-from tokenloom.core.errors import ModelError
 from tokenloom.loading.description import Family
 
 PLUGIN_GROUP = "tokenloom.models"  # an entry point is named for its architecture, and points at a Family
@@ -59,9 +58,6 @@ def plugin_family(architecture: str) -> Family | None:
     return plugins[architecture].load() if architecture in plugins.names else None
 
 
-def built_in_family(architecture: str) -> Family:
-    if architecture in _BUILT_IN:
-        return pkgutil.resolve_name(f"tokenloom.models.{_BUILT_IN[architecture]}")
-    plugins = importlib.metadata.entry_points(group=PLUGIN_GROUP)
-    known = ", ".join(sorted(name.removesuffix("ForCausalLM") for name in {*_BUILT_IN, *plugins.names}))
-    raise ModelError(f"The architecture {architecture} is not supported. These are: {known}.")
+def built_in_family(architecture: str) -> Family | None:
+    name = _BUILT_IN.get(architecture)
+    return None if name is None else pkgutil.resolve_name(f"tokenloom.models.{name}")

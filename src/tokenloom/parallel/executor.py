@@ -93,6 +93,10 @@ class Executor:
         self._head = self._bind_all(plan.head)
 
     @property
+    def is_capturable(self) -> bool:
+        return all(spec.capturable for spec in self._specs.values())
+
+    @property
     def runs_in_piecewise_graphs(self) -> bool:
         """Whether every module can be captured with a batch that has no attention metadata."""
         return all(spec.runs_in_piecewise_graphs for spec in self._specs.values())

@@ -87,6 +87,7 @@ class ModuleSpec:
     captures_aux: bool = False  # keep the residual, once this module's branch is added, for a drafter
     skip_on_idle: bool = True  # a rank with no tokens skips the module, but joins the collectives
     exchanged_rows: float | None = None  # a module that also has `exchange`: the rows that it sends for each token
+    capturable: bool = True  # false if it waits for the device, which keeps its model out of CUDA graphs
     piecewise_safe: bool = False  # it takes the batch, yet needs none of the metadata that a piecewise graph lacks
     # A FUSED module that needs a sum over its input's group in its middle, such as a norm over all heads. With several
     # ranks it runs as `first_stage(hidden, batch, norm)`, which gives what it carries and a small float32 statistic;

@@ -8,6 +8,7 @@ import torch
 
 from tokenloom.kernels.ops.sampling import PENALIZE, SAMPLE
 from tokenloom.kernels.registry import Registry
+from tokenloom.parallel.executor import Executor
 from tokenloom.runner.model_runner import ModelRunner
 from tokenloom.runner.piecewise_steps import piecewise_sizes
 from tokenloom.scheduler.pacer import decode_query_lens
@@ -37,12 +38,15 @@ class GraphShapes:
         ]
         return cls(decode, piecewise_sizes(runner.executor, max_num_batched_tokens))
 
-    def capturable(self, kernels: Registry) -> Self:
-        """Without the steps in which some kernel waits for the device."""
+    def capturable(self, executor: Executor, kernels: Registry) -> Self:
+        """Without the steps in which some module or kernel waits for the device."""
 
         def waiting(tokens: list[int]) -> list[str]:
             return [op for op in kernels.uncapturable(max(tokens, default=1)) if op not in _OUTSIDE_GRAPHS]
 
+        if not executor.is_capturable:
+            logger.warning("No CUDA graphs: this model's modules wait for the device.")
+            return replace(self, decode=[], piecewise=[])
         if ops := waiting(self._decode_tokens):
             logger.warning("No CUDA graphs: the kernels chosen for %s wait for the device.", ", ".join(ops))
             return replace(self, decode=[], piecewise=[])
