@@ -3,6 +3,7 @@
 import logging
 import secrets
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import torch
@@ -39,6 +40,7 @@ from tokenloom.runner.speculation.setup import load_draft_model, make_drafter, m
 from tokenloom.runner.transfer import Transfers
 from tokenloom.runner.warm_up import warm_up, warm_up_plans
 from tokenloom.scheduler.scheduler import Scheduler, SchedulerConfig
+from tokenloom.scheduler.step_plan import StepPlan
 
 logger = logging.getLogger(__name__)
 
@@ -107,7 +109,10 @@ def _build(
     site.kernels.check_overrides_apply()
     if device.type == "cuda" or graphs is not None:
         max_length = site.max_positions - options.num_speculative_tokens
-        warm_up(runner, warm_up_plans(max_tokens, max_num_seqs, max_length, site.kernels.turning_points()))
+        plans = warm_up_plans(max_tokens, max_num_seqs, max_length, site.kernels.turning_points())
+        if device.type == "cuda" and site.kernels.platform.has_triton:
+            _compile_if_cold(runner, site.kernels, plans, None if graphs is None else shapes, world)
+        warm_up(runner, plans)
     timer.end("warm-up")
 
     graph_bytes = 0 if graphs is None else shapes.estimated_bytes(runner, description.config.hidden_size, site.dtype)
@@ -140,6 +145,24 @@ def _build(
     pacer = make_pacer(options, runner.decode_steps.buckets, max_tokens, meta_model, draft_model, world.control)
     seed = sizing.least(secrets.randbits(62) if options.seed is None else options.seed % 2**62, world)
     return Engine(info, Scheduler(config, pacer), runner, world, seed)
+
+
+def _compile_if_cold(
+    runner: ModelRunner, kernels: Registry, plans: list[StepPlan], shapes: GraphShapes | None, world: World
+) -> None:
+    from tokenloom.runner import cold_start  # it imports Triton
+
+    marker = cold_start.warm_marker(kernels, ([plan.num_tokens for plan in plans], shapes))
+    if sizing.least(int(marker.exists()), world):  # the rehearsal has collectives, so all ranks join it or none
+        return
+    with cold_start.compiling_side_by_side(runner.device):
+        warm_up(runner, plans)
+        if shapes is not None:
+            runner.capture_graphs(cold_start.Rehearsal(), shapes.decode, shapes.piecewise)
+    runner.drop_graphs()
+    torch.cuda.empty_cache()
+    with suppress(OSError):  # a cache that is read-only
+        marker.touch()
 
 
 def _make_kv_store(options: EngineOptions, site: Site, model: nn.Module, draft_model: DraftModel | None) -> KVStore:

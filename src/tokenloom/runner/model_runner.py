@@ -54,6 +54,10 @@ class ModelRunner:
             self._piecewise_steps = PiecewiseSteps(self.executor, piecewise_sizes, graphs, self.device)
         self.decode_steps.capture(graphs, decode_shapes)
 
+    def drop_graphs(self) -> None:
+        self.decode_steps = DecodeSteps(self.executor, self.slots, self._verifier)
+        self._piecewise_steps = None
+
     def forward(self, plan: StepPlan, shape: StepShape, fetch_drafts: bool = False) -> PendingStep:
         """Launches the model, up to the logits. `fetch_drafts` sends the drafts to the host, for the masks."""
         self.sampler.admit(plan.admitted)
