@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import Any
 
 from tokenloom.core.errors import TokenloomError
-from tokenloom.core.sampling_params import SamplingParams, StructuredOutputsParams
+from tokenloom.core.sampling_params import PoolingParams, SamplingParams, StructuredOutputsParams
 from tokenloom.inputs import TextPrompt, TokensPrompt
 from tokenloom.outputs import CompletionOutput, RequestOutput
 
@@ -15,6 +15,7 @@ __all__ = [
     "AsyncLLM",
     "AsyncLLMEngine",
     "CompletionOutput",
+    "PoolingParams",
     "RequestOutput",
     "SamplingParams",
     "StructuredOutputsParams",

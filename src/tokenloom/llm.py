@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import msgspec
 from tqdm.auto import tqdm
@@ -16,8 +16,17 @@ from tqdm.auto import tqdm
 from tokenloom.core.errors import EngineDeadError, InvalidRequestError
 from tokenloom.core.options import engine_options
 from tokenloom.core.protocol import TokenLogprobs
-from tokenloom.core.sampling_params import SamplingParams
-from tokenloom.outputs import CompletionOutput, Logprob, RequestOutput
+from tokenloom.core.sampling_params import PoolingParams, SamplingParams
+from tokenloom.outputs import (
+    CompletionOutput,
+    EmbeddingOutput,
+    Logprob,
+    Pooled,
+    PoolingRequestOutput,
+    RequestOutput,
+    ScoringOutput,
+)
+from tokenloom.session.pooling import PoolingTask, Text
 from tokenloom.session.reply import Reply
 from tokenloom.session.session import Prompt, Request, Session
 from tokenloom.text.conversation import Chat
@@ -81,14 +90,8 @@ class LLM:
 
         Results come in the prompts' order. If any prompt is refused, none runs.
         """
-        is_one = isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable)
-        listed: list[Any] = [prompts] if is_one else list(prompts)
-        if listed and not is_one and isinstance(listed[0], Integral):
-            listed = [listed]
         params = SamplingParams() if sampling_params is None else sampling_params
-        return self._run(
-            [read_prompt(prompt) for prompt in listed], _with_vllm_arguments(params, vllm_arguments), use_tqdm
-        )
+        return self._run(_read_prompts(prompts), _with_vllm_arguments(params, vllm_arguments), use_tqdm)
 
     def chat(
         self,
@@ -119,21 +122,69 @@ class LLM:
         params = SamplingParams(max_tokens=None) if sampling_params is None else sampling_params
         return self._run([(chat, "") for chat in chats], _with_vllm_arguments(params, vllm_arguments), use_tqdm)
 
+    def embed(
+        self,
+        prompts: PromptInput | Iterable[PromptInput],
+        *,
+        pooling_params: PoolingParams | None = None,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+    ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
+        """Each prompt's embedding. Prompts are given as for `generate`."""
+        task = self._pooling_task(pooling_params, truncate_prompt_tokens, scores=False)
+        requests = [
+            msgspec.structs.replace(task.embedding_request([cast(Text, prompt)]), cache_salt=salt)
+            for prompt, salt in _read_prompts(prompts)
+        ]
+        replies = [reply for [reply] in self._complete(requests, use_tqdm)]
+        vectors = task.embeddings(replies).tolist() if replies else []
+        return [_pooling_result([reply], EmbeddingOutput(row)) for reply, row in zip(replies, vectors, strict=True)]
+
+    def score(
+        self,
+        queries: str | Sequence[str],
+        documents: str | Sequence[str],
+        /,
+        *,
+        pooling_params: PoolingParams | None = None,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+    ) -> list[PoolingRequestOutput[ScoringOutput]]:
+        """How relevant each document is: to the one query, or to the query at its own index."""
+        task = self._pooling_task(pooling_params, truncate_prompt_tokens, scores=True)
+        sides = {"queries": queries, "documents": documents}
+        texts = [convert([side] if isinstance(side, str) else side, list[str], name) for name, side in sides.items()]
+        replies = [reply for [reply] in self._complete([task.score_request(*texts)], use_tqdm)]
+        scored = zip(task.replies_of_pairs(replies), task.scores(replies), strict=True)
+        return [_pooling_result(own, ScoringOutput(score)) for own, score in scored]
+
+    def _pooling_task(self, params: PoolingParams | None, truncate: int | None, scores: bool) -> PoolingTask:
+        if not isinstance(params := params or PoolingParams(), PoolingParams):
+            raise InvalidRequestError("pooling_params must be a PoolingParams.")
+        if truncate is not None:
+            params = msgspec.structs.replace(params, truncate_prompt_tokens=truncate)
+        return PoolingTask(self.session, params, scores)
+
     @functools.cached_property
     def _transformers_tokenizer(self) -> Any:
         return transformers_tokenizer(self.session.frontend.require_tokenizer())
 
     def _run(self, prompts: list[tuple[Prompt, str]], params: Any, use_tqdm: bool) -> list[RequestOutput]:
-        if not self._finalizer.alive:
-            raise EngineDeadError("This LLM is closed.")
         each = list(params) if isinstance(params, Iterable) else [params] * len(prompts)
         if not all(isinstance(own, SamplingParams) for own in each):
             raise InvalidRequestError("sampling_params must be a SamplingParams, or a list with one for each prompt.")
         if len(each) != len(prompts):
             raise InvalidRequestError(f"There are {len(prompts)} prompts, but {len(each)} SamplingParams.")
+        groups = self._complete(_requests(prompts, each), use_tqdm)
+        return [self._result(prompt, replies) for (prompt, _), replies in zip(prompts, groups, strict=True)]
+
+    def _complete(self, requests: Iterable[Request], use_tqdm: bool) -> list[list[Reply]]:
+        """Each prompt's replies, once all have ended."""
+        if not self._finalizer.alive:
+            raise EngineDeadError("This LLM is closed.")
         groups = []
         try:
-            for request in _requests(prompts, each):
+            for request in requests:
                 for replies in self.session.prepare_each(request):
                     groups.append(replies)
         except InvalidRequestError as error:
@@ -148,7 +199,7 @@ class LLM:
                     bar.update()
 
             self.session.run(groups, None if bar.disable else count)
-        return [self._result(prompt, replies) for (prompt, _), replies in zip(prompts, groups, strict=True)]
+        return groups
 
     def _result(self, prompt: Prompt, replies: list[Reply]) -> RequestOutput:
         result = request_output(prompt, replies[0], self.session.frontend.tokenizer)
@@ -233,6 +284,21 @@ def _requests(prompts: list[tuple[Prompt, str]], params: list[SamplingParams]) -
     for (salt, _), run in itertools.groupby(range(len(prompts)), key=lambda at: (prompts[at][1], id(params[at]))):
         indexes = list(run)
         yield Request([prompts[at][0] for at in indexes], params[indexes[0]], salt, parse=False)
+
+
+def _read_prompts(prompts: Any) -> list[tuple[Prompt, str]]:
+    """One prompt, or several."""
+    is_one = isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable)
+    listed = [prompts] if is_one else list(prompts)
+    if listed and not is_one and isinstance(listed[0], Integral):
+        listed = [listed]
+    return [read_prompt(prompt) for prompt in listed]
+
+
+def _pooling_result(replies: Sequence[Reply], outputs: Pooled) -> PoolingRequestOutput[Pooled]:
+    token_ids = [token_id for reply in replies for token_id in reply.request.prompt_token_ids]
+    cached = sum(reply.num_cached_tokens for reply in replies)
+    return PoolingRequestOutput(replies[-1].request.id.partition("/")[0], outputs, token_ids, cached)
 
 
 def read_prompt(prompt: Any) -> tuple[Prompt, str]:

@@ -1,6 +1,7 @@
 """What `LLM` returns, shaped as in vLLM."""
 
 from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
 
 @dataclass(slots=True)
@@ -35,5 +36,29 @@ class RequestOutput:
     prompt_token_ids: list[int]
     outputs: list[CompletionOutput]
     prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+    num_cached_tokens: int = 0
+    finished: bool = True
+
+
+@dataclass(slots=True)
+class EmbeddingOutput:
+    embedding: list[float]
+
+
+@dataclass(slots=True)
+class ScoringOutput:
+    score: float
+
+
+Pooled = TypeVar("Pooled", EmbeddingOutput, ScoringOutput)
+
+
+@dataclass(slots=True)
+class PoolingRequestOutput(Generic[Pooled]):
+    """A text's embedding, or a pair's score."""
+
+    request_id: str
+    outputs: Pooled
+    prompt_token_ids: list[int]
     num_cached_tokens: int = 0
     finished: bool = True

@@ -47,6 +47,8 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True):
     revision: Annotated[str | None, _flag("A branch, tag or commit of the model.")] = None
     load_format: Annotated[Literal["auto", "dummy"], _flag("dummy: random weights, from a config alone.")] = "auto"
     hf_overrides: Annotated[dict[str, Any] | None, _flag("JSON that overrides keys of config.json.")] = None
+    runner: Annotated[Literal["auto", "generate", "pooling"], _flag("pooling: embeddings or scores.")] = "auto"
+    pooler_config: Annotated[dict[str, Any] | None, _flag('JSON: {"pooling_type": "MEAN", "normalize": true}.')] = None
     model_impl: Annotated[Literal["auto", "transformers"], _flag("transformers: run its own modules.")] = "auto"
     device: Annotated[str, _flag("auto, cpu, cuda or cuda:N.")] = "auto"
     dtype: Annotated[str, _flag("auto, bfloat16, float16 or float32.")] = "auto"

@@ -5,6 +5,7 @@ from typing import Literal, Protocol
 import msgspec
 
 FinishReason = Literal["stop", "length", "error"]
+PooledTokens = Literal["last", "all"]  # whose hidden states count; where all do, the prefix cache cannot serve
 
 NAN_LOGITS = (
     "The model's logits are NaN or infinite, so no token can be chosen. Its weights or its config may be damaged; "
@@ -62,6 +63,7 @@ class EngineRequest(msgspec.Struct, frozen=True, kw_only=True):
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     cache_salt: str = ""
+    pools: PooledTokens | None = None  # with max_tokens 0: its event has its pooled vector
     constraint: Constraint | None = None
     allowed_token_ids: list[int] | None = None
     bad_words: list[list[int]] = []  # a word's last token is barred where the reply ends with its others
@@ -90,6 +92,7 @@ class RequestEvent(msgspec.Struct, array_like=True):
     error: str | None = None
     queue_seconds: float | None = None  # in the first event: from its arrival to its first step
     prefill_seconds: float = 0.0  # and from there to this event
+    pooled: list[float] | None = None  # not yet normalised
 
 
 class EngineStats(msgspec.Struct, array_like=True):
@@ -108,6 +111,15 @@ class EngineStats(msgspec.Struct, array_like=True):
     accepted_tokens: int = 0
 
 
+class PoolingInfo(msgspec.Struct, frozen=True, kw_only=True):
+    """What an engine makes of a prompt that it pools."""
+
+    scores: bool  # a relevance logit, rather than an embedding
+    size: int
+    normalize: bool
+    reads: PooledTokens
+
+
 class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):
     """What a front end must know to check requests."""
 
@@ -116,6 +128,8 @@ class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):
     eos_token_ids: list[int] = []
     default_sampling: Sampling = Sampling()
     keeps_states: bool = False  # its prefix cache can resume only where it kept a recurrent state
+    generates: bool = True
+    pooling: PoolingInfo | None = None
     start_up: dict[str, float] = {}  # the seconds of each phase of the first rank's build, in order
 
 

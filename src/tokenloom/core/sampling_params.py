@@ -55,6 +55,15 @@ class _VllmParams(msgspec.Struct, kw_only=True):
     skip_reading_prefix_cache: bool | None = None
 
 
+class PoolingParams(msgspec.Struct, kw_only=True):
+    """Settings of an embedding or a score, named as in vLLM."""
+
+    dimensions: int | None = None  # keeps the leading values, before normalising
+    use_activation: bool | None = None  # normalises an embedding, or takes a score's sigmoid
+    truncate_prompt_tokens: int | None = None  # -1 is the context
+    truncation_side: Literal["left", "right"] | None = None
+
+
 class SamplingParams(_VllmParams, kw_only=True):
     """Sampling settings, named as in vLLM. Those left at None come from the model's generation_config.json."""
 

@@ -34,7 +34,7 @@ NO_EFFECT = [
         ir_op_priority enable_flashinfer_autotune enable_bf16x3_router_gemm enable_flash_late_interaction
         compilation_config optimization_level performance_mode cudagraph_capture_sizes cuda_graph_sizes
         max_cudagraph_capture_size max_seq_len_to_capture disable_cascade_attn use_fp64_gumbel additional_config
-        guided_decoding_backend model_impl override_attention_dtype""",
+        guided_decoding_backend override_attention_dtype""",
     ),
     Group(
         "steps always overlap, and prompts are always chunked",
@@ -102,7 +102,10 @@ NO_EFFECT = [
 
 REFUSED = [
     Group("there are no LoRA adapters", "enable_lora lora_modules default_mm_loras"),
-    Group("models only generate", "runner=auto|generate task=auto|generate convert=auto|none pooler_config"),
+    Group(
+        "models generate, embed or score, as --runner says",
+        "task=auto|generate|embed|embedding|score convert=auto|none|embed",
+    ),
     Group(
         "there is no pipeline or context parallelism; use --tensor-parallel-size",
         "pipeline_parallel_size=1 decode_context_parallel_size=1 prefill_context_parallel_size=1",
@@ -172,6 +175,7 @@ DRAFTER_TUNING = (
 
 _NO_EFFECT = {name: group for group in NO_EFFECT for name in group.accepted_values}
 _REFUSED = {name: group for group in REFUSED for name in group.accepted_values}
+_RUNNERS = {"generate": "generate", "embed": "pooling", "embedding": "pooling", "score": "pooling"}
 _MAX_LOGPROBS = 20
 _SCALED_NUMBER = re.compile(r"(\d+(?:\.\d+)?)([kKmM])")
 _SCALES = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
@@ -195,6 +199,8 @@ def translate(
         elif name in _REFUSED:
             if not _is_neutral(name, value):
                 problems.append(f"{spelled(name)} is not supported: {_REFUSED[name].reason}.")
+            elif name in ("task", "convert") and str(value) in _RUNNERS and ours.get("runner") in (None, "auto"):
+                ours["runner"] = _RUNNERS[value]
         elif name in MERGED and MERGED[name][0] in own:
             if value is not None:
                 option, key = MERGED[name]
@@ -242,6 +248,8 @@ def _translate_values(settings: dict[str, Any]) -> list[tuple[str, str]]:
             settings[name] = round(float(scaled[1]) * _SCALES[scaled[2]])
     if str(settings.get("max_model_len")) in ("auto", "-1"):  # what fits, as by default
         del settings["max_model_len"]
+    if settings.get("model_impl") == "vllm":  # its own families, as ours are by default
+        del settings["model_impl"]
     if settings.get("load_format") in SAFETENSORS_LOADERS:
         dropped.append(("load_format", f" {settings.pop('load_format')}"))
     if isinstance(drafts := settings.get("speculative_config"), Mapping):

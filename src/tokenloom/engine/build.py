@@ -4,7 +4,7 @@ import logging
 import secrets
 import time
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import nn
@@ -17,9 +17,10 @@ from tokenloom.engine.engine import Engine
 from tokenloom.kernels.registry import Registry, detect_platform
 from tokenloom.layers.base import Site
 from tokenloom.layers.caching import CachingLayer
+from tokenloom.layers.embedding import NoHead
 from tokenloom.loading.config_files import ConfigFiles
 from tokenloom.loading.description import ModelDescription
-from tokenloom.loading.loader import load_model
+from tokenloom.loading.loader import load_model, open_weights
 from tokenloom.loading.meta_model import MetaModel, site_for
 from tokenloom.models.describe import describe_model
 from tokenloom.models.draft_model import DraftModel
@@ -34,11 +35,12 @@ from tokenloom.runner.graph_shapes import GraphShapes
 from tokenloom.runner.kv_layout import KVLayout
 from tokenloom.runner.kv_store import KVStore
 from tokenloom.runner.model_runner import ModelRunner
+from tokenloom.runner.pooler import Pooler
 from tokenloom.runner.sampler import Sampler
 from tokenloom.runner.slots import Slots
 from tokenloom.runner.speculation.setup import load_draft_model, make_drafter, make_pacer
 from tokenloom.runner.transfer import Transfers
-from tokenloom.runner.warm_up import warm_up, warm_up_plans
+from tokenloom.runner.warm_up import pooling_plan, warm_up, warm_up_plans
 from tokenloom.scheduler.scheduler import Scheduler, SchedulerConfig
 from tokenloom.scheduler.step_plan import StepPlan
 
@@ -103,13 +105,17 @@ def _build(
     kv_store = _make_kv_store(options, site, model, draft_model)
     max_num_seqs, max_tokens = sizing.batch_limits(options, kv_store.layout, share, world)
     runner = _make_runner(options, description, site, world, model, draft_model, kv_store, max_num_seqs)
+    generates = not description.only_pools and not any(isinstance(module, NoHead) for module in model.modules())
     shapes = GraphShapes.of(runner, options.num_speculative_tokens, max_tokens)
+    shapes = shapes if generates else replace(shapes, decode=[])
     if graphs is None and share.is_own_gpu and not options.enforce_eager:
         shapes, graphs = shapes.capturable(runner.executor, site.kernels), CudaGraphs()
     site.kernels.check_overrides_apply()
     if device.type == "cuda" or graphs is not None:
         max_length = site.max_positions - options.num_speculative_tokens
         plans = warm_up_plans(max_tokens, max_num_seqs, max_length, site.kernels.turning_points())
+        if runner.pooler is not None:
+            plans = [*(plans if generates else ()), *map(pooling_plan, plans)]
         if device.type == "cuda" and site.kernels.platform.has_triton:
             _compile_if_cold(runner, site.kernels, plans, None if graphs is None else shapes, world)
         warm_up(runner, plans)
@@ -131,6 +137,8 @@ def _build(
         eos_token_ids=description.eos_token_ids,
         default_sampling=description.default_sampling,
         keeps_states=bool(cache.num_states),
+        generates=generates,
+        pooling=None if runner.pooler is None else runner.pooler.info,
         start_up=timer.seconds,
     )
     config = SchedulerConfig(
@@ -192,4 +200,8 @@ def _make_runner(
     sampler = Sampler(max_num_seqs, description.config.vocab_size, site.dtype, site.kernels, slots.transfers)
     executor = executor_of(model, draft_model.target_captures if draft_model else [])
     drafter = make_drafter(options, slots, draft_model, executor_of)
-    return ModelRunner(executor, kv_store, slots, sampler, drafter)
+    pooler = None
+    if description.pooling is not None:
+        width = description.config.hidden_size
+        pooler = Pooler(description.pooling, executor, slots, width, open_weights(options, site))
+    return ModelRunner(executor, kv_store, slots, sampler, drafter, pooler)

@@ -97,3 +97,12 @@ class SoftCappedHead(Head):
         self, x: Tensor, batch: Batch, norm: RMSNorm | None, residual: Tensor | None
     ) -> Tensor:
         return super().forward(x, batch, norm, residual).tanh_().mul_(self._cap)
+
+
+class NoHead(Layer):
+    """Stands where the LM head would, in a model that only pools."""
+
+    spec = ModuleSpec(input_placement=Replicate(Group.ATTENTION))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x

@@ -9,6 +9,7 @@ from tokenloom.core.options import EngineOptions
 from tokenloom.loading import hub
 from tokenloom.loading.config_fields import ConfigReader
 from tokenloom.loading.overrides import overridden
+from tokenloom.loading.pooling import causal_architecture, read_pooling
 
 _OF_THE_WHOLE = ("architectures", "quantization_config", "tie_word_embeddings", "eos_token_id", "dtype", "torch_dtype")
 # Model types whose text model has another's config. Qwen2.5-VL was published with its text settings at the top level.
@@ -31,7 +32,10 @@ class ConfigFiles:
         self.raw = _text_model(self.whole, overrides)
         if not self.raw.get("quantization_config") and "quantization_config" not in overrides:
             self.raw |= _quantization_elsewhere(self.whole, folder)
-        self.architecture = _architecture(self.raw)
+        saved_as = _architecture(self.raw)
+        self.architecture = causal_architecture(saved_as)
+        self.pooling = read_pooling(options, self.raw, saved_as)
+        self.only_pools = options.runner == "pooling" or saved_as != self.architecture
         self.reader = ConfigReader(self.raw, options.model, self.overridden)
         generation_file = folder / "generation_config.json"
         self.generation = hub.read_json(generation_file) if generation_file.exists() else {}

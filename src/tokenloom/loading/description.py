@@ -13,6 +13,7 @@ from tokenloom.core.protocol import Sampling
 from tokenloom.layers.base import Site
 from tokenloom.loading.config_files import ConfigFiles
 from tokenloom.loading.generation_config import default_sampling, eos_token_ids
+from tokenloom.loading.pooling import Pooling
 
 Config = Any  # a transformers config, or its ConfigAttributes
 Family = Callable[[Site, Config], nn.Module]
@@ -40,13 +41,24 @@ class ModelDescription:
     eos_token_ids: list[int]
     default_sampling: Sampling
     raw: dict[str, Any]  # config.json, with the overrides
+    pooling: Pooling | None = None
+    only_pools: bool = False
     own_loader: Callable[[Site], nn.Module] | None = None  # on the generic path, where `family` only gives the sizes
 
     @classmethod
     def of(cls, files: ConfigFiles, config: Config, family: Family) -> "ModelDescription":
         _check(config, files.model)
         ends = eos_token_ids(files.generation, files.raw, config.vocab_size)
-        return cls(files.model, config, family, ends, default_sampling(files.generation), files.raw)
+        return cls(
+            files.model,
+            config,
+            family,
+            ends,
+            default_sampling(files.generation),
+            files.raw,
+            files.pooling,
+            files.only_pools,
+        )
 
     @property
     def max_context(self) -> int:

@@ -6,6 +6,7 @@ from torch import nn
 
 from tokenloom.core.options import EngineOptions
 from tokenloom.layers.base import Site
+from tokenloom.layers.embedding import NoHead
 from tokenloom.loading import hub
 from tokenloom.loading.checkpoint import Checkpoint, RandomWeights, map_weight_files
 from tokenloom.loading.description import ModelDescription
@@ -37,6 +38,10 @@ def load_model(description: ModelDescription, site: Site, options: EngineOptions
         return description.own_loader(site)
     source = open_weights(options, site)
     model = description.family(site, description.config)
+    if description.pooling is not None and not description.pooling.score_token_ids:
+        lacks_head = not description.config.tie_word_embeddings and not any("lm_head." in name for name in source)
+        if description.only_pools or lacks_head:
+            model.lm_head = NoHead()
     weight_map = load_weights(list(model.named_modules()), site.quantization, source, show_progress=site.rank == 0)
     if site.layout.world_size == 1:  # with several ranks, each leaves out what the others hold
         others = _other_models(description)
@@ -55,5 +60,6 @@ def _other_models(description: ModelDescription) -> tuple[str, ...]:
         *_TOWERS,
         *(f"model.{tower}" for tower in _TOWERS),
         "mtp.",
+        *(("lm_head.", "score.") if description.pooling else ()),
         *(f"model.layers.{layer}." for layer in predictors),
     )

@@ -117,6 +117,11 @@ class Executor:
         """The final norm and the logits, for any rows of `body`'s hidden states."""
         return self._head.run(_Values(batch, self.plan.layout, rows, rows)).hidden
 
+    def final_norm(self, rows: Tensor) -> Tensor:
+        """What the LM head would get for any rows of `body`'s hidden states."""
+        *_, (name, spec), _ = self._specs.items()
+        return self.model.get_submodule(name).forward(rows) if spec.call is Call.NORM else rows
+
     def _bind_all(self, steps: Sequence[Step], dynamic: bool = False) -> _Program:
         calls, is_shared = [], False  # whether hidden's memory is also the residual's or a saved value's
         for step in steps:

@@ -15,6 +15,7 @@ from tokenloom.runner.kv_store import KVStore
 from tokenloom.runner.logprobs import pack_logprobs
 from tokenloom.runner.pending_step import PendingStep
 from tokenloom.runner.piecewise_steps import PiecewiseSteps
+from tokenloom.runner.pooler import Pooler
 from tokenloom.runner.sampler import Sampler
 from tokenloom.runner.slots import Slots
 from tokenloom.runner.speculation.drafter import Drafter
@@ -28,13 +29,20 @@ class ModelRunner:
     """One rank's model on its device. A step is `forward`, then `sample`; neither waits for the device."""
 
     def __init__(
-        self, executor: Executor, kv_store: KVStore, slots: Slots, sampler: Sampler, drafter: Drafter | None = None
+        self,
+        executor: Executor,
+        kv_store: KVStore,
+        slots: Slots,
+        sampler: Sampler,
+        drafter: Drafter | None,
+        pooler: Pooler | None,
     ) -> None:
         self.executor = executor
         self.kv_store = kv_store
         self.slots = slots
         self.sampler = sampler
         self.drafter = drafter
+        self.pooler = pooler
         self.device = slots.transfers.device
         self._verifier = None if drafter is None else Verifier(slots, kv_store, drafter)
         self.decode_steps = DecodeSteps(executor, slots, self._verifier)
@@ -127,15 +135,19 @@ class ModelRunner:
         else:
             hidden, aux = self.executor.body(batch)
 
-        sampled_tokens, first = list(range(decodes)), decodes
+        sampled_tokens, pooled_chunks, first = list(range(decodes)), [], decodes
         for chunk in plan.chunks:
             end = first + len(chunk.token_ids)
             if chunk.samples:
                 sampled_tokens.append(end - 1)
+            if chunk.pools:
+                pooled_chunks.append((chunk, first))
             if chunk.prompt_logprobs is not None and chunk.next_token_ids:
                 packed = self._prompt_logprobs(chunk, hidden[first:end], batch)
                 step.prompt_logprobs.append((chunk, self._transfers.download(packed)))
             first = end
+        if self.pooler is not None and (pooled := self.pooler.pool(pooled_chunks, hidden, batch)) is not None:
+            step.pooled = self._transfers.download(pooled)
         indices = upload(sampled_tokens)
         hidden, positions = hidden.index_select(0, indices), positions.index_select(0, indices)
         logits = self.executor.head(hidden, batch) if sampled_tokens else hidden

@@ -21,6 +21,7 @@ class PendingStep:
     forward: ForwardOutput | None = None  # until it is sampled
     drafts: Download | None = None
     prompt_logprobs: list[tuple[PrefillChunk, Download]] = field(default_factory=list)
+    pooled: Download | None = None  # a row for each chunk that pools and ends its prompt
     token_ids: Download | None = None  # `query_len` for each sample row
     verdicts: Download | None = None  # with a drafter, as `Verifier.verify` gives them
     logprobs: Download | None = None
@@ -41,13 +42,18 @@ class PendingStep:
             for chunk, packed in self.prompt_logprobs
         }
         failed = {request_id for request_id, entries in prompt_logprobs.items() if _first_nan(entries) is not None}
+        pooled = {}
+        if self.pooled is not None:
+            ended = [chunk.request_id for chunk in self.plan.chunks if chunk.pools and chunk.is_last]
+            pooled = dict(zip(ended, self.pooled.tolist(), strict=True))
+            failed |= {request_id for request_id, vector in pooled.items() if not math.isfinite(sum(vector))}
         for row, own in zip(rows, token_ids, strict=True):
             # A mask can hide a NaN from the sampler, but not from the logprobs.
             end = own.index(INVALID_TOKEN) if INVALID_TOKEN in own else _first_nan(logprobs.get(row.request_id, ()))
             if end is not None or row.request_id in failed:
                 del own[end or 0 :]
                 failed.add(row.request_id)
-        return StepOutput(token_ids, query_len, matches, logprobs, prompt_logprobs, failed)
+        return StepOutput(token_ids, query_len, matches, logprobs, prompt_logprobs, pooled, failed)
 
     def _logprobs(self, token_ids: list[list[int]]) -> dict[str, list[TokenLogprobs]]:
         if self.logprobs is None:

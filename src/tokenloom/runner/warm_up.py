@@ -22,6 +22,14 @@ def warm_up_plans(max_tokens: int, max_num_seqs: int, max_length: int, turning_p
     ]
 
 
+def pooling_plan(plan: StepPlan) -> StepPlan:
+    """The same tokens, all in prompts that are pooled."""
+    chunks = [chunk._replace(samples=False, prompt_logprobs=None, pools=True) for chunk in plan.chunks]
+    return StepPlan(
+        chunks=[*chunks, *(PrefillChunk(row.request_id, row.slot, 0, [0], pools=True) for row in plan.decodes)]
+    )
+
+
 @torch.inference_mode()
 def warm_up(runner: ModelRunner, plans: list[StepPlan]) -> None:
     """The block tables are still blank, so every key goes to the null page."""

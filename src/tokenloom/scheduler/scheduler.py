@@ -176,6 +176,7 @@ class Scheduler:
             next_token_id=known[end] if end < len(known) else None,
             samples=sequence.is_decoding,
             prompt_logprobs=None if sequence.prompt_logprobs is None else sequence.request.prompt_logprobs,
+            pools=sequence.request.pools is not None,
         )
         plan.chunks.append(chunk)
         if chunk.samples:
@@ -230,8 +231,8 @@ class Scheduler:
         return bool(self._free_slots) and not self._short_of_pages and not sequence.num_pending_tokens
 
     def _find_prefix(self, sequence: SequenceState) -> PrefixHit:
-        """The last token is always computed, for its logits; and so is all of a prompt that is to be scored."""
-        usable = self.config.prefix_caching and sequence.prompt_logprobs is None
+        """The last token is always computed, for its logits; and all of a prompt whose every position is read."""
+        usable = self.config.prefix_caching and sequence.prompt_logprobs is None and sequence.request.pools != "all"
         return sequence.find_prefix(len(sequence.token_ids) - 1 if usable else 0)
 
     def _admit(self, plan: StepPlan, sequence: SequenceState, hit: PrefixHit, budget: float) -> float:
@@ -291,6 +292,8 @@ def _event(
     if request.logprobs is not None:
         event.logprobs = output.logprobs.get(request.id, [])[: len(token_ids)]
     event.prompt_logprobs, sequence.prompt_logprobs = sequence.prompt_logprobs, None
+    if request.pools is not None:
+        event.pooled = output.pooled.get(request.id)
     if finish_reason == "error":
         event.error = NAN_LOGITS
     return event

@@ -38,10 +38,15 @@ class PrefillChunk(NamedTuple):
     next_token_id: int | None = None  # None at the end of the known tokens
     samples: bool = False  # its last token's logits are sampled
     prompt_logprobs: int | None = None  # how many of the likeliest tokens to list at each position, if it is scored
+    pools: bool = False
 
     @property
     def end(self) -> int:
         return self.start + len(self.token_ids)
+
+    @property
+    def is_last(self) -> bool:
+        return self.next_token_id is None
 
     @property
     def next_token_ids(self) -> list[int]:
@@ -92,4 +97,5 @@ class StepOutput(NamedTuple):
     draft_matches: Sequence[int] = ()  # for each sample row, if there is a drafter: its leading drafts that were right
     logprobs: Mapping[str, list[TokenLogprobs]] = {}  # by request, for those that asked
     prompt_logprobs: Mapping[str, list[TokenLogprobs]] = {}  # by request, of its chunk's `next_token_ids`
+    pooled: Mapping[str, list[float]] = {}  # by request, for chunks that pool and end their prompts
     failed: Collection[str] = ()  # the requests whose logits, after these tokens, were NaN or allowed no token

@@ -98,7 +98,7 @@ class Delivery(Response):
 
     async def _build(self, build: Callable[[], bytes], num_logprobs: int) -> bytes:
         """Logprobs are what makes an answer large. One with many is built in a thread, so that other streams go on."""
-        if num_logprobs > _INLINE_LOGPROBS or self._exchange.scores_prompt:
+        if num_logprobs > _INLINE_LOGPROBS or self._exchange.scores_prompt or self._exchange.replies[0].request.pools:
             return await asyncio.to_thread(build)
         return build()
 

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import msgspec
 
 from tokenloom.core.sampling_params import SamplingParams
-from tokenloom.server.bodies import SamplingBody
+from tokenloom.server.bodies import Body, SamplingBody
 from tokenloom.server.encoding import Json
 from tokenloom.server.errors import ApiError
 from tokenloom.server.limits import ServerLimits, check_limit
@@ -95,20 +95,25 @@ class Exchange(abc.ABC):
     Its methods may run in any thread, one at a time.
     """
 
-    body_type: ClassVar[type[SamplingBody]]
+    body_type: ClassVar[type[Body]]
 
     @abc.abstractmethod
     def __init__(self, data: Any, served: ServedModel) -> None: ...
 
     def _prepare(self, body: SamplingBody, request: Request, served: ServedModel, id_prefix: str) -> None:
-        check_limit("The length of model", len(body.model or ""), served.limits.name_length, "model")
+        self._accept(
+            body.model, body.cache_salt, msgspec.structs.replace(request, stream=body.stream), served, id_prefix
+        )
+        self._logprob_writer = LogprobWriter(self.tokenizer, body.return_tokens_as_token_ids)
+
+    def _accept(self, model: str | None, salt: str, request: Request, served: ServedModel, id_prefix: str) -> None:
+        check_limit("The length of model", len(model or ""), served.limits.name_length, "model")
         self.id = new_id(id_prefix)
         self.created = int(time.time())
-        self.model = body.model or served.names[0]
-        self.stream = body.stream
+        self.model = model or served.names[0]
+        self.stream = request.stream
         self.tokenizer = served.session.frontend.tokenizer
-        self.replies = served.prepare(msgspec.structs.replace(request, cache_salt=body.cache_salt, stream=body.stream))
-        self._logprob_writer = LogprobWriter(self.tokenizer, body.return_tokens_as_token_ids)
+        self.replies = served.prepare(msgspec.structs.replace(request, cache_salt=salt))
 
     @property
     def scores_prompt(self) -> bool:
@@ -125,15 +130,16 @@ class Exchange(abc.ABC):
         """The stream's events for some deltas. Their replies may be further on already."""
         return b"".join([self._update(reply, delta) for reply, delta in deltas])
 
-    @abc.abstractmethod
-    def _update(self, reply: Reply, delta: Delta) -> bytes: ...
+    def _update(self, reply: Reply, delta: Delta) -> bytes:
+        """This and the next two are for the dialects that stream."""
+        raise NotImplementedError
 
-    @abc.abstractmethod
-    def closing(self) -> bytes: ...
+    def closing(self) -> bytes:
+        raise NotImplementedError
 
-    @abc.abstractmethod
     def failure(self, error: ApiError) -> bytes:
         """How a stream that has begun ends with an error."""
+        raise NotImplementedError
 
     def keep_alive(self) -> bytes:
         return b": keep-alive\n\n"

@@ -19,7 +19,12 @@ class RequestBuilder:
     """One request's sampling parameters, checked once, from which the engine requests for each prompt are made."""
 
     def __init__(
-        self, params: SamplingParams, info: EngineInfo, cache_salt: str = "", bad_words: Iterable[list[int]] = ()
+        self,
+        params: SamplingParams,
+        info: EngineInfo,
+        cache_salt: str = "",
+        bad_words: Iterable[list[int]] = (),
+        pools: bool = False,
     ) -> None:
         params.validate()
         self._params = params
@@ -32,6 +37,7 @@ class RequestBuilder:
             max_tokens=0,
             sampling=_fill_defaults(params, info),
             logprobs=_optional_int(params.logprobs),
+            pools=info.pooling.reads if pools and info.pooling else None,
             cache_salt=cache_salt.encode("utf-8", "backslashreplace").decode(),
             allowed_token_ids=None if allowed is None else sorted(set(_token_ids(allowed, info, "allowed_token_ids"))),
             bad_words=[word for word in bad_words if max(word) < info.vocab_size],  # the others can never come

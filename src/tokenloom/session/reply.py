@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
 from tokenloom.core.protocol import EngineRequest, FinishReason, RequestEvent, TokenLogprobs
 from tokenloom.text.detokenizer import Delta, Detokenizer
@@ -33,6 +35,7 @@ class Reply:
         self.token_ids: list[int] = []
         self.logprobs: list[TokenLogprobs] = []
         self.prompt_logprobs: list[TokenLogprobs] | None = None
+        self.pooled: NDArray[np.float32] | None = None
         self.num_cached_tokens = 0
         self.num_reasoning_tokens = 0
         self.finish_reason: FinishReason | None = None
@@ -55,6 +58,8 @@ class Reply:
     def feed(self, event: RequestEvent) -> Delta:
         if not self.token_ids:
             self.num_cached_tokens = event.num_cached_tokens
+            if event.pooled is not None:
+                self.pooled = np.array(event.pooled, np.float32)
             if event.prompt_logprobs is not None:
                 self.prompt_logprobs = event.prompt_logprobs
         delta = self._detokenizer.feed(event)

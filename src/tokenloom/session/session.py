@@ -40,6 +40,7 @@ class Request(msgspec.Struct, frozen=True):
     add_special_tokens: bool = True  # to a plain text; a chat template writes its own
     parse: bool = True  # split a chat's replies into reasoning, text and calls
     stream: bool = False  # its deltas are sent as they come
+    pools: bool = False  # for an embedding or a score of each prompt
 
 
 class Session:
@@ -115,9 +116,11 @@ class Session:
     def prepare_each(self, request: Request) -> Iterator[list[Reply]]:
         """`prepare`, a prompt at a time."""
         request.params.validate()
+        if not request.pools and not self.engine.info.generates:
+            raise InvalidRequestError("This model runs for embeddings or scores, and generates no text.")
         params, indexes = self._defaults.fill_params(request.params), itertools.count()
         bad_words = self.frontend.bad_word_ids(params.bad_words) if params.bad_words else []
-        builder = RequestBuilder(params, self.engine.info, request.cache_salt, bad_words)
+        builder = RequestBuilder(params, self.engine.info, request.cache_salt, bad_words, request.pools)
         tokenizer = self.frontend.require_tokenizer() if params.stop else self.frontend.tokenizer
         constraint, has_plain_constraint = None, False
         for prompt in request.prompts:

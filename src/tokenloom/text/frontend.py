@@ -1,7 +1,8 @@
 """The text front end: turns prompts and conversations into the token ids that the engine gets."""
 
 import functools
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
 
 import msgspec
 
@@ -10,8 +11,10 @@ from tokenloom.core.options import EngineOptions
 from tokenloom.loading import hub
 from tokenloom.text.conversation import Chat
 from tokenloom.text.formats import Formats, check_format_names, detect_formats
+from tokenloom.text.jinja import run_template
 from tokenloom.text.parser import ReasoningState, ReplySyntax
 from tokenloom.text.response_template import with_response_template
+from tokenloom.text.sandbox import OverBudgetError
 from tokenloom.text.template import ChatTemplate, model_templates, read_template_option
 from tokenloom.text.tokenizer import Tokenizer, has_tokenizer
 
@@ -108,6 +111,24 @@ class Frontend:
         self._refuse_huge(rendered.text, max_tokens)
         token_ids, points = self.require_tokenizer().encode_with_points(rendered.text, rendered.resume_offsets)
         return Encoded(token_ids, syntax, tuple(sorted(set(points) - {0})))
+
+    def render_pair(self, query: str, document: str) -> tuple[str, bool]:
+        """A reranker's prompt, and whether a template wrote it. Without one for such pairs, the texts are joined."""
+        source = self._sources.get("default", "")
+        if not (re.search("""["']query["']""", source) and re.search("""["']document["']""", source)):
+            return query + document, False
+        messages = [{"role": "query", "content": query}, {"role": "document", "content": document}]
+        for message in messages:
+            message["content"] = self._escape_added_tokens(message["content"])
+        try:
+            return run_template(source, messages, dict(self.require_tokenizer().named_tokens)), True
+        except OverBudgetError:
+            raise InvalidRequestError("The model's template takes too much time or memory for this pair.") from None
+
+    @functools.cached_property
+    def _escape_added_tokens(self) -> Callable[[str], str]:
+        tokenizer = self.require_tokenizer()
+        return tokenizer.escaper(text for text, id_ in tokenizer.added_ids.items() if id_ in tokenizer.special_ids)
 
     def encode(self, text: str, max_tokens: int, add_special_tokens: bool) -> list[int]:
         self._refuse_huge(text, max_tokens)

@@ -73,6 +73,11 @@ class Tokenizer:
         bos = self.added_ids.get(self.named_tokens.get("bos_token", ""))
         return ids[1:] if ids[:2] == [bos, bos] and encoding.special_tokens_mask[:2] == [1, 0] else ids
 
+    def count_added_around(self) -> tuple[int, int]:
+        """How many special tokens `encode` puts before a text, and how many after it."""
+        is_added = self._backend.encode("a").special_tokens_mask
+        return is_added.index(0), is_added[::-1].index(0)
+
     def encode_continuation(self, text: str) -> list[int]:
         """The ids of a text in mid-reply: without BOS, and without the space that SentencePiece puts before a text."""
         ids = self.encode(text, add_special_tokens=False)
