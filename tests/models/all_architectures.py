@@ -49,7 +49,7 @@ SETTINGS = {
     "granitemoehybrid": {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 8}
     | {"layer_types": ["mamba", "attention"] * 2},
     "longcat_flash": {"head_dim": 8, "num_hidden_layers": 8, "zero_expert_num": 2},
-    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    **{name: {"layer_types": ["conv", "full_attention"] * 2} for name in ("lfm2", "lfm2_moe")},
     "xmod": {"default_language": "en_XX"},
 }
 
@@ -112,6 +112,8 @@ def try_architecture(model_type, folder):
             assert_matches(model, results, 3e-4)
         except Exception as error:
             return Outcome("wrong", repr(error))
+    if type(model).__name__ != CAUSAL_LMS[model_type]:
+        return Outcome("untried", f"only its text model, {type(model).__name__}, was tried")
     return Outcome("generic" if built_in_family(type(model).__name__) is None else "built in")
 
 
@@ -131,7 +133,7 @@ def _reason(error):
 
 
 def walk(model_types=CAUSAL_LMS):
-    """Each class's outcome. Of a model that also sees, the text part is tried."""
+    """Each class's outcome."""
     by_class = {}
     for model_type in model_types:
         name = CAUSAL_LMS[model_type]
@@ -165,7 +167,7 @@ def page_of(outcomes):
         *refusals,
     ]
     if names["untried", ""]:
-        lines.append(f"\n## Not tried\n\nNo tiny checkpoint could be made of {listed('untried', '')}.")
+        lines.append(f"\n## Not tried\n\nThere is no tiny checkpoint of the whole of {listed('untried', '')}.")
     return "\n".join(lines) + "\n"
 
 
