@@ -34,9 +34,10 @@ class KVStore:
         for number, group in enumerate(layout.groups):
             for at, index in enumerate(group.layers):
                 declared, layer = layout.paged[index], self._layers[index]
-                plane, place = divmod(at, group.layers_per_plane)
+                number_of_plane, place = divmod(at, group.layers_per_plane)
                 # Its part of page p begins at row p * layers_per_plane * size, which the block table accounts for.
-                layer.cache = self._planes[plane].view(declared.dtype).view(-1, *declared.token_shape)[place * size :]
+                rows = self._planes[number_of_plane].view(declared.dtype).view(-1, *declared.token_shape)
+                layer.cache = rows[place * size :]
                 layer.cache_group = number
         for index, cache in layout.stateful.items():
             layer = self._layers[index]

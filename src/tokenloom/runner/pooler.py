@@ -29,8 +29,9 @@ class Pooler:
         self._running = {mode: torch.zeros(slots.count, width, device=device) for mode in modes}
         self._layers, size = nn.Sequential(), len(pooling.modes) * width
         for dense in pooling.dense:
-            self._layers += _dense_layers(dense, size)
-            size = len(self._layers[-2].weight)
+            linear = _dense_layer(dense, size)
+            self._layers.extend([linear, _ACTIVATIONS[dense.activation]()])
+            size = linear.out_features
         if pooling.scores and not pooling.score_token_ids:
             self._layers.append(_score_layer(source, width))
         self._layers.to(device).requires_grad_(False)
@@ -78,7 +79,7 @@ class Pooler:
             running[chunk.slot] = value
 
 
-def _dense_layers(dense: Dense, inputs: int) -> nn.Sequential:
+def _dense_layer(dense: Dense, inputs: int) -> nn.Linear:
     if dense.activation not in _ACTIVATIONS:
         raise ModelError(f"{dense.weights.parent} has the activation {dense.activation}, which is not supported.")
     try:
@@ -87,7 +88,7 @@ def _dense_layers(dense: Dense, inputs: int) -> nn.Sequential:
         linear.load_state_dict(saved)
     except Exception as error:  # safetensors' own, a missing key or a wrong shape
         raise ModelError(f"{dense.weights} does not hold a linear layer of {inputs} inputs.") from error
-    return nn.Sequential(linear, _ACTIVATIONS[dense.activation]())
+    return linear
 
 
 def _score_layer(source: TensorSource, width: int) -> nn.Linear:

@@ -29,7 +29,7 @@ class Backbone(Layer):
 
     def __init__(self, site: Site, model: Any, calls: Sequence[AttentionCall], capturable: bool) -> None:
         super().__init__()
-        self.spec = replace(self.spec, capturable=capturable)  # type: ignore[misc]
+        self.spec = replace(self.spec, capturable=capturable)
         self.backbone = backbone_of(model)
         self.attention = nn.ModuleList(_paged_attention(site, call) for call in calls)
         self._dtype, self._last_position = site.dtype, (site.max_model_len or site.max_positions) - 1

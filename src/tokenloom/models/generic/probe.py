@@ -92,7 +92,8 @@ def _replay(
     model: Any, records: list[_Recorded], token_ids: Tensor, positions: Tensor, **arguments: Any
 ) -> tuple[Any, float]:
     """The backbone's output, and how far the inputs of attention are from those recorded, at the worst call."""
-    waiting, differences = list(reversed(records)), []
+    waiting = list(reversed(records))
+    differences: list[float] = []
 
     def replay(module: nn.Module, *tensors: Tensor, **keywords: Any) -> Tensor:
         if not waiting:
