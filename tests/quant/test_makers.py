@@ -11,7 +11,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from tests.oracle import SMOLLM2, assert_matches, generate, load, random_model, random_prompts
-from tests.quant.writers import SIZES
+from tests.quant.integer_writers import SIZES
 
 pytestmark = pytest.mark.opt_in
 

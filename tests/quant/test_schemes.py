@@ -12,17 +12,8 @@ from typer.testing import CliRunner
 from tests.models.tiny import FAMILIES
 from tests.moe.quantized import save_quantized
 from tests.oracle import assert_matches, generate, load, random_model, random_prompts
-from tests.quant.writers import (
-    GPTQ,
-    MATRICES,
-    SCHEMES,
-    SIZES,
-    by_name,
-    compressed,
-    compressed_config,
-    gptq,
-    save_scheme,
-)
+from tests.quant.integer_writers import MATRICES, SIZES, by_name, gptq
+from tests.quant.writers import GPTQ, SCHEMES, compressed, compressed_config, save_scheme
 from tokenloom.cli.main import app
 from tokenloom.core.errors import ConfigError, ModelError
 from tokenloom.core.options import engine_options

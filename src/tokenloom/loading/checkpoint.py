@@ -66,6 +66,7 @@ class Checkpoint(TensorSource):
     def __init__(self, model: str, tensors: Mapping[str, Callable[[], Tensor]], device: torch.device) -> None:
         self._model, self._device = model, device
         self._tensors = {unwrapped(name): tensor for name, tensor in tensors.items()}
+        self._headers: dict[str, Header] = {}
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -74,8 +75,10 @@ class Checkpoint(TensorSource):
         return iter(self._tensors)
 
     def header(self, name: str) -> Header:
-        tensor = self._tensor(name)
-        return Header(list(tensor.shape), tensor.dtype)
+        if name not in self._headers:
+            tensor = self._tensor(name)
+            self._headers[name] = Header(list(tensor.shape), tensor.dtype)
+        return self._headers[name]
 
     def read(
         self,

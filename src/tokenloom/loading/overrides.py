@@ -42,7 +42,8 @@ def _rope(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
             )
         by_type = saved if _is_by_layer_type(saved) else {}
         return by_type | {kind: _rescaled(by_type.get(kind) or {}, rope or {}) for kind, rope in given.items()}
-    return _rescaled(saved | numbers, given) if overrides.keys() & _ROPE_OBJECTS else saved | numbers
+    saved = {name: numbers.get(name, value) for name, value in saved.items()}  # transformers fills in the others
+    return _rescaled(saved, given) if overrides.keys() & _ROPE_OBJECTS else saved
 
 
 def _rescaled(saved: dict[str, Any], scaling: dict[str, Any]) -> dict[str, Any]:

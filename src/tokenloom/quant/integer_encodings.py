@@ -12,7 +12,7 @@ from tokenloom.core.errors import ModelError
 from tokenloom.core.slices import Slice
 from tokenloom.kernels.matrix import Matrix
 from tokenloom.kernels.packing import pack_int4, unpack_int4, unpack_nibbles
-from tokenloom.quant.encodings import Encoding, read_blocks
+from tokenloom.quant.encodings import Bytes, Encoding, read_blocks
 from tokenloom.quant.source import TensorSource
 
 INSTEAD_OF_ACTIVATION_ORDER = "Take a release without it (desc_act false), or one in AWQ or compressed-tensors."
@@ -81,6 +81,23 @@ class PackedIntegers(_Words):
         elif key in source and source.header(key).dtype == torch.int32:
             raise ModelError(f"The checkpoint has {key}, but its config says that the weights are symmetric.")
         return self._matrix(self._unpack(words, columns), scales, zeros)
+
+
+class UnpackedInt4(Bytes):
+    """compressed-tensors' int4 for 8-bit activations (W4A8), which it stores as int8 values from -8 to 7."""
+
+    @property
+    def values_dtype(self) -> torch.dtype:
+        return torch.int8
+
+    def read(self, source: TensorSource, name: str, *dimensions: Slice) -> Matrix:
+        matrix = super().read(source, name, *dimensions)
+        codes = (matrix.values + 8).view(torch.uint8)
+        if (codes > 15).any():
+            raise ModelError(f"{name} has values of more than the 4 bits that the config gives it.")
+        return matrix._replace(values=pack_int4(codes))
+
+    read_transposed = Encoding.read_transposed
 
 
 @dataclass(frozen=True)

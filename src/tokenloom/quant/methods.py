@@ -11,7 +11,7 @@ from typing import Any
 from tokenloom.kernels.matrix import MXFP4, NVFP4, Format
 from tokenloom.kernels.packing import INT4_WORD
 from tokenloom.quant.encodings import Bytes, Encoding, GptOssBlocks, ModelOptFp4, PackedFp4
-from tokenloom.quant.integer_encodings import INSTEAD_OF_ACTIVATION_ORDER, Awq, Gptq, PackedIntegers
+from tokenloom.quant.integer_encodings import INSTEAD_OF_ACTIVATION_ORDER, Awq, Gptq, PackedIntegers, UnpackedInt4
 from tokenloom.quant.scheme import Rule
 
 QuantizationConfig = Mapping[str, Any]
@@ -150,32 +150,41 @@ def compressed_tensors(config: QuantizationConfig) -> list[Rule]:
 
 
 def _compressed(weights: QuantizationConfig, packing: str | None) -> Encoding:
-    number, bits, symmetric = (
-        weights.get("type", "int").lower(),
-        weights.get("num_bits", 8),
-        weights.get("symmetric", True),
-    )
-    group = weights.get("group_size")
+    number, bits = weights.get("type", "int").lower(), weights.get("num_bits", 8)
+    symmetric, group = weights.get("symmetric", True), weights.get("group_size")
     strategy = weights.get("strategy") or ("channel" if group in (None, -1) else "group")
     if weights.get("actorder") in (True, "group", "dynamic"):
         raise UnsupportedError("compressed-tensors with activation order by group", INSTEAD_OF_ACTIVATION_ORDER)
     if packing in (None, "mixed-precision"):
         packing = {("int", 4): "pack-quantized", ("float", 4): "fp4"}.get((number, bits), "naive-quantized")
-    is_grouped = strategy in ("group", "tensor_group")
-    if is_grouped and group is None:
-        raise KeyError("group_size")
-    if strategy in ("tensor", "channel", "group", "tensor_group", "block"):
-        if (packing, number) == ("pack-quantized", "int") and strategy != "block":
-            return PackedIntegers(_integers("compressed-tensors", bits, group if is_grouped else -1, symmetric))
-        if (number, bits) == ("float", 4) and "fp4" in packing and symmetric and group in (16, 32):
-            return PackedFp4(NVFP4 if group == 16 else MXFP4)
-        is_in_bytes = packing in ("float-quantized", "int-quantized", "naive-quantized", "mxfp8-quantized")
-        if is_in_bytes and bits == 8 and number in ("int", "float") and (symmetric or number == "int"):
-            size = weights["block_structure"] if strategy == "block" else (1, group) if is_grouped else None
-            rows, columns = _block(size) if size else (1, None)
-            return Bytes(Format("int8" if number == "int" else "fp8", rows, columns, zero_points=not symmetric))
     symmetry = "symmetric" if symmetric else "asymmetric"
-    raise UnsupportedError(f"compressed-tensors {packing} with {symmetry} {number}{bits} weights by {strategy}")
+    refusal = UnsupportedError(f"compressed-tensors {packing} with {symmetry} {number}{bits} weights by {strategy}")
+
+    columns: int | None
+    if strategy in ("tensor", "channel"):
+        rows, columns = 1, None
+    elif strategy in ("group", "tensor_group"):
+        if group is None:
+            raise KeyError("group_size")
+        rows, columns = _block((1, group))
+    elif strategy == "block":
+        rows, columns = _block(weights["block_structure"])
+    else:
+        raise refusal
+
+    is_in_bytes = packing in ("float-quantized", "int-quantized", "naive-quantized", "mxfp8-quantized")
+    match number, bits:
+        case "int", _ if packing == "pack-quantized" and rows == 1:
+            return PackedIntegers(_integers("compressed-tensors", bits, columns or -1, symmetric))
+        case "int", 4 if is_in_bytes and symmetric and rows == 1:
+            return UnpackedInt4(_integers("compressed-tensors", bits, columns or -1, symmetric))
+        case "int", 8 if is_in_bytes:
+            return Bytes(Format("int8", rows, columns, zero_points=not symmetric))
+        case "float", 8 if is_in_bytes and symmetric:
+            return Bytes(Format("fp8", rows, columns))
+        case "float", 4 if "fp4" in packing and symmetric and (rows, columns) in ((1, 16), (1, 32)):
+            return PackedFp4(NVFP4 if columns == 16 else MXFP4)
+    raise refusal
 
 
 def _integers(method: str, bits: Any, group: Any, symmetric: Any) -> Format:
