@@ -88,7 +88,7 @@ class Matrix(NamedTuple):
 
     @property
     def tensors(self) -> dict[str, Tensor]:
-        return {field: part for field, part in self._asdict().items() if isinstance(part, Tensor)}
+        return {field: part for field, part in zip(self._fields, self, strict=True) if isinstance(part, Tensor)}
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Matrix":
         """With the function applied to each of its tensors."""

@@ -66,7 +66,7 @@ class Checkpoint(TensorSource):
     def __init__(self, model: str, tensors: Mapping[str, Callable[[], Tensor]], device: torch.device) -> None:
         self._model, self._device = model, device
         self._tensors = {unwrapped(name): tensor for name, tensor in tensors.items()}
-        self._headers: dict[str, Header] = {}
+        self._mapped: dict[str, Tensor] = {}
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -75,10 +75,8 @@ class Checkpoint(TensorSource):
         return iter(self._tensors)
 
     def header(self, name: str) -> Header:
-        if name not in self._headers:
-            tensor = self._tensor(name)
-            self._headers[name] = Header(list(tensor.shape), tensor.dtype)
-        return self._headers[name]
+        tensor = self._tensor(name)
+        return Header(list(tensor.shape), tensor.dtype)
 
     def read(
         self,
@@ -99,7 +97,9 @@ class Checkpoint(TensorSource):
     def _tensor(self, name: str) -> Tensor:
         if name not in self:
             raise ModelError(f"{self._model} lacks the tensor {name}, which its config calls for.")
-        return self._tensors[name]()
+        if name not in self._mapped:
+            self._mapped[name] = self._tensors[name]()
+        return self._mapped[name]
 
 
 def _dtype_name(dtype: torch.dtype) -> str:

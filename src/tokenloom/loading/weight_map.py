@@ -98,13 +98,14 @@ class WeightMap:
     def load(self, show_progress: bool = False) -> None:
         console = Console(stderr=True)
         columns = ("Loading weights", BarColumn(), DownloadColumn(binary_units=True), TimeRemainingColumn())
-        pieces = [(piece, _size(piece)) for pieces in self.pieces.values() for piece in pieces]
         is_shown = show_progress and console.is_terminal
+        pieces = [(piece, _size(piece) if is_shown else 0) for pieces in self.pieces.values() for piece in pieces]
         with Progress(*columns, console=console, transient=True, disable=not is_shown) as bar:
             task = bar.add_task("", total=sum(size for _, size in pieces))
             for piece, size in pieces:
                 self._load(piece)
-                bar.advance(task, size)
+                if is_shown:
+                    bar.advance(task, size)
 
     def _load(self, piece: Piece) -> None:
         if not isinstance(piece, MatrixPiece):

@@ -35,16 +35,17 @@ def fit_format(
 
 def row_range(matrix: Matrix, first: int, count: int) -> Matrix:
     """A view of some rows, the first of which is on a block edge."""
-    rows = Slice(matrix.values.shape[-2], range(first, first + count))
-    blocks = rows.blocks(matrix.format.block_rows if matrix.format else 1)
-    views = matrix.map(lambda part: part[..., blocks.index, :])
-    return views._replace(values=matrix.values[..., rows.index, :])
+    values = matrix.values.narrow(-2, first, count)
+    if matrix.format is None:
+        return Matrix(values)
+    blocks = Slice(matrix.values.shape[-2], range(first, first + count)).blocks(matrix.format.block_rows)
+    return matrix.map(lambda part: values if part is matrix.values else part[..., blocks.index, :])
 
 
 def copy_matrix(target: Matrix, part: Matrix) -> None:
     """Into the target's first rows and columns. Both have the same format."""
     for into, source in zip(target.tensors.values(), part.tensors.values(), strict=True):
-        into[..., : source.shape[-2], : source.shape[-1]] = source
+        (into if into.shape == source.shape else into[..., : source.shape[-2], : source.shape[-1]]).copy_(source)
 
 
 def read_matrix(
@@ -99,6 +100,8 @@ def _crop(
 ) -> Matrix:
     """Those rows and columns of a matrix that holds more, in a format whose blocks divide its own."""
     assert matrix.format is not None and matrix.scales is not None
+    if (held, matrix.format) == ((rows, columns), format):
+        return matrix
     rows, columns = (
         part.shifted(-outer.own.start, len(outer)) for part, outer in zip((rows, columns), held, strict=True)
     )
