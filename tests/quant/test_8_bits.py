@@ -52,6 +52,7 @@ def test_a_quantised_checkpoint_stays_so_and_matches_its_dequantised_reference(t
         assert_matches(meant, generate(llm, random_prompts(70, 5), prompt_logprobs=1, max_tokens=3))
         held = sum(parameter.nbytes for parameter in loaded_model(llm).parameters())
     assert "has no use for" not in caplog.text
+    assert ("kept dequantised, such as model.layers.0.self_attn.q_proj" in caplog.text) == ("ignored" in name)
     assert held == sum(parameter.nbytes for parameter in meta_model(tmp_path).model.parameters())
     assert held < 0.6 * sum(parameter.nbytes for parameter in meant.parameters())
 

@@ -1,8 +1,9 @@
 """The weight map: for each of a checkpoint's tensors, which slices of it go to which parameters, and how."""
 
+import logging
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -23,6 +24,8 @@ from tokenloom.quant.repack import copy_matrix, read_matrix
 from tokenloom.quant.scheme import Scheme
 from tokenloom.quant.source import TensorSource
 
+logger = logging.getLogger(__name__)
+
 NamedModules = Sequence[tuple[str, nn.Module]]  # each under its name in the checkpoint
 
 _NEVER_NEEDED = re.compile(
@@ -32,12 +35,17 @@ _NEVER_NEEDED = re.compile(
 )
 
 
-def allocate_weights(modules: NamedModules, scheme: Scheme | None, source: TensorSource | None) -> None:
-    """Gives every matrix its format and its storage, once. Without a source, the config alone decides."""
+def allocate_weights(modules: NamedModules, scheme: Scheme | None, source: TensorSource | None) -> list[str]:
+    """Gives every matrix its format and its storage, once. Without a source, the config alone decides.
 
-    def common_format(names: Iterable[str]) -> Format | None:
-        """Matrices that run as one need one format. If they differ, all are kept dequantised."""
+    Matrices that run as one need one format. If theirs differ, all are kept dequantised, and the result names one.
+    """
+    mixed = []
+
+    def common_format(names: Sequence[str]) -> Format | None:
         formats = {None if scheme is None else scheme.format_of(name, source) for name in names}
+        if len(formats) > 1:
+            mixed.append(names[0])
         return formats.pop() if len(formats) == 1 else None
 
     for name, module in modules:
@@ -45,10 +53,11 @@ def allocate_weights(modules: NamedModules, scheme: Scheme | None, source: Tenso
             case Head() if module.tied_to is not None and not _has_own_head(modules, name, module, source):
                 module.tie()
             case Linear():
-                module.allocate(common_format(f"{part}.weight" for part in set(module.part_names(name))))
+                module.allocate(common_format([f"{part}.weight" for part in dict.fromkeys(module.part_names(name))]))
             case MoE():
                 layout = ExpertLayout(module, name, source)
                 module.allocate(common_format(layout.routed_matrices()), common_format(layout.shared_matrices()))
+    return mixed
 
 
 def _has_own_head(modules: NamedModules, name: str, head: Head, source: TensorSource | None) -> bool:
@@ -137,7 +146,12 @@ def load_weights(
     modules: NamedModules, scheme: Scheme | None, source: TensorSource, show_progress: bool = False
 ) -> WeightMap:
     """Allocates the weights of modules that were just built, and fills them."""
-    allocate_weights(modules, scheme, source)
+    if mixed := allocate_weights(modules, scheme, source):
+        logger.warning(
+            "%d groups of matrices that run as one differ in format, and are kept dequantised, such as %s.",
+            len(mixed),
+            mixed[0],
+        )
     weight_map = WeightMap(modules, scheme, source)
     weight_map.load(show_progress)
     load_cache_scales(modules, source)
