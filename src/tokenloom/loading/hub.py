@@ -42,7 +42,7 @@ def locate(model: str, revision: str | None = None, *, presets: bool = False) ->
         for name in preset_names():
             if path.name.lower() == name.lower():
                 return PRESETS / name
-    return _download(model, revision, _DESCRIPTIONS, _IN_SUBFOLDERS)
+    return _download(model, revision)
 
 
 def weight_files(model: str, revision: str | None = None) -> WeightFiles:
@@ -118,8 +118,11 @@ def _tagged_float(found: dict[str, Any]) -> Any:
     return float(found["__float__"]) if found.get("__float__") in ("Infinity", "-Infinity", "NaN") else found
 
 
-def _download(model: str, revision: str | None, patterns: list[str], ignored: list[str] | None = None) -> Path:
-    """The snapshot's folder. Where the Hub cannot be asked, a cached one serves if it has what is needed."""
+def _download(model: str, revision: str | None, weights: list[str] | None = None) -> Path:
+    """The snapshot's folder, with those weight files, or by default with the config and the tokeniser.
+
+    Where the Hub cannot be asked, a cached snapshot serves if it has what is needed.
+    """
     from huggingface_hub import errors, snapshot_download
     from huggingface_hub.utils import tqdm
 
@@ -127,9 +130,16 @@ def _download(model: str, revision: str | None, patterns: list[str], ignored: li
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             super().__init__(*args, **{**kwargs, "delay": 2, "leave": False})
 
-    def fetch(**options: Any) -> Path:
-        wanted = {"allow_patterns": patterns, "ignore_patterns": ignored}
-        return Path(snapshot_download(model, revision=revision, tqdm_class=QuietUnlessSlow, **wanted, **options))
+    def fetch(local_files_only: bool = False) -> Path:
+        folder = snapshot_download(
+            model,
+            revision=revision,
+            allow_patterns=weights or _DESCRIPTIONS,
+            ignore_patterns=None if weights else _IN_SUBFOLDERS,
+            local_files_only=local_files_only,
+            tqdm_class=QuietUnlessSlow,
+        )
+        return Path(folder)
 
     try:
         return fetch()
@@ -143,14 +153,14 @@ def _download(model: str, revision: str | None, patterns: list[str], ignored: li
             "run `hf auth login`."
         ) from None
     except Exception as error:  # its HTTP library changes with its version, and a proxy may answer with anything
-        cached = getattr(error, "snapshot_path", None)  # the Hub is out of reach, and the cache has only some files
-        if cached is not None and patterns is _DESCRIPTIONS and Path(cached, "config.json").exists():
-            return Path(cached)
+        needed = weights or ["config.json"]
+        partial = getattr(error, "snapshot_path", None)  # the Hub is out of reach, and the cache lacks some files
+        if partial is not None and _has_all(Path(partial), needed):
+            return Path(partial)
         with contextlib.suppress(OSError):
-            folder = fetch(local_files_only=True)
-            if _has_all(folder, ["config.json"] if patterns is _DESCRIPTIONS else patterns):
-                return folder
+            if _has_all(cached := fetch(local_files_only=True), needed):
+                return cached
         cause = error.__cause__ or error
         reason = "the answer was not the Hub's" if isinstance(cause, json.JSONDecodeError) else one_line(cause)[:300]
-        lacking = f"{model} is not a folder" if patterns is _DESCRIPTIONS else f"A weight file of {model} is not cached"
+        lacking = f"A weight file of {model} is not cached" if weights else f"{model} is not a folder"
         raise ModelError(f"{lacking}, and Hugging Face did not provide it: {reason}") from None
