@@ -38,6 +38,7 @@ def is_closed(connection):
     [
         (MESSAGES, {"cache_salt": "s" * 1025}, "cache_salt"),
         (RESPONSES, {"model": "m" * 1025}, "model"),
+        (CHAT, {"messages": HELLO * (2**15 + 1)}, "messages"),
         (CHAT, {"request_id": "r" * 1025}, "request_id"),
         (CHAT, {"bad_words": ["a"] * 4097}, "bad_words"),
         (CHAT, {"bad_words": ["a" * 257]}, "bad_words"),
@@ -80,6 +81,15 @@ def test_values_are_counted_outside_strings_only_wherever_a_slice_ends(monkeypat
         assert json_input.read_json(json.dumps(texts)) == texts
         with pytest.raises(InvalidRequestError, match="too many values"):
             json_input.read_json(json.dumps([*texts, []]))
+
+
+def test_json_is_read_as_python_reads_it_but_for_halves_of_surrogate_pairs():
+    rng = random.Random(0)
+    for _ in range(300):
+        text = "".join(rng.choices(["\\", "ud83d", "\ud83d", "\ude00", "é", '"'], k=6))
+        number = rng.choice([1, 10**30, 0.1, float("inf")])
+        mended = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        assert json_input.read_json(json.dumps([text, number])) == [mended, number]
 
 
 def test_a_requests_salt_and_lists_are_shared_by_its_replies(server):

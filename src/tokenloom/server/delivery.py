@@ -11,7 +11,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from tokenloom.server.bridge import Bridge, DeltaQueue
-from tokenloom.server.encoding import encode_json
+from tokenloom.server.encoding import encode_answer, encode_json
 from tokenloom.server.errors import ApiError
 from tokenloom.server.exchange import Deltas, Exchange
 from tokenloom.server.limits import ServerLimits
@@ -64,7 +64,7 @@ class Delivery(Response):
         if queue.error is not None:
             raise ApiError.of(queue.error)
         num_logprobs = sum(len(reply.logprobs) for reply in self._exchange.replies)
-        data = await self._build(lambda: encode_json(self._exchange.whole()), num_logprobs)
+        data = await self._build(lambda: encode_answer(self._exchange.whole()), num_logprobs)
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(data))]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         await self._write(send, data, has_more=False)

@@ -19,6 +19,15 @@ def encode_json(value: Any) -> bytes:
     return data
 
 
+def encode_answer(answer: Json) -> bytes:
+    """`encode_json` a choice at a time, for an answer that may be large: joining bytes does not hold the GIL."""
+    if len(answer.get("choices", ())) < 2:
+        return encode_json(answer)
+    first, *others = map(encode_json, answer["choices"])
+    rest = encode_json({name: value for name, value in answer.items() if name != "choices"})
+    return b"".join([b'{"choices":[', first, *(part for other in others for part in (b",", other)), b"],", rest[1:]])
+
+
 def pre_encoded(value: Any) -> msgspec.Raw:
     """A part of an answer, encoded now.
 

@@ -42,7 +42,7 @@ class ServedModel:
         self, prompt: Prompt, params: SamplingParams | None = None, add_special_tokens: bool = True
     ) -> list[int]:
         """The ids that the model would get for a prompt."""
-        self._check_tools(prompt)
+        self._check_chat(prompt)
         return list(self.session.encode(prompt, add_special_tokens, params).token_ids)
 
     def prepare(self, request: Request) -> list[Reply]:
@@ -59,7 +59,7 @@ class ServedModel:
             check_limit(f"The number of entries in {param}", len(texts), count, param)
             check_limit(f"The length of a {noun}", max(map(len, texts), default=0), length, param)
         for prompt in request.prompts:
-            self._check_tools(prompt)
+            self._check_chat(prompt)
         listed = {
             name: len(getattr(params, name) or ()) for name in ("stop_token_ids", "logit_bias", "allowed_token_ids")
         }
@@ -79,8 +79,9 @@ class ServedModel:
                 check_limit(what, values, limits.prompt_logprobs, "prompt_logprobs")
         return replies
 
-    def _check_tools(self, prompt: Prompt) -> None:
+    def _check_chat(self, prompt: Prompt) -> None:
         if isinstance(prompt, Chat):
+            check_limit("The number of messages", len(prompt.messages), self.limits.messages, "messages")
             check_limit("The number of tools", len(prompt.all_tools), self.limits.tools, "tools")
 
     def _check_listed_ids(self, counts: dict[str, int], num_replies: int) -> None:

@@ -19,6 +19,7 @@ class ServerLimits(msgspec.Struct, frozen=True, kw_only=True):
     bad_words: int = 4096
     bad_word_length: int = 256
     name_length: int = 1024  # of a cache_salt, a request_id or a model's name
+    messages: int = 2**15
     tools: int = 1024
     queue: int = 4096  # replies that wait or run
     connections: int = 16384

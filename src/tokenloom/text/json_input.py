@@ -4,6 +4,8 @@ import json
 import re
 from typing import Any
 
+import msgspec
+
 from tokenloom.core.errors import InvalidRequestError
 
 MAX_NESTING = 100
@@ -12,6 +14,8 @@ MAX_COMPOUND_VALUES = 2**19  # strings, keys, arrays and objects: each costs man
 _CONTAINERS = {dict, list}
 _SLICE = 2**18
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+# Escaped backslashes or a surrogate pair, which stay; or else half of a pair.
+_ESCAPES = re.compile(r"((?:\\\\)++|\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w)|\\u[dD][89a-fA-F][0-9a-fA-F]{2}")
 
 
 def valid_unicode(text: str) -> str:
@@ -42,17 +46,19 @@ def read_json(data: str | bytes) -> Any:
             break
     else:
         raise too_deep
-    if _SURROGATE_ESCAPE.search(text):
-        return _parse(valid_unicode(json.dumps(value, ensure_ascii=False)))
     return value
 
 
 def _parse(text: str) -> Any:
-    if len(text) <= MAX_COMPOUND_VALUES:
-        return json.loads(text)
-    _check_value_counts(text)
-    # The parser holds the GIL until it calls Python. These hooks let other threads run between its slower values.
-    return json.loads(text, parse_float=lambda digits: float(digits), object_hook=lambda members: members)
+    """A parser holds the GIL, so the fast one goes first. Python's takes what Python and JavaScript write besides."""
+    if len(text) > MAX_COMPOUND_VALUES:
+        _check_value_counts(text)
+    try:
+        return msgspec.json.decode(text)
+    except (msgspec.MsgspecError, UnicodeError):  # NaN, Infinity, half of a surrogate pair, or a real fault
+        mended = _ESCAPES.sub(lambda match: match[1] or r"\ufffd", text) if _SURROGATE_ESCAPE.search(text) else text
+        # The hooks are Python, and so let other threads run.
+        return json.loads(mended, parse_float=lambda digits: float(digits), object_hook=lambda members: members)
 
 
 def _check_value_counts(text: str) -> None:
