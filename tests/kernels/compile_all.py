@@ -45,12 +45,16 @@ def compile_instead_of_launching(capability, compiled):
     JITFunction.run = compile_only
 
 
+def registry_for(capability):
+    card = CARDS[capability]
+    traits = {"multiprocessors": card.multiprocessors, "shared_memory": card.shared_memory}
+    return Registry(Platform("cuda", divmod(capability, 10), has_triton=True, **traits))
+
+
 def main(capability, names):
     compiled = []
     compile_instead_of_launching(capability, compiled)
-    card = CARDS[capability]
-    traits = {"multiprocessors": card.multiprocessors, "shared_memory": card.shared_memory}
-    registry = Registry(Platform("cuda", divmod(capability, 10), has_triton=True, **traits))
+    registry = registry_for(capability)
     for op in (OPS[name] for name in names or OPS):
         for kernel in (kernel for kernel in registry.kernels(op) if kernel.needs_triton):
             cases = [replace(case, dtype=torch.bfloat16) for case in op.checks]

@@ -20,7 +20,7 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 @pytest.mark.parametrize("capability", [89, 120])
-def test_the_widest_heads_and_the_most_drafts_fit_99_kib_of_shared_memory(capability):
+def test_the_widest_heads_the_most_drafts_and_real_matrices_fit_99_kib_of_shared_memory(capability):
     environ = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     script = [sys.executable, str(Path(__file__).with_name("compile_widest.py")), str(capability)]
     done = subprocess.run(script, env=environ | {"CUDA_VISIBLE_DEVICES": ""}, capture_output=True, text=True)

@@ -75,17 +75,6 @@ def test_every_kernel_compiles(capability):
     assert set(outcomes.values()) <= ({"compiled"} if capability == 90 else {"compiled", "refused"})
 
 
-@pytest.mark.parametrize(("experts", "choices"), [(128, 8), (257, 9), (32, 4), (66, 8), (160, 6)])
-def test_powers_of_two_of_tokens_reach_every_tile_of_the_experts(experts, choices):
-    from tokenloom.kernels.gpu.gemm import expected_load, tile_for
-    from tokenloom.kernels.gpu.launch import Card
-
-    for card, width in product([Card(132, 227 * 1024, 9), Card(108, 163 * 1024, 8)], [96, 192, 768]):
-        loads = [expected_load(tokens * choices, experts) for tokens in range(1, 8193)]
-        tiles = [tile_for(card, *load, width, 2048, True, None, 2) for load in loads]
-        assert set(tiles) == {tiles[2**power - 1] for power in range(14)}
-
-
 def leaves_an_element_unwritten(x):
     out = x.new_empty(x.shape[0], x.shape[1] // 2)
     out[:, 1:] = silu_and_mul(x)[:, 1:]

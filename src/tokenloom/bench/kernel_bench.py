@@ -9,7 +9,7 @@ import torch
 
 from tokenloom.bench.ceilings import Ceilings
 from tokenloom.bench.kernel_check import arguments_of, check_kernel
-from tokenloom.bench.timing import percentile, time_calls
+from tokenloom.bench.timing import copies_for, percentile, time_calls
 from tokenloom.kernels.op import Case, Op, Random
 from tokenloom.kernels.registry import REFERENCE, Registry
 
@@ -52,10 +52,7 @@ def bench_op(
         moved = cost.moved_bytes
         if device.type == "cpu" and (cost.flops > _MOST_CPU_FLOPS or moved > 2**29):
             continue
-        # Several copies spread a graph's launch time over several calls, each on memory that is not in L2.
-        randoms = [
-            Random(device, seed) for seed in range(min(16, int(2**28 // moved) + 1) if device.type == "cuda" else 1)
-        ]
+        randoms = [Random(device, seed) for seed in range(copies_for(cost) if device.type == "cuda" else 1)]
         chosen = registry.choose(op, case).kernel
         peer = _time_peer(op, case, randoms)
         for kernel in registry.kernels(op):

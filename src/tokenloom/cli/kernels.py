@@ -1,6 +1,8 @@
-"""`tokenloom kernels`: which kernels this machine gets, whether they are right, and how fast they are."""
+"""`tokenloom kernels`: which kernels this machine gets, whether they are right, how fast they are, and their tiles."""
 
+from collections.abc import Container
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -13,7 +15,7 @@ from tokenloom.core.options import engine_options
 if TYPE_CHECKING:
     from tokenloom.kernels.op import Case, Op
 
-app = typer.Typer(help="List, check and time the kernels.", no_args_is_help=True)
+app = typer.Typer(help="List, check, time and tune the kernels.", no_args_is_help=True)
 
 OpName = Annotated[str | None, typer.Argument(metavar="[OP]", help="Default: every op.")]
 Model = Annotated[str | None, typer.Option(help="Take the shapes that this model runs.")]
@@ -29,7 +31,7 @@ class _Bench:
         from tokenloom.kernels.catalog import OPS
         from tokenloom.kernels.ops.logprobs import LOGPROBS, LogprobsCase
         from tokenloom.kernels.ops.sampling import PENALIZE, SAMPLE, PenaltyCase, SampleCase
-        from tokenloom.kernels.registry import Registry, detect_platform
+        from tokenloom.kernels.registry import Registry, bucket_index, detect_platform
         from tokenloom.loading.config_files import ConfigFiles
         from tokenloom.loading.description import choose_dtype
         from tokenloom.loading.meta_model import MetaModel
@@ -47,13 +49,19 @@ class _Bench:
         self.cases: dict[Op[Any], list[Case]] = {
             op: [replace(c, dtype=self.dtype) for c in op.benchmarks] for op in ops
         }
+        # Each shape with the token buckets at which it runs.
+        self.shapes: list[tuple[Op[Any], Case, Container[int]]] = [
+            (op, case, {bucket_index(case.tokens)}) for op, cases in self.cases.items() for case in cases
+        ]
         if model:
             description = describe_model(ConfigFiles(options, config_only=True))
-            site, vocabulary = MetaModel(description, options, self.device.type).site, description.config.vocab_size
+            site = MetaModel(description, options, self.device.type, kernels=self.registry).site
+            vocabulary = description.config.vocab_size
             site.kernels.bind(PENALIZE, PenaltyCase(vocabulary=vocabulary, dtype=site.dtype))
             site.kernels.bind(SAMPLE, SampleCase(vocabulary=vocabulary, dtype=site.dtype))
             site.kernels.bind(LOGPROBS, LogprobsCase(vocabulary=vocabulary, dtype=site.dtype))
             self.dtype, self.cases = site.dtype, {op: model_cases(op, site.kernels) for op in ops}
+            self.shapes = [(op, case, chosen.used) for (op, case), chosen in site.kernels.bound.items() if op in ops]
             if not any(self.cases.values()):
                 raise ConfigError(f"{model} does not use the op {op}.")
         elif shaping := [name for name in _MODEL_FLAGS if getattr(options, name) != getattr(engine_options(""), name)]:
@@ -164,3 +172,57 @@ def bench_kernels(
 
         plot_kernels(plot, title, timings, ceilings)
     raise typer.Exit(0 if all(t.is_right for t in timings) else 1)
+
+
+@app.command()
+@with_engine_flags(_FLAGS)
+def tune(
+    settings: EngineSettings,
+    op: OpName = None,
+    model: Model = None,
+    seconds: Annotated[float, typer.Option(min=1, max=86400, help="The search ends after this long.")] = 120,
+    output: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="For the table. Default: where the engine looks for it.")
+    ] = None,
+    json_file: JsonFile = None,
+) -> None:
+    """Search for the fastest tiles on this GPU, and store them for the engine."""
+    check_result_files(json_file, plot=None)
+    from tokenloom.bench.kernel_tune import plan_searches, tune_into_table
+    from tokenloom.bench.report import write_report
+    from tokenloom.kernels.tiles.table import table_path, user_folder
+
+    bench = _Bench(op, model, settings)
+    platform = bench.registry.platform
+    if platform.device_type != "cuda" or not platform.has_triton or platform.interprets_triton:
+        raise ConfigError(
+            "Tuning times Triton's kernels, so it needs a CUDA device and Triton without its interpreter."
+        )
+    searches = plan_searches(bench.shapes, bench.registry)
+    if not searches:
+        raise ConfigError(f"No kernel that {op or model} runs here has tiles to tune.")
+    path = table_path(output or user_folder(), platform.card)
+    print(
+        f"{platform.card}: {sum(len(s.tiles) for s in searches):,} tiles for {len(searches)} shapes, in {seconds:g} s."
+    )
+    results = tune_into_table(searches, bench.device, seconds, path)
+    rows = [
+        (
+            t.search.op.table_name(t.search.kernel),
+            t.search.key,
+            "none is right" if t.best is None else " ".join(f"{k}={v}" for k, v in t.best._asdict().items()),
+            number(t.seconds.get(t.search.tiles[0]), scale=1e6),
+            number(t.seconds.get(t.best), scale=1e6),
+            len(t.failures),
+        )
+        for t in results
+    ]
+    print_table(["kernel", "shape", "tile", "µs before", "now", "tiles that failed"], rows, left=3)
+    print(f"Tuned {len(results)} of {len(searches)} shapes, into {path}.")
+    if len(results) < len(searches):
+        print(
+            "The others keep their tiles. Give more --seconds; what was compiled is kept, so a second run gets further."
+        )
+    if json_file:
+        write_report(json_file, "kernels tune", bench.device, model=model, searches=[t.as_json() for t in results])
+    raise typer.Exit(1 if any(t.best is None for t in results) else 0)

@@ -73,6 +73,7 @@ class Tiling(Generic[CaseT]):
     All of these run on the host alone, and give only tiles that fit the platform's shared memory.
     """
 
+    name: str = ""  # in a table, if several ops share the kernel and its entries; by default "op/kernel"
     rule: Callable[[Platform, CaseT], Tile]
     candidates: Callable[[Platform, CaseT], Iterable[Tile]]  # what the tuner tries, beside the rule's tile
     key: Callable[[CaseT], str] = str  # the case's name in a table; cases with one name share a tile
@@ -131,3 +132,7 @@ class Op(Generic[CaseT]):
     mutates: Sequence[str] = ()  # arguments that are results too
     reference_is_capturable: bool = True
     peer: Callable[[CaseT, Random], Callable[[], Any]] | None = None  # PyTorch's best, if that is not the reference
+
+    def table_name(self, kernel: Kernel[CaseT]) -> str:
+        """What a table of tuned tiles lists the kernel's entries under."""
+        return (kernel.tiling and kernel.tiling.name) or f"{self.name}/{kernel.name}"

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import importlib.util
+import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -12,6 +13,9 @@ import torch
 from tokenloom.core.errors import ConfigError
 from tokenloom.kernels.catalog import OPS
 from tokenloom.kernels.op import TOKEN_BUCKETS, Case, CaseT, Function, Kernel, Op, Platform
+from tokenloom.kernels.tiles.table import tuned_tiles
+
+logger = logging.getLogger(__name__)
 
 REFERENCE = "torch"
 PLUGIN_GROUP = "tokenloom.kernels"  # an entry point is named for its op, and points at a Kernel
@@ -55,15 +59,26 @@ class Chosen:
 
     def __init__(self, choices: list[Choice]) -> None:
         self.choices = choices
+        self.used: set[int] = set()  # the buckets at which a layer expects to call it, and so worth tuning
         self._functions = [choice.kernel.function for choice in choices]
 
     def __getitem__(self, tokens: int) -> Function:
         return self._functions[bucket_index(tokens)]
 
+    def use(self, tokens: int) -> Function:
+        """The function for this size, for a layer that bound the op as `optional` and has decided on it."""
+        self.used.add(bucket_index(tokens))
+        return self[tokens]
+
     def is_wanted(self, tokens: int) -> bool:
         """For an op that a layer can do without: has it a fast kernel at this size, or one that the user named?"""
         choice = self.choices[bucket_index(tokens)]
         return choice.named or not choice.is_reference
+
+    def stands_in_for(self, unfused: "Chosen", tokens: int) -> bool:
+        """For an op that fuses more than another: may it run instead? Not if that would pass over the user's kernel."""
+        own, other = (chosen.choices[bucket_index(tokens)] for chosen in (self, unfused))
+        return own.named or (own.kernel.name == other.kernel.name and not own.is_reference)
 
 
 class Registry:
@@ -73,6 +88,7 @@ class Registry:
         self.platform = platform
         self._overrides = dict(overrides or {})
         self._plugins = importlib.metadata.entry_points(group=PLUGIN_GROUP)
+        self._tuned = tuned_tiles(platform.card)
         self._kernels: dict[str, list[Kernel[Any]]] = {}
         self.bound: dict[tuple[Op[Any], Case], Chosen] = {}
         for op_name, kernel_name in self._overrides.items():
@@ -108,8 +124,17 @@ class Registry:
         return kernel.refuses(platform, case)
 
     def fit(self, op: Op[CaseT], kernel: Kernel[CaseT], case: CaseT) -> Kernel[CaseT]:
-        """The kernel with its tile for this case, if it takes one."""
-        return kernel if kernel.tiling is None else replace(kernel, tile=kernel.tiling.rule(self.platform, case))
+        """The kernel with its tile for this case, if it takes one: the table's, or else the rule's."""
+        if (tiling := kernel.tiling) is None:
+            return kernel
+        tile, table = tiling.rule(self.platform, case), self._tuned.get(op.table_name(kernel), {})
+        if (fields := table.get(key := tiling.key(case))) not in (None, tile._asdict()):
+            # Only a candidate is known to fit; another version's table may have others.
+            if known := [other for other in tiling.candidates(self.platform, case) if other._asdict() == fields]:
+                return replace(kernel, tile=known[0])
+            logger.warning("The tuned tile of %s for %s is out of date: run `tokenloom kernels tune`.", op.name, key)
+            del table[key]
+        return replace(kernel, tile=tile)
 
     def choose(self, op: Op[CaseT], case: CaseT) -> Choice:
         named = self._overrides.get(op.name)
@@ -128,11 +153,13 @@ class Registry:
         assert chosen is not None, "the reference refuses nothing"
         return Choice(self.fit(op, chosen, case), passed_over, chosen.name == named)
 
-    def bind(self, op: Op[CaseT], case: CaseT) -> Chosen:
+    def bind(self, op: Op[CaseT], case: CaseT, optional: bool = False) -> Chosen:
         """Choose for every token count; the case's own is ignored."""
         if (op, case) not in self.bound:
             choices = [self.choose(op, replace(case, tokens=tokens)) for tokens in TOKEN_BUCKETS]
             self.bound[op, case] = Chosen(choices)
+        if not optional:
+            self.bound[op, case].used.update(range(len(TOKEN_BUCKETS)))
         return self.bound[op, case]
 
     def turning_points(self) -> set[int]:

@@ -67,6 +67,11 @@ class Linear(Layer):
     def forward(self, x: Tensor, norm: RMSNorm | None = None, residual: Tensor | None = None) -> Tensor:
         return self._matmul[x.shape[0]](x, self.matrix, self.bias, norm, residual)
 
+    def forward_through(self, following: "Linear", x: Tensor, norm: RMSNorm | None, residual: Tensor | None) -> Tensor:
+        """`following` applied to this layer's result, which may pass between them already quantised."""
+        between = self._matmul.feed(following._matmul, x, self.matrix, self.bias, norm)
+        return following._matmul[x.shape[0]](between, following.matrix, following.bias, None, residual)
+
     def part_names(self, name: str) -> list[str]:
         """The module that each stacked slice comes from."""
         parent, dot, _ = name.rpartition(".")

@@ -41,8 +41,17 @@ def site_for(
 class MetaModel:
     """One rank's part of a model, as it would be on that kind of device."""
 
-    def __init__(self, description: ModelDescription, options: EngineOptions, device_type: str, rank: int = 0) -> None:
-        self.site = site_for(description, options, Registry(Platform(device_type)), torch.device("meta"), rank)
+    def __init__(
+        self,
+        description: ModelDescription,
+        options: EngineOptions,
+        device_type: str,
+        rank: int = 0,
+        kernels: Registry | None = None,
+    ) -> None:
+        self.site = site_for(
+            description, options, kernels or Registry(Platform(device_type)), torch.device("meta"), rank
+        )
         self.model = description.family(self.site, description.config)
         allocate_weights(list(self.model.named_modules()), self.site.quantization, None)
 

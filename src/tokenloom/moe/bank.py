@@ -4,8 +4,7 @@ from torch import Tensor, nn
 
 from tokenloom.kernels.matrix import Format
 from tokenloom.kernels.ops.experts import Experts, ExpertsCase
-from tokenloom.kernels.ops.quantized import SCALED_LINEAR, QuantizedCase
-from tokenloom.kernels.registry import TOKEN_BUCKETS
+from tokenloom.kernels.ops.quantized import SCALED_LINEAR, ScaledCase
 from tokenloom.layers.base import Layer, Site, Slice
 from tokenloom.moe.pipeline import Pipeline, Prepared, Routed
 from tokenloom.moe.shape import MoEShape
@@ -37,6 +36,7 @@ class Bank(Layer):
         self.down_bias: nn.Parameter | None = site.parameter(count, hidden, zeroed=True) if adds_bias else None
         self.experts = Experts(up, down, self.up_bias, self.down_bias, shape.gate)
 
+        routing, sets = shape.routing, site.layout.expert_parallel
         case = ExpertsCase(
             experts=count,
             choices=shape.routing.choices,
@@ -45,19 +45,20 @@ class Bank(Layer):
             format=format,
             bias=shape.bias,
             gate=shape.gate,
+            local_share=(routing.top_k * len(routed) / routing.experts + shared / sets) / routing.choices,
             dtype=site.dtype,
         )
         self._dense = None
         if format is not None and format.for_inputs is not None:
-            one = QuantizedCase(rows=2 * shape.width, columns=hidden, format=format, gated=True, dtype=site.dtype)
-            self._dense = site.kernels.bind(SCALED_LINEAR, one)
-        may_quantize = self._dense is not None and self._dense.is_wanted(TOKEN_BUCKETS[-1])
-        self.pipeline = Pipeline(site.kernels, case, may_quantize)
+            one = ScaledCase(rows=2 * shape.width, columns=hidden, format=format, gated=True, dtype=site.dtype)
+            self._dense = site.kernels.bind(SCALED_LINEAR, one, optional=True)
+        self.pipeline = Pipeline(site.kernels, case, self.quantizes_activations)
 
     def quantizes_activations(self, tokens: int) -> bool:
-        """They are quantised where a dense layer's would be, at one expert's share of the tokens."""
-        routing = self._routing
-        return self._dense is not None and self._dense.is_wanted(max(1, tokens * routing.top_k // routing.experts))
+        """They are quantised where a dense layer's would be, at one expert's share of the tokens. That counts as two
+        at least, unless the step has one token, since only then do the one-token kernels run."""
+        share = tokens * self._routing.top_k // self._routing.experts
+        return self._dense is not None and self._dense.is_wanted(max(share, 2 if tokens > 1 else 1))
 
     def forward(self, tokens: Prepared, routes: Routed, residual: Tensor | None, tally: Tensor | None = None) -> Tensor:
         return self.pipeline.run(tokens, routes, self.experts, residual, tally)

@@ -102,7 +102,7 @@ def _route(logits: Tensor, routing: Routing, correction: Tensor | None) -> Route
 
 @functools.cache
 def _pipeline(device: torch.device, case: ExpertsCase) -> Pipeline:
-    return Pipeline(registry_for(device), case, may_quantize=case.format is not None)
+    return Pipeline(registry_for(device), case, quantizes=lambda tokens: case.format is not None)
 
 
 @dataclass(frozen=True)
@@ -127,6 +127,7 @@ class _Block:
             format=up.format,
             bias=self.experts.up_bias is not None,
             transposed=not (up.values.is_contiguous() and down.values.is_contiguous()),
+            local_share=len(up.values) / self.routing.experts,
             dtype=self.like.dtype,
         )
         return _pipeline(self.like.device, case)

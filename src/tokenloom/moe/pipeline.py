@@ -1,15 +1,25 @@
 """One rank's part of the pipeline: static dispatch, the experts, and the weighted sum. Nothing here waits for the
 device or talks to another rank. A pair is one of a token's choices of expert."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from tokenloom.kernels.matrix import Matrix
-from tokenloom.kernels.ops.experts import COMBINE, GROUPED_LINEAR, TOKEN_EXPERTS, CombineCase, Experts, ExpertsCase
+from tokenloom.kernels.ops.activation import ACTIVATE, ActivationCase
+from tokenloom.kernels.ops.experts import (
+    COMBINE,
+    GROUPED_GATE_UP,
+    GROUPED_LINEAR,
+    TOKEN_EXPERTS,
+    CombineCase,
+    Experts,
+    ExpertsCase,
+)
 from tokenloom.kernels.ops.quantized import QUANTIZE_ROWS, QuantizeRowsCase
 from tokenloom.kernels.ops.routing import SORT_BY_EXPERT, SortCase
-from tokenloom.kernels.registry import Registry
+from tokenloom.kernels.registry import TOKEN_BUCKETS, Registry
 
 
 @dataclass(frozen=True)
@@ -28,16 +38,27 @@ class Routed:
 
 
 class Pipeline:
-    """The kernels for experts of one shape. With `may_quantize`, `prepare` can quantise activations (W8A8)."""
+    """The kernels for experts of one shape. `quantizes` says at which token counts the caller means to have `prepare`
+    quantise the activations (W8A8)."""
 
-    def __init__(self, kernels: Registry, case: ExpertsCase, may_quantize: bool = False) -> None:
-        dtype = case.dtype
+    def __init__(self, kernels: Registry, case: ExpertsCase, quantizes: Callable[[int], bool]) -> None:
+        dtype, may_quantize = case.dtype, any(map(quantizes, TOKEN_BUCKETS))
         self.case = case
         self._sort = kernels.bind(SORT_BY_EXPERT, SortCase(experts=case.experts, choices=case.choices, dtype=dtype))
+        self._gate_up = self._activate = None
+        if case.gate.halves == 1:
+            self._activate = kernels.bind(ACTIVATE, ActivationCase(width=case.width, gate=case.gate, dtype=dtype))
+        elif may_quantize:
+            self._gate_up = kernels.bind(GROUPED_GATE_UP, case.products(quantized_inputs=True)[0], optional=True)
         self._products = {
-            is_quantized: [kernels.bind(GROUPED_LINEAR, product) for product in case.products(is_quantized)]
+            is_quantized: [kernels.bind(GROUPED_LINEAR, own, optional=True) for own in case.products(is_quantized)]
             for is_quantized in ([False, True] if may_quantize else [False])
         }
+        for tokens in TOKEN_BUCKETS[1:]:
+            for chosen in self._products[quantizes(tokens)]:
+                chosen.use(tokens)
+            if self._gate_up is not None and quantizes(tokens):
+                self._gate_up.use(tokens)
         self._combine = kernels.bind(COMBINE, CombineCase(width=case.hidden_size, choices=case.choices, dtype=dtype))
         self._one_token = kernels.bind(TOKEN_EXPERTS, case)
         self._inputs_format = case.format.for_inputs if case.format and may_quantize else None
@@ -78,7 +99,13 @@ class Pipeline:
 
     def _compute(self, x: Matrix, order: Tensor, counts: Tensor, experts: Experts) -> Tensor:
         """[pairs, hidden]. The rows of other ranks' experts are never written or read."""
-        groups, is_quantized = (order, counts, self.case.dtype), x.format is not None
-        up, down = (product[x.values.shape[0]] for product in self._products[is_quantized])
-        hidden = self.prepare(up(x, experts.up, experts.up_bias, *groups, experts.gate), is_quantized)
-        return down(hidden.rows, experts.down, experts.down_bias, *groups)
+        groups, is_quantized, tokens = (order, counts, self.case.dtype), x.format is not None, x.values.shape[0]
+        up, down = self._products[is_quantized]
+        if is_quantized and self._gate_up is not None and self._gate_up.stands_in_for(up, tokens):
+            hidden = self._gate_up[tokens](x, experts.up, experts.up_bias, *groups, experts.gate, x.format)
+        elif self._activate is not None:
+            rows = self._activate[tokens](up[tokens](x, experts.up, experts.up_bias, *groups), experts.gate)
+            hidden = self.prepare(rows, is_quantized).rows
+        else:
+            hidden = self.prepare(up[tokens](x, experts.up, experts.up_bias, *groups, experts.gate), is_quantized).rows
+        return down[tokens](hidden, experts.down, experts.down_bias, *groups)

@@ -5,10 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenloom.kernels.gpu.epilogue import apply_gate
+from tokenloom.kernels.gpu.epilogue import apply_gate, gate_constants, silu_gate
 from tokenloom.kernels.gpu.launch import blocks, pdl_kwargs, wait_for_inputs
 from tokenloom.kernels.gpu.quantize import quantize_blocks
-from tokenloom.kernels.ops.activation import FP8_GROUP, column_major_scales
+from tokenloom.kernels.ops.activation import FP8_GROUP, Gate, column_major_scales
 
 _BLOCK = 2048
 
@@ -29,7 +29,7 @@ def _silu_and_mul(
     wait_for_inputs(PDL)
     gate = tl.load(x + row * 2 * WIDTH + columns, inside, 0.0).to(tl.float32)
     up = tl.load(x + row * 2 * WIDTH + WIDTH + columns, inside, 0.0).to(tl.float32)
-    y = apply_gate(gate, up, ALPHA=1.0, LIMIT=None, SHIFT=0.0)
+    y = silu_gate(gate, up)
     if scales is not None:
         y, scale = quantize_blocks(tl.reshape(y, (BLOCK // GROUP, GROUP)), "fp8")
         y = tl.reshape(y, (BLOCK,))
@@ -48,7 +48,34 @@ def _swiglu(
     wait_for_inputs(PDL)
     pairs = tl.load(x + row * 2 * WIDTH + both, both < 2 * WIDTH).to(tl.float32)
     gate, up = tl.split(tl.reshape(pairs, (BLOCK, 2)))
-    tl.store(out + row * WIDTH + columns, apply_gate(gate, up, ALPHA, LIMIT, 1.0), columns < WIDTH)
+    tl.store(out + row * WIDTH + columns, apply_gate(gate, up, "swish", ALPHA, LIMIT, SHIFT=1.0), columns < WIDTH)
+
+
+@triton.jit
+def _activate(
+    x: tl.tensor, out: tl.tensor, GATE: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    row, columns = _row_and_columns(WIDTH, BLOCK)
+    inside = columns < WIDTH
+    wait_for_inputs(PDL)
+    if GATE == "relu2":
+        y = tl.maximum(tl.load(x + row * WIDTH + columns, inside).to(tl.float32), 0.0, tl.PropagateNan.ALL)
+        y *= y
+    else:
+        x += row * 2 * WIDTH + columns
+        gate, up = tl.load(x, inside).to(tl.float32), tl.load(x + WIDTH, inside).to(tl.float32)
+        y = apply_gate(gate, up, GATE, ALPHA, LIMIT, SHIFT)
+    tl.store(out + row * WIDTH + columns, y, inside)
+
+
+def activate(x: Tensor, gate: Gate) -> Tensor:
+    tokens, width = x.shape[0], x.shape[1] // gate.halves
+    out = x.new_empty(tokens, width)
+    _activate[(tokens * blocks(width, _BLOCK),)](
+        x.contiguous(), out, WIDTH=width, BLOCK=_BLOCK, **gate_constants(gate), **pdl_kwargs(x.device)
+    )
+    return out
 
 
 def silu_and_mul(x: Tensor, fp8_out: bool = False) -> Tensor | tuple[Tensor, Tensor]:

@@ -9,14 +9,19 @@ from tokenloom.kernels.ops.activation import SILU, Gate
 
 
 def gate_constants(gate: Gate | None) -> dict[str, Any]:
-    """Launch keywords for a kernel that calls `apply_gate` if it is `GATED`."""
+    """Launch keywords for a kernel that calls `apply_gate`, unless `GATE` is None."""
     used = gate or SILU
-    return {"GATED": gate is not None, "ALPHA": used.alpha, "LIMIT": used.limit, "SHIFT": used.shift}
+    return {"GATE": gate and gate.function, "ALPHA": used.alpha, "LIMIT": used.limit, "SHIFT": used.shift}
+
+
+@triton.jit
+def silu_gate(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
+    return gate * tl.sigmoid(gate) * up
 
 
 @triton.jit
 def apply_gate(
-    gate: tl.tensor, up: tl.tensor, ALPHA: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr
+    gate: tl.tensor, up: tl.tensor, GATE: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr
 ) -> tl.tensor:
     """What `Gate` computes, on float32."""
     if LIMIT is not None:
@@ -24,7 +29,9 @@ def apply_gate(
         up = tl.clamp(up, -LIMIT, LIMIT, tl.PropagateNan.ALL)
     if SHIFT != 0:
         up += SHIFT
-    return gate * tl.sigmoid(gate * ALPHA) * up
+    # (1 + tanh(z)) / 2 is sigmoid(2z).
+    logit = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate) if GATE == "gelu_tanh" else gate * ALPHA
+    return gate * tl.sigmoid(logit) * up
 
 
 @triton.jit

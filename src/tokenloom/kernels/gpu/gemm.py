@@ -1,8 +1,10 @@
-"""GEMM: many tokens times weights of any format, on the tensor cores: dense, or in groups by expert."""
+"""GEMM: several tokens times weights of any format, on the tensor cores; dense, or in groups by expert.
 
-import functools
+The weights are the matrix instruction's tall operand, so a few tokens waste little of it. Sizes are arguments, not
+constants: one compiled kernel serves every matrix that takes the same tile.
+"""
+
 import math
-from typing import NamedTuple
 
 import torch
 import triton
@@ -11,219 +13,295 @@ from torch import Tensor
 
 from tokenloom.kernels.gpu.epilogue import apply_gate, gate_constants, store_result
 from tokenloom.kernels.gpu.formats import dequantize_fp4, format_constants, kernel_values, upcast
-from tokenloom.kernels.gpu.launch import Card, blocks, card_of, pdl_kwargs, power_of_two, prefetch, wait_for_inputs
-from tokenloom.kernels.matrix import MXFP4, Format, Matrix
+from tokenloom.kernels.gpu.groups import Groups, find_group
+from tokenloom.kernels.gpu.launch import blocks, pdl_kwargs, power_of_two, prefetch_to_l2, wait_for_inputs
+from tokenloom.kernels.gpu.quantize import quantize_blocks, quantize_rows
+from tokenloom.kernels.gpu.split_k import add_partials, arrival_counters
+from tokenloom.kernels.matrix import Format, Matrix
 from tokenloom.kernels.ops.activation import SILU, Gate
+from tokenloom.kernels.tiles.gemm import COUNTERS, GemmTile
 
 _BAND = tl.constexpr(8)  # tiles of tokens that pass over the same weights together, for L2
-
-
-class Tile(NamedTuple):
-    tokens: int
-    rows: int  # of the output; gated, a program reads twice as many
-    columns: int
-    warps: int
-    stages: int
-
-
-@triton.jit
-def _find_group(
-    sizes: tl.tensor, tile: tl.tensor, TOTALS: tl.constexpr, GROUPS: tl.constexpr, TOKENS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The group of the tile with this index, and the rows that are left of the group from the tile on."""
-    group = tl.arange(0, triton.next_power_of_2(GROUPS))
-    counts = tl.load(sizes + group, group < GROUPS, 0)
-    if TOTALS:
-        counts -= tl.load(sizes + group - 1, (group > 0) & (group < GROUPS), 0)
-    tiles = tl.cdiv(counts, TOKENS)
-    tile_ends = tl.cumsum(tiles)
-    is_before = tile_ends <= tile
-    is_own = (tile_ends > tile) & (tile_ends - tiles <= tile)
-    first = tl.sum(tl.where(is_before, counts, tl.where(is_own, (tile - tile_ends + tiles) * TOKENS, 0)))
-    return tl.sum(is_before.to(tl.int32)), first, tl.sum(tl.where(is_before | is_own, counts, 0))
+_PREFETCHED_BYTES = 8 * 2**20  # of the weight, into L2, while the kernel before still runs
+_FP8_RUN = 128  # columns that the tensor cores sum by themselves: they keep only some 14 bits of an fp8 sum
 
 
 @triton.jit
 def _load_columns(
-    pointers: tl.tensor, start: tl.tensor, STRIDE: tl.constexpr, DEPTH: tl.constexpr, COLUMNS: tl.constexpr
-) -> tl.tensor:
+    rows: tl.tensor, start: tl.tensor, stride: tl.tensor, end: tl.tensor,
+    COLUMNS: tl.constexpr, EVEN: tl.constexpr, EVICT: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     columns = start + tl.arange(0, COLUMNS)[None, :]
-    pointers = pointers[:, None] + columns * STRIDE
-    return tl.load(pointers) if DEPTH % COLUMNS == 0 else tl.load(pointers, columns < DEPTH, 0.0)
+    if EVEN:
+        return tl.load(rows[:, None] + columns * stride, eviction_policy=EVICT)
+    else:
+        return tl.load(rows[:, None] + columns * stride, columns < end, 0.0, eviction_policy=EVICT)
 
 
 @triton.jit
-def _multiply(
-    y: tl.tensor, inputs: tl.tensor, x_scales: tl.tensor, values: tl.tensor, scales: tl.tensor, start: tl.tensor,
-    DEPTH: tl.constexpr, STRIDE: tl.constexpr, FORMAT: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, COLUMNS: tl.constexpr,
+def _block_scales(rows: tl.tensor, start: tl.tensor, depth: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    return tl.load(rows + tl.minimum(start, depth - 1) // BLOCK)
+
+
+@triton.jit
+def _accumulate(
+    y: tl.tensor, x: tl.tensor, is_token: tl.tensor, x_scales: tl.tensor, values: tl.tensor, scales: tl.tensor,
+    start: tl.tensor, depth: tl.tensor, stride: tl.tensor,
+    FORMAT: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, X_BLOCK: tl.constexpr,
+    COLUMNS: tl.constexpr, EVEN: tl.constexpr, EVICT: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """y [rows, tokens] plus the product with `inputs` [columns, tokens], which begin at column `start`."""
+    """y [rows, tokens] plus the product over the columns from `start`, which lie in one block of 8-bit scales."""
+    columns = start + tl.arange(0, COLUMNS)[None, :]
+    inside = is_token[:, None] if EVEN else is_token[:, None] & (columns < depth)
+    inputs = tl.trans(tl.load(x[:, None] + columns, inside, 0.0))
     if FORMAT == "mxfp4":
-        words = _load_columns(values, start // 8, 1, DEPTH // 8, COLUMNS // 8)
-        exponents = _load_columns(scales, start // 32, 1, DEPTH // 32, COLUMNS // 32)
+        words = _load_columns(values, start // 8, 1, depth // 8, COLUMNS // 8, EVEN, EVICT)
+        exponents = _load_columns(scales, start // 32, 1, depth // 32, COLUMNS // 32, EVEN, "")
         tile = dequantize_fp4(tl.reshape(words, (y.shape[0], COLUMNS // 32, 4)), exponents[:, :, None], inputs.dtype)
         if y.shape[1] < 64:
             y = tl.dot(tile, inputs, y, input_precision="ieee")
         else:  # as wgmma's first operand, the tile would be in registers, and Triton 3.6 then gave NaN at times
             y = tl.trans(tl.dot(tl.trans(inputs), tl.trans(tile), tl.trans(y), input_precision="ieee"))
     else:
-        tile = _load_columns(values, start, STRIDE, DEPTH, COLUMNS)
+        tile = _load_columns(values, start, stride, depth, COLUMNS, EVEN, EVICT)
         if x_scales is None:
             tile = upcast(tile, FORMAT, inputs.dtype)
-        if BLOCK_COLUMNS is not None:
-            scale = tl.load(scales + start // BLOCK_COLUMNS)[:, None]
-            if x_scales is not None:
-                scale *= tl.load(x_scales + start // BLOCK_COLUMNS)[None, :]
+        if BLOCK_COLUMNS is not None or X_BLOCK is not None:
+            scale = 1.0 if BLOCK_COLUMNS is None else _block_scales(scales, start, depth, BLOCK_COLUMNS)[:, None]
+            if X_BLOCK is not None:
+                scale *= _block_scales(x_scales, start, depth, X_BLOCK)[None, :]
             y += tl.dot(tile, inputs, input_precision="ieee") * scale
-        elif FORMAT == "fp8" and x_scales is not None:  # the tensor cores keep only some 14 bits of a running fp8 sum
-            y = tl.dot(tile, inputs, y, max_num_imprecise_acc=COLUMNS)
+        elif FORMAT == "fp8" and x_scales is not None:
+            y += tl.dot(tile, inputs)
         else:
             y = tl.dot(tile, inputs, y, input_precision="ieee", out_dtype=y.dtype)
     return y
 
 
-@triton.jit
-def _scale_and_shift(
-    y: tl.tensor, x_scales: tl.tensor, scales: tl.tensor, bias: tl.tensor, at: tl.tensor, BLOCK_COLUMNS: tl.constexpr
-) -> tl.tensor:
-    y = y.to(tl.float32)
-    if scales is not None and BLOCK_COLUMNS is None:
-        y *= tl.load(scales)[:, None]
-        if x_scales is not None:
-            y *= tl.load(x_scales)[None, :]
-    if bias is not None:
-        y += tl.load(bias + at).to(tl.float32)[:, None]
-    return y
-
-
-@triton.jit(do_not_specialize=["tokens"])
-def _tiles(
-    x: tl.tensor, x_scales: tl.tensor, values: tl.tensor, scales: tl.tensor, bias: tl.tensor, out: tl.tensor,
-    order: tl.tensor, group_sizes: tl.tensor, tokens: tl.tensor, multiplier: tl.tensor,
-    GROUPS: tl.constexpr, TOTALS: tl.constexpr, PAIRS_A_ROW: tl.constexpr,
-    WIDTH: tl.constexpr, DEPTH: tl.constexpr, GROUP_STRIDE: tl.constexpr, ROW_STRIDE: tl.constexpr,
-    STRIDE: tl.constexpr, FORMAT: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
-    GATED: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr, ADDS: tl.constexpr,
-    TOKENS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, PDL: tl.constexpr,
+@triton.jit(do_not_specialize=["tokens", "groups", "pairs_a_row", "splits", "prefetched", "adds"])
+def _gemm(
+    x: tl.tensor, x_scales: tl.tensor, values: tl.tensor, scales: tl.tensor, bias: tl.tensor,
+    out: tl.tensor, out_scales: tl.tensor, partials: tl.tensor, arrivals: tl.tensor,
+    order: tl.tensor, group_sizes: tl.tensor, groups: tl.tensor, pairs_a_row: tl.tensor,
+    tokens: tl.tensor, width: tl.tensor, depth: tl.tensor,
+    group_stride: tl.tensor, row_stride: tl.tensor, stride: tl.tensor,
+    splits: tl.tensor, prefetched: tl.tensor, multiplier: tl.tensor, adds: tl.tensor,
+    FORMAT: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, X_BLOCK: tl.constexpr,
+    GATE: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr,
+    PADDED_GROUPS: tl.constexpr, TOTALS: tl.constexpr, DEPTH_UNIT: tl.constexpr, EVEN: tl.constexpr,
+    TOKENS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, CHUNK: tl.constexpr,
+    WARPS: tl.constexpr, STAGES: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    HEIGHT: tl.constexpr = 2 * WIDTH if GATED else WIDTH
-    ROW_TILES: tl.constexpr = (WIDTH + ROWS - 1) // ROWS
-    ACROSS: tl.constexpr = 1 if BLOCK_COLUMNS is None else (DEPTH + BLOCK_COLUMNS - 1) // BLOCK_COLUMNS
-    program = tl.program_id(0)
+    GATED: tl.constexpr = GATE is not None
+    HALVES: tl.constexpr = 2 if GATED else 1
+    OUTPUTS: tl.constexpr = ROWS // HALVES
+    PACKING: tl.constexpr = 8 if FORMAT == "mxfp4" else 1
+    ELEMENT_BYTES: tl.constexpr = values.dtype.element_ty.itemsize
+    depth = depth // DEPTH_UNIT * DEPTH_UNIT  # tells the compiler how wide its loads may be
+    tile, split = tl.program_id(0) // splits, tl.program_id(0) % splits
+    row_tiles, steps = tl.cdiv(width, OUTPUTS), tl.cdiv(depth, COLUMNS)
+    first_step, end_step = steps * split // splits, steps * (split + 1) // splits
     if order is None:
-        first_tile = program // (_BAND * ROW_TILES) * _BAND
+        first_tile, within = tile // (_BAND * row_tiles) * _BAND, tile % (_BAND * row_tiles)
         band = tl.minimum(tl.cdiv(tokens, TOKENS) - first_tile, _BAND)
-        within = program % (_BAND * ROW_TILES)
-        group, first, end, row_tile = (
-            tl.zeros([], tl.int32),
-            (first_tile + within % band) * TOKENS,
-            tokens,
-            within // band,
-        )
+        first, end, row_tile = (first_tile + within % band) * TOKENS, tokens, within // band
+        group = tl.zeros([], tl.int64)
+        if PDL and group_stride is None and DEPTH_UNIT // PACKING * ELEMENT_BYTES % 16 == 0:
+            thread = tl.arange(0, max(ROWS, 32 * WARPS))
+            row = row_tile * OUTPUTS + thread % OUTPUTS
+            start = (row + thread // OUTPUTS * width).to(tl.int64) * depth + first_step * COLUMNS
+            length = tl.minimum(prefetched, tl.minimum(end_step * COLUMNS, depth) - first_step * COLUMNS)
+            wanted = (thread < ROWS) & (row < width) & (first == 0) & (length > 0)
+            prefetch_to_l2(values + start // PACKING, length // PACKING * ELEMENT_BYTES, wanted)
+        wait_for_inputs(PDL)
+        targets = tl.minimum(first + tl.arange(0, TOKENS), end - 1)
+        sources = targets.to(tl.int64)
     else:
         wait_for_inputs(PDL)
-        group, first, end = _find_group(group_sizes, program // ROW_TILES, TOTALS, GROUPS, TOKENS)
-        row_tile = program % ROW_TILES
+        group, first, end, _ = find_group(group_sizes, groups, tile // row_tiles, PADDED_GROUPS, TOTALS, TOKENS)
         if first >= end:
             return
-    # Rows and tokens past the end repeat the last one, which spares the loads their masks.
-    columns = row_tile * ROWS + tl.arange(0, ROWS)
-    rows = tl.minimum(columns, WIDTH - 1)
-    starts = values + group.to(tl.int64) * GROUP_STRIDE + rows.to(tl.int64) * ROW_STRIDE
-    targets = tl.minimum(first + tl.arange(0, TOKENS), end - 1)
-    if order is None:
-        if PDL and TOKENS < 128:
-            prefetch(starts[:, None] + tl.minimum(tl.arange(0, 8) * 128 // values.dtype.element_ty.itemsize, DEPTH - 1))
-        wait_for_inputs(PDL)
-    else:
-        targets = tl.load(order + targets)
-    sources = (targets // PAIRS_A_ROW).to(tl.int64)
-    scale_rows = group.to(tl.int64) * tl.cdiv(HEIGHT, BLOCK_ROWS)
-    gate_scales = None if scales is None else scales + (scale_rows + rows // BLOCK_ROWS) * ACROSS
-    up_scales = None if scales is None else scales + (scale_rows + (rows + WIDTH) // BLOCK_ROWS) * ACROSS
-    input_scales = None if x_scales is None else x_scales + sources * ACROSS
+        group, row_tile = group.to(tl.int64), tile % row_tiles
+        targets = tl.load(order + tl.minimum(first + tl.arange(0, TOKENS), end - 1))
+        sources = (targets // pairs_a_row).to(tl.int64)
 
-    SUM: tl.constexpr = tl.int32 if FORMAT == "int8" and x_scales is not None and BLOCK_COLUMNS is None else tl.float32
-    y, up = tl.zeros([ROWS, TOKENS], SUM), tl.zeros([ROWS, TOKENS], SUM)
-    for step in range(tl.cdiv(DEPTH, COLUMNS)):
-        start = step * COLUMNS
-        inputs = tl.trans(_load_columns(x + sources * DEPTH, start, 1, DEPTH, COLUMNS))
-        y = _multiply(y, inputs, input_scales, starts, gate_scales, start, DEPTH, STRIDE, FORMAT, BLOCK_COLUMNS, COLUMNS)
-        if GATED:
-            ups = starts + WIDTH * ROW_STRIDE
-            up = _multiply(up, inputs, input_scales, ups, up_scales, start, DEPTH, STRIDE, FORMAT, BLOCK_COLUMNS, COLUMNS)
-    y = _scale_and_shift(y, input_scales, gate_scales, bias, group * HEIGHT + rows, BLOCK_COLUMNS)
+    # Rows past the end repeat the last one, which spares their loads a mask. Tokens past the end are masked, or all
+    # programs would ask one slice of L2 for the same line over and over.
+    index, is_token = tl.arange(0, ROWS), first + tl.arange(0, TOKENS) < end
+    if GATED:  # eight of the gate, then their eight of up: a thread's accumulators are eight rows apart
+        rows = tl.minimum(row_tile * OUTPUTS + index // 16 * 8 + index % 8, width - 1) + index // 8 % 2 * width
+    else:
+        rows = tl.minimum(row_tile * OUTPUTS + index, width - 1)
+    height = HALVES * width
+    if group_stride is None:
+        values += (group * height + rows) * (depth // PACKING)
+    else:
+        values += group * group_stride + rows.to(tl.int64) * row_stride
+    if scales is not None:
+        across = 1 if BLOCK_COLUMNS is None else tl.cdiv(depth, BLOCK_COLUMNS)
+        scales += (group * tl.cdiv(height, BLOCK_ROWS) + rows // BLOCK_ROWS) * across
+    if X_BLOCK is not None:
+        # The scan adds nothing. It keeps Triton from loading these scales in the accumulators' layout, where every
+        # thread would hold the addresses of a quarter of them.
+        x_scales += (sources + tl.cumsum(tl.zeros([TOKENS], tl.int32), 0)) * tl.cdiv(depth, X_BLOCK)
+    elif x_scales is not None:
+        x_scales += sources
+    x += sources * depth
+    # Asked for now, these are there when the loop ends. Those of many tokens would take too many registers.
+    if scales is not None and BLOCK_COLUMNS is None:
+        row_scales = tl.load(scales)
+    if x_scales is not None and X_BLOCK is None and TOKENS <= 32:
+        token_scales = tl.load(x_scales)
+
+    IS_EXACT: tl.constexpr = FORMAT == "int8" and x_scales is not None and BLOCK_COLUMNS is None and X_BLOCK is None
+    # With few tokens each weight is read once, and must not push x out of the caches.
+    EVICT: tl.constexpr = "evict_first" if TOKENS <= 32 else ""
+    y = tl.zeros([ROWS, TOKENS], tl.int32 if IS_EXACT else tl.float32)
+    for step in tl.range(first_step, end_step, num_stages=STAGES):
+        for chunk in tl.static_range(0, COLUMNS, CHUNK):
+            y = _accumulate(
+                y, x, is_token, x_scales, values, scales, step * COLUMNS + chunk, depth, stride,
+                FORMAT, BLOCK_COLUMNS, X_BLOCK, CHUNK, EVEN, EVICT,
+            )  # fmt: skip
+    y = y.to(tl.float32)
+    if scales is not None and BLOCK_COLUMNS is None:
+        y *= row_scales[:, None]
+    if x_scales is not None and X_BLOCK is None:
+        y *= (token_scales if TOKENS <= 32 else tl.load(x_scales))[None, :]
+
+    if partials is not None and splits > 1:  # split-K: the last of a tile's programs to arrive adds up their sums
+        SIZE: tl.constexpr = ROWS * TOKENS
+        sums, at = partials + tile * splits * SIZE, index[:, None] * TOKENS + tl.arange(0, TOKENS)[None, :]
+        tl.store(sums + split * SIZE + at, y)
+        tl.debug_barrier()
+        if tl.atomic_add(arrivals + tile, 1) < splits - 1:
+            return
+        tl.store(arrivals + tile, 0)
+        y = add_partials(tl.zeros_like(y), sums, at, splits, SIZE, AT_ONCE=max(1, min(4, 64 * 32 * WARPS // SIZE)))
+
+    if bias is not None:
+        y += tl.load(bias + group * height + rows).to(tl.float32)[:, None]
     if GATED:
-        up = _scale_and_shift(up, input_scales, up_scales, bias, group * HEIGHT + WIDTH + rows, BLOCK_COLUMNS)
-        y = apply_gate(y, up, ALPHA, LIMIT, SHIFT)
-    out += targets.to(tl.int64)[None, :] * WIDTH + columns[:, None]
-    inside = (first + tl.arange(0, TOKENS) < end)[None, :] & (columns < WIDTH)[:, None]
-    store_result(out, y, inside, multiplier, ADDS)
-
-
-@functools.cache
-def tile_for(
-    card: Card, tokens: int, groups: int, width: int, depth: int, gated: bool, format: Format | None, x_bytes: int
-) -> Tile:
-    """`tokens` is a power of two: about those of one group."""
-    halves, weight_bytes = 1 + gated, 1 if format else x_bytes
-    tile_tokens = min(max(16, tokens), 128)
-    if x_bytes == 1:  # each step's product is scaled or widened apart, which takes a second set of registers
-        tile_tokens, rows, columns, warps, stages = min(tile_tokens, 64), 128 // halves, 128, 4, 4
-    elif format == MXFP4:  # two warps keep to the older matrix instruction, whose operands need no shared memory
-        rows, columns, warps, stages = (64, 256, 2, 4) if tile_tokens < 64 else (128, 128, 4, 3)
-        rows, columns = rows // halves, columns // x_bytes
-    elif tile_tokens == 128:
-        rows, columns, warps, stages = (256 if weight_bytes == 2 else 128) // halves, 128 // x_bytes, 8, 2 + halves
-    elif weight_bytes == 1 and tile_tokens <= 32:
-        rows, columns, warps, stages = 32, 256, 2, 8 if format and format.block_columns else 4
+        gate, up = tl.split(tl.permute(tl.reshape(y, (ROWS // 16, 2, 8, TOKENS)), (0, 2, 3, 1)))
+        y = tl.reshape(apply_gate(gate, up, GATE, ALPHA, LIMIT, SHIFT), (OUTPUTS, TOKENS))
+    columns = row_tile * OUTPUTS + tl.arange(0, OUTPUTS)[None, :]
+    out += targets.to(tl.int64)[:, None] * width + columns
+    inside = is_token[:, None] & (columns < width)
+    if out_scales is None:
+        store_result(out, tl.trans(y), inside, multiplier, adds)
     else:
-        rows, columns, warps, stages = 128 // halves, 64, 4, 4
-    while rows > 16 and blocks(width, rows) * groups * blocks(tokens, tile_tokens) < 0.9 * card.multiprocessors:
-        rows //= 2
-    if not format and groups * blocks(width, rows) * blocks(tokens, tile_tokens) < card.multiprocessors / 4:
-        tile_tokens, columns, warps, stages = 16, 256, 2, 4  # for a matrix as short as a router's
-    if format and format.block_columns and format != MXFP4:
-        columns = math.gcd(columns, format.block_columns)
-    columns = max(32 // min(2, x_bytes), min(columns, power_of_two(depth)))
-    stage_bytes = columns * (halves * rows * weight_bytes + tile_tokens * x_bytes)
-    return Tile(tile_tokens, rows, columns, warps, max(1, min(stages, card.shared_memory * 7 // 8 // stage_bytes)))
-
-
-def expected_load(pairs: int, groups: int) -> tuple[int, int]:
-    """A group's tokens, and the groups that get any; both rounded, so that the warm-up meets every tile.
-
-    Groups are uneven: twice the mean lets most of them fit one tile.
-    """
-    return power_of_two(blocks(2 * pairs, groups)), min(groups, power_of_two(pairs))
+        quantized, scale = quantize_blocks(tl.trans(y), FORMAT)
+        tl.store(out, quantized, inside)
+        tl.store(out_scales + targets.to(tl.int64) * row_tiles + row_tile, scale, is_token)
 
 
 def _launch(
     x: Matrix,
     weight: Matrix,
     bias: Tensor | None,
-    out: Tensor,
-    gate: Gate | None,
+    out: Matrix,
+    tile: GemmTile,
+    gate: Gate | None = None,
+    groups: Groups | None = None,
     multiplier: float = 1.0,
     adds: bool = False,
-    groups: tuple[Tensor, Tensor, bool] | None = None,
-) -> Tensor:
-    """The weights are the matrix instruction's tall operand, so a group of few tokens wastes little of it."""
-    (pairs, width), depth, format, card = out.shape, weight.columns, weight.format, card_of(out.device)
+) -> None:
+    (tokens, width), depth, device = out.values.shape, weight.columns, out.values.device
     values = weight.values if x.format else kernel_values(weight)
-    count, group_stride = (len(values), values.stride(0)) if groups else (1, 0)
-    load = expected_load(pairs, count) if groups else (power_of_two(pairs), 1)
-    tile = tile_for(card, *load, width, depth, gate is not None, format, x.values.element_size())
-    token_tiles = min(pairs, pairs // tile.tokens + count) if groups else blocks(pairs, tile.tokens)
-    order, group_sizes, running_totals = groups or (None, None, False)
-    _tiles[(token_tiles * blocks(width, tile.rows),)](
-        x.values.contiguous(), x.scales, values, weight.scales, bias, out, order, group_sizes, pairs, multiplier,
-        GROUPS=count, TOTALS=running_totals, PAIRS_A_ROW=pairs // x.values.shape[0], WIDTH=width, DEPTH=depth,
-        GROUP_STRIDE=group_stride, ROW_STRIDE=values.stride(-2), STRIDE=values.stride(-1), ADDS=adds,
-        TOKENS=tile.tokens, ROWS=tile.rows, COLUMNS=tile.columns, **format_constants(format), **gate_constants(gate),
-        num_warps=tile.warps, num_stages=tile.stages, **pdl_kwargs(out.device),
+    token_tiles = groups.most_tiles(tile.tokens) if groups else blocks(tokens, tile.tokens)
+    tiles = token_tiles * blocks(width, tile.rows // 2 if gate else tile.rows)
+    splits, partials, arrivals = 1, None, None
+    if not groups and tile.can_split:
+        splits = tile.splits if tiles <= COUNTERS else 1
+        partials = values.new_empty(tiles * splits * tile.rows * tile.tokens if splits > 1 else 4, dtype=torch.float32)
+        arrivals = arrival_counters(device, values.data_ptr())
+    prefetched = _PREFETCHED_BYTES * depth // (values.nbytes * splits) // 128 * 128
+    strides = (None, None, 1) if values.is_contiguous() else (values.stride(0), *values.stride()[-2:])
+    x_block = x.format.block_columns if x.format else None
+    weight_block = weight.format.block_columns if weight.format and weight.format.kind != "mxfp4" else None
+    summed_at_once = _FP8_RUN if x.format and x.format.kind == "fp8" else 0
+    count = len(groups.sizes) if groups else 1
+    _gemm[(tiles * splits,)](
+        x.values.contiguous(), None if x.scales is None else x.scales.contiguous(), values, weight.scales, bias,
+        out.values, out.scales, partials, arrivals,
+        groups.order if groups else None, groups.sizes if groups else None, count, tokens // x.values.shape[0],
+        tokens, width, depth, *strides, splits, min(prefetched, depth), multiplier, int(adds),
+        X_BLOCK=x_block, PADDED_GROUPS=power_of_two(count), TOTALS=bool(groups and groups.running_totals),
+        DEPTH_UNIT=math.gcd(depth, 32), EVEN=depth % tile.columns == 0,
+        TOKENS=tile.tokens, ROWS=tile.rows, COLUMNS=tile.columns,
+        CHUNK=math.gcd(tile.columns, x_block or 0, weight_block or 0, summed_at_once),
+        WARPS=tile.warps, STAGES=tile.stages,
+        **format_constants(weight.format), **gate_constants(gate),
+        num_warps=tile.warps, num_stages=tile.stages, **pdl_kwargs(device),
     )  # fmt: skip
+
+
+def _gate_and_quantize(
+    x: Matrix,
+    weight: Matrix,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    format: Format,
+    tile: GemmTile,
+    gate: Gate,
+    groups: Groups | None = None,
+) -> Matrix:
+    """A tile whose outputs are one block quantises them itself. Any other needs a second launch."""
+    shape = len(groups.order if groups else x.values), weight.values.shape[-2] // 2
+    if format.block_columns == tile.rows // 2:
+        scales = x.values.new_empty(format.scales_shape(*shape), dtype=torch.float32)
+        out = Matrix(x.values.new_empty(shape, dtype=format.dtype), scales, format)
+        _launch(x, weight, bias, out, tile, gate, groups)
+        return out
+    plain = x.values.new_empty(shape, dtype=dtype)
+    _launch(x, weight, bias, Matrix(plain), tile, gate, groups)
+    return Matrix(*quantize_rows(plain, format), format)
+
+
+def scaled_linear(
+    x: Matrix,
+    weight: Matrix,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    gated: bool = False,
+    multiplier: float = 1.0,
+    residual: Tensor | None = None,
+    *,
+    tile: GemmTile,
+) -> Tensor:
+    shape = x.values.shape[0], weight.values.shape[0] // (2 if gated else 1)
+    out = x.values.new_empty(shape, dtype=dtype) if residual is None else residual
+    _launch(x, weight, bias, Matrix(out), tile, SILU if gated else None, None, multiplier, residual is not None)
     return out
+
+
+def scaled_gate_up(
+    x: Matrix, weight: Matrix, bias: Tensor | None, dtype: torch.dtype, format: Format, *, tile: GemmTile
+) -> Matrix:
+    return _gate_and_quantize(x, weight, bias, dtype, format, tile, SILU)
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor | Matrix,
+    bias: Tensor | None = None,
+    norm_weight: None = None,
+    eps: float = 0.0,
+    gated: bool = False,
+    multiplier: float = 1.0,
+    residual: Tensor | None = None,
+    *,
+    tile: GemmTile,
+) -> Tensor:
+    """For the ops `linear` and `quantized_linear`."""
+    matrix = weight if isinstance(weight, Matrix) else Matrix(weight)
+    return scaled_linear(Matrix(x), matrix, bias, x.dtype, gated, multiplier, residual, tile=tile)
+
+
+def router_logits(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, norm_weight: None = None, eps: float = 0.0, *, tile: GemmTile
+) -> tuple[Tensor, Tensor]:
+    return scaled_linear(Matrix(x), Matrix(weight), bias, torch.float32, tile=tile), x
 
 
 def grouped_linear(
@@ -235,41 +313,26 @@ def grouped_linear(
     dtype: torch.dtype,
     gate: Gate | None = None,
     running_totals: bool = False,
+    *,
+    tile: GemmTile,
 ) -> Tensor:
     """Each program finds its own expert from the sizes, gathers its rows and scatters its results: nothing is copied
     into sorted order, and the host never learns the sizes."""
     out = x.values.new_empty(order.shape[0], weight.values.shape[1] // (2 if gate else 1), dtype=dtype)
-    return _launch(x, weight, bias, out, gate, groups=(order, group_sizes, running_totals))
+    _launch(x, weight, bias, Matrix(out), tile, gate, Groups(order, group_sizes, running_totals))
+    return out
 
 
-def scaled_linear(
+def grouped_gate_up(
     x: Matrix,
     weight: Matrix,
     bias: Tensor | None,
+    order: Tensor,
+    group_sizes: Tensor,
     dtype: torch.dtype,
-    gated: bool = False,
-    multiplier: float = 1.0,
-    residual: Tensor | None = None,
-) -> Tensor:
-    shape = x.values.shape[0], weight.values.shape[0] // (2 if gated else 1)
-    out = x.values.new_empty(shape, dtype=dtype) if residual is None else residual
-    return _launch(x, weight, bias, out, SILU if gated else None, multiplier, residual is not None)
-
-
-def quantized_linear(
-    x: Tensor,
-    weight: Matrix,
-    bias: Tensor | None = None,
-    norm_weight: None = None,
-    eps: float = 0.0,
-    gated: bool = False,
-    multiplier: float = 1.0,
-    residual: Tensor | None = None,
-) -> Tensor:
-    return scaled_linear(Matrix(x), weight, bias, x.dtype, gated, multiplier, residual)
-
-
-def router_logits(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, norm_weight: None = None, eps: float = 0.0
-) -> tuple[Tensor, Tensor]:
-    return scaled_linear(Matrix(x), Matrix(weight), bias, torch.float32), x
+    gate: Gate,
+    format: Format,
+    *,
+    tile: GemmTile,
+) -> Matrix:
+    return _gate_and_quantize(x, weight, bias, dtype, format, tile, gate, Groups(order, group_sizes))

@@ -1,27 +1,29 @@
 """GEMV: one token times weights of any format, where the time is that of reading them once."""
 
-import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenloom.kernels.gpu.epilogue import apply_gate
-from tokenloom.kernels.gpu.formats import FP4_GAIN, fp4_dot, fp4_of, format_constants, kernel_values, upcast
-from tokenloom.kernels.gpu.launch import blocks, pdl_kwargs, power_of_two, wait_for_inputs
-from tokenloom.kernels.gpu.linear import finish_rows, weight_rows
-from tokenloom.kernels.matrix import MXFP4, Format, Matrix
+from tokenloom.kernels.gpu.epilogue import apply_gate, gate_constants, silu_gate, store_result
+from tokenloom.kernels.gpu.formats import FP4_GAIN, format_constants, fp4_dot, fp4_of, kernel_values, upcast
+from tokenloom.kernels.gpu.launch import blocks, pdl_kwargs, power_of_two, prefetch_to_l2, wait_for_inputs
+from tokenloom.kernels.matrix import Matrix
 from tokenloom.kernels.ops.experts import Experts
+from tokenloom.kernels.tiles.gemv import GemvTile, expert_rule
 
 _RUN = tl.constexpr(8)  # columns that a thread takes at once; they share a scale
 
 
-class Strip(NamedTuple):
-    rows: int
-    columns: int
-    warps: int
+@triton.jit
+def _weight_rows(WIDTH: tl.constexpr, ROWS: tl.constexpr, GATED: tl.constexpr) -> tl.tensor:
+    """This program's rows of the weight. Gated, they alternate between the gate's half and the up half."""
+    index = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    # Rows past the end repeat the last one, which spares every load a mask.
+    rows = tl.minimum(index // 2, WIDTH - 1) + index % 2 * WIDTH if GATED else tl.minimum(index, WIDTH - 1)
+    return rows.to(tl.int64)
 
 
 @triton.jit
@@ -46,22 +48,13 @@ def _load_weights(
 
 
 @triton.jit
-def _fetch(pointers: tl.tensor, BYTES: tl.constexpr, wanted: tl.tensor) -> None:
-    """Has the copy engine bring that many bytes into L2, from each address that is wanted. Both are multiples of 16."""
-    tl.inline_asm_elementwise(
-        "{ .reg .pred p; setp.ne.s32 p, $3, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; } // $0",
-        "=r,l,r,r", [pointers, tl.full(wanted.shape, BYTES, tl.int32), wanted.to(tl.int32)], tl.int32, False, 1,
-    )  # fmt: skip
-
-
-@triton.jit
 def _products(
     x: tl.tensor, norm_weight: tl.tensor, eps: tl.tensor, values: tl.tensor, scales: tl.tensor,
     matrices: tl.tensor, used: tl.tensor, WIDTH: tl.constexpr, GATED: tl.constexpr,
     DEPTH: tl.constexpr, FORMAT: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, PDL: tl.constexpr, WAITS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, PREFETCH: tl.constexpr, PDL: tl.constexpr, WAITS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """[matrices, ROWS]: this program's `weight_rows` of each matrix that is `used`, times its own vector norm(x).
+    """[matrices, ROWS]: this program's `_weight_rows` of each matrix that is `used`, times its own vector norm(x).
 
     Tiles are [runs, matrices, rows, 8]. Triton deals threads out over runs first and rows last, so weights of any
     width, their scales and their inputs meet in the same registers, and each input serves all rows.
@@ -87,8 +80,8 @@ def _products(
             row_scales = tl.reshape(tl.load(scales), (matrices.shape[1], ROWS))
     tile, scale = _load_weights(starts, scales, runs, used, DEPTH, FORMAT, BLOCK_COLUMNS)
     LOADED: tl.constexpr = STRIDE * COLUMNS // DEPTH
-    if PDL and DEPTH > COLUMNS and STRIDE * SIZE % 16 == 0:
-        _fetch(starts + LOADED, (STRIDE - LOADED) * SIZE, used & (runs == 0))
+    if PDL and PREFETCH and DEPTH > COLUMNS and STRIDE * SIZE % 16 == 0:
+        prefetch_to_l2(starts + LOADED, (STRIDE - LOADED) * SIZE, used & (runs == 0))
     wait_for_inputs(PDL and WAITS)
 
     sums = tl.zeros([COLUMNS // _RUN, matrices.shape[1], ROWS, 1], tl.float32)
@@ -123,7 +116,7 @@ def _dense(
     out: tl.tensor, normed: tl.tensor, multiplier: tl.tensor,
     WIDTH: tl.constexpr, GATED: tl.constexpr, ADDS: tl.constexpr,
     DEPTH: tl.constexpr, FORMAT: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, PDL: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, PREFETCH: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """With `normed`, one more program writes norm(x) there."""
     if normed is not None and tl.program_id(0) * ROWS >= WIDTH:
@@ -136,32 +129,40 @@ def _dense(
     only = tl.zeros([1], tl.int32)
     y = _products(
         x + only, norm_weight, eps, values, scales, only, only == 0, WIDTH, GATED,
-        DEPTH, FORMAT, BLOCK_ROWS, BLOCK_COLUMNS, ROWS, COLUMNS, PDL, WAITS=True,
+        DEPTH, FORMAT, BLOCK_ROWS, BLOCK_COLUMNS, ROWS, COLUMNS, PREFETCH, PDL, WAITS=True,
     )  # fmt: skip
-    finish_rows(y, weight_rows(WIDTH, ROWS, GATED), bias, out, multiplier, 1, WIDTH, GATED, ADDS)
+    if bias is not None:
+        y += tl.load(bias + _weight_rows(WIDTH, ROWS, GATED)).to(tl.float32)[None, :]
+    if GATED:
+        gate, up = tl.split(tl.reshape(y, (1, ROWS // 2, 2)))
+        y = silu_gate(gate, up)
+    outputs = tl.program_id(0) * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
+    store_result(out + outputs, y, outputs < WIDTH, multiplier, ADDS)
 
 
 @triton.jit
 def _experts_up(
     x: tl.tensor, values: tl.tensor, scales: tl.tensor, bias: tl.tensor, ids: tl.tensor, out: tl.tensor,
-    ALPHA: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr, EXPERTS: tl.constexpr, WIDTH: tl.constexpr,
+    GATE: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr,
+    EXPERTS: tl.constexpr, WIDTH: tl.constexpr,
     DEPTH: tl.constexpr, FORMAT: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, PDL: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, PREFETCH: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     if PDL:  # in this order, so that the next kernel may read the ids before its own wait
         tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
     expert = tl.load(ids + tl.program_id(1))
     if (expert >= 0) & (expert < EXPERTS):
-        rows, only = weight_rows(WIDTH, ROWS, True), tl.zeros([1], tl.int32)
+        rows, only = _weight_rows(WIDTH, ROWS, True), tl.zeros([1], tl.int32)
         shift = 0.0 if bias is None else tl.load(bias + expert * 2 * WIDTH + rows).to(tl.float32)[None, :]
         y = shift + _products(
             x + only, None, 0.0, values, scales, only + expert, only == 0, WIDTH, True,
-            DEPTH, FORMAT, BLOCK_ROWS, BLOCK_COLUMNS, ROWS, COLUMNS, PDL, WAITS=False,
+            DEPTH, FORMAT, BLOCK_ROWS, BLOCK_COLUMNS, ROWS, COLUMNS, PREFETCH, PDL, WAITS=False,
         )  # fmt: skip
         gate, up = tl.split(tl.reshape(y, (ROWS // 2, 2)))
         columns = tl.program_id(0) * (ROWS // 2) + tl.arange(0, ROWS // 2)
-        tl.store(out + tl.program_id(1) * WIDTH + columns, apply_gate(gate, up, ALPHA, LIMIT, SHIFT), columns < WIDTH)
+        gated = apply_gate(gate, up, GATE, ALPHA, LIMIT, SHIFT)
+        tl.store(out + tl.program_id(1) * WIDTH + columns, gated, columns < WIDTH)
 
 
 @triton.jit
@@ -170,9 +171,9 @@ def _experts_down(
     out: tl.tensor, ADDS: tl.constexpr, CHOICES: tl.constexpr, PADDED: tl.constexpr,
     EXPERTS: tl.constexpr, WIDTH: tl.constexpr,
     DEPTH: tl.constexpr, FORMAT: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, PDL: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, PREFETCH: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    choices, rows = tl.arange(0, PADDED), weight_rows(WIDTH, ROWS, False)
+    choices, rows = tl.arange(0, PADDED), _weight_rows(WIDTH, ROWS, False)
     experts = tl.load(ids + choices, choices < CHOICES, -1)
     served = (experts >= 0) & (experts < EXPERTS)
     # Masks cost instructions on every load, so the choices of other ranks all read one expert, and are dropped below.
@@ -183,52 +184,42 @@ def _experts_down(
     before = tl.load(out + columns, columns < WIDTH).to(tl.float32) if ADDS else 0.0
     y = shift + _products(
         x + tl.minimum(choices, CHOICES - 1) * DEPTH, None, 0.0, values, scales, experts, choices < CHOICES,
-        WIDTH, False, DEPTH, FORMAT, BLOCK_ROWS, BLOCK_COLUMNS, ROWS, COLUMNS, PDL, WAITS=True,
+        WIDTH, False, DEPTH, FORMAT, BLOCK_ROWS, BLOCK_COLUMNS, ROWS, COLUMNS, PREFETCH, PDL, WAITS=True,
     )  # fmt: skip
     tl.store(out + columns, before + tl.sum(tl.where(served[:, None], y * shares[:, None], 0.0), 0), columns < WIDTH)
 
 
-@functools.cache
-def strip_for(format: Format | None, rows: int, depth: int, matrices: int) -> Strip:
-    """Chosen on an H200. `matrices` are those that one program sums over."""
-    if matrices > 1:
-        return Strip(4, min(power_of_two(depth), 512 if format == MXFP4 else 256), 4 if matrices <= 8 else 8)
-    if format == MXFP4:
-        return Strip(16, 1024, 4)
-    if format and depth >= 4096 and rows < 16384 and not (format.block_columns and depth > 4096):
-        return Strip(8, 4096, 8 if rows > depth or format.block_columns else 4)  # few programs, so each takes more
-    columns = min(4096 if format else 2048, power_of_two(depth))
-    return Strip(4 if format or rows > 512 else 2, columns, min(4, max(1, columns // 256)))
-
-
-def _shape_of(matrix: Matrix, matrices: int = 1) -> tuple[int, dict[str, Any]]:
+def _shape_of(matrix: Matrix, tile: GemvTile) -> tuple[int, dict[str, Any]]:
     """The programs that cover a matrix, and the kernels' last parameters."""
-    rows, depth, format = matrix.values.shape[-2], matrix.columns, matrix.format
-    strip = strip_for(format, rows, depth, matrices)
-    return blocks(rows, strip.rows), {
-        "DEPTH": depth,
-        **format_constants(format),
-        "ROWS": strip.rows,
-        "COLUMNS": max(8, strip.columns),
-        "num_warps": strip.warps,
+    return blocks(matrix.values.shape[-2], tile.rows), {
+        "DEPTH": matrix.columns,
+        **format_constants(matrix.format),
+        "ROWS": tile.rows,
+        "COLUMNS": tile.columns,
+        "PREFETCH": tile.prefetch,
+        "num_warps": tile.warps,
         **pdl_kwargs(matrix.values.device),
     }
 
 
-def quantized_linear(
+def linear(
     x: Tensor,
-    weight: Matrix,
+    weight: Tensor | Matrix,
     bias: Tensor | None = None,
     norm_weight: Tensor | None = None,
     eps: float = 0.0,
     gated: bool = False,
     multiplier: float = 1.0,
     residual: Tensor | None = None,
+    *,
+    tile: GemvTile,
 ) -> Tensor:
-    """Weights are upcast in registers, and a scale multiplies the sum of a run of them, not each one."""
+    """For the ops `linear` and `quantized_linear`. The norm's scale is one number, so it is applied after the product,
+    and a weight's scale multiplies the sum of a run of them."""
+    weight = weight if isinstance(weight, Matrix) else Matrix(weight)
     width = weight.values.shape[0] // (2 if gated else 1)
     out = x.new_empty(1, width) if residual is None else residual
-    programs, shape = _shape_of(weight)
+    programs, shape = _shape_of(weight, tile)
     _dense[(programs,)](
         x.contiguous(), norm_weight, eps, kernel_values(weight), weight.scales, bias, out, None, multiplier,
         WIDTH=width, GATED=gated, ADDS=residual is not None, **shape,
@@ -242,7 +233,7 @@ def router_logits(
     """The router is small, and loaded while the kernel before still runs."""
     rows, normed = weight.shape[0], None if norm_weight is None else x.new_empty(x.shape)
     out = x.new_empty(1, rows, dtype=torch.float32)
-    programs, shape = _shape_of(Matrix(weight))
+    programs, shape = _shape_of(Matrix(weight), expert_rule(None, *weight.shape))
     _dense[(programs + (normed is not None),)](
         x.contiguous(), norm_weight, eps, weight, None, bias, out, normed, 1.0,
         WIDTH=rows, GATED=False, ADDS=False, **shape,
@@ -256,12 +247,12 @@ def token_experts(x: Tensor, experts: Experts, weights: Tensor, ids: Tensor, res
     (count, hidden, _), width, choices = down.values.shape, down.columns, ids.shape[1]
     inner, out = x.new_empty(choices, width), x.new_empty(1, hidden) if residual is None else residual
     ids, padded = ids.contiguous(), power_of_two(choices)
-    programs, shape = _shape_of(up)
+    programs, shape = _shape_of(up, expert_rule(up.format, 2 * width, hidden))
     _experts_up[(programs, choices)](
         x.contiguous(), kernel_values(up), up.scales, up_bias, ids, inner,
-        ALPHA=gate.alpha, LIMIT=gate.limit, SHIFT=gate.shift, EXPERTS=count, WIDTH=width, **shape,
+        EXPERTS=count, WIDTH=width, **gate_constants(gate), **shape,
     )  # fmt: skip
-    programs, shape = _shape_of(down, padded)
+    programs, shape = _shape_of(down, expert_rule(down.format, hidden, width, padded))
     _experts_down[(programs,)](
         inner, kernel_values(down), down.scales, down_bias, weights, ids, out,
         ADDS=residual is not None, CHOICES=choices, PADDED=padded, EXPERTS=count, WIDTH=hidden, **shape,

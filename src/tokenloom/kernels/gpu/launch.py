@@ -56,6 +56,12 @@ def only_if(condition: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def prefetch(pointers: tl.tensor) -> None:
-    """Ask for these addresses' lines to be brought into L2, without waiting or spending registers."""
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, is_pure=False, pack=1)
+def prefetch_to_l2(pointers: tl.tensor, size: tl.tensor, wanted: tl.tensor) -> None:
+    """Has the copy engine bring `size` bytes into L2, from each address that is wanted. Both are multiples of 16.
+
+    It needs compute capability 9.0, as PDL does.
+    """
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.ne.s32 p, $3, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; } // $0",
+        "=r,l,r,r", [pointers, size + tl.zeros(wanted.shape, tl.int32), wanted.to(tl.int32)], tl.int32, False, 1,
+    )  # fmt: skip

@@ -1,10 +1,13 @@
-"""Residual add and RMS norm."""
+"""RMS norm, with the residual add before it or the quantisation after it."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from tokenloom.kernels.gpu.launch import pdl_kwargs, power_of_two, wait_for_inputs
+from tokenloom.kernels.gpu.quantize import quantize_blocks
+from tokenloom.kernels.matrix import Format, Matrix
 
 
 @triton.jit
@@ -35,3 +38,33 @@ def add_rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None 
         WIDTH=width, BLOCK=block, num_warps=warps, **pdl_kwargs(x.device),
     )  # fmt: skip
     return out
+
+
+@triton.jit
+def _rms_norm_quantize(
+    x: tl.tensor, weight: tl.tensor, out: tl.tensor, scales: tl.tensor, eps: tl.tensor,
+    FORMAT: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    token, block = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCKS)
+    columns = block[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
+    inside = columns < WIDTH
+    gain = tl.load(weight + columns, inside, 0.0).to(tl.float32)
+    wait_for_inputs(PDL)
+    row = tl.load(x + token * WIDTH + columns, inside, 0.0).to(tl.float32)
+    values, scale = quantize_blocks(row * gain, FORMAT)  # the norm's factor changes only the scales
+    tl.store(out + token * WIDTH + columns, values, inside)
+    scale *= tl.rsqrt(tl.sum(tl.sum(row * row, 1), 0) / WIDTH + eps)
+    tl.store(scales + token * tl.cdiv(WIDTH, BLOCK) + block, scale, block * BLOCK < WIDTH)
+
+
+def rms_norm_quantize(x: Tensor, weight: Tensor, eps: float, format: Format) -> Matrix:
+    tokens, width = x.shape
+    padded = power_of_two(width)
+    block = min(padded, format.block_columns or padded)
+    out = x.new_empty(tokens, width, dtype=format.dtype)
+    scales = x.new_empty(format.scales_shape(tokens, width), dtype=torch.float32)
+    _rms_norm_quantize[(tokens,)](
+        x.contiguous(), weight, out, scales, eps, FORMAT=format.kind, WIDTH=width, BLOCK=block, BLOCKS=padded // block,
+        num_warps=min(16, max(1, padded // 512)), **pdl_kwargs(x.device),
+    )  # fmt: skip
+    return Matrix(out, scales, format)

@@ -1,6 +1,7 @@
 """Gated activations."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -14,20 +15,34 @@ FP8_GROUP = 128  # channels that share a scale
 
 @dataclass(frozen=True)
 class Gate:
-    """g * sigmoid(alpha * g) * (u + shift), where g = min(gate, limit) and u = clamp(up, -limit, limit)."""
+    """An MLP's activation: f(g) * (u + shift), where g = min(gate, limit) and u = clamp(up, -limit, limit).
+
+    `swish` is g * sigmoid(alpha * g). `relu2` is the square of ReLU, and has no gate: it takes the up half alone.
+    """
 
     alpha: float = 1.0
     limit: float | None = None
     shift: float = 0.0
+    function: Literal["swish", "gelu_tanh", "relu2"] = "swish"
+
+    @property
+    def halves(self) -> int:
+        """The rows of the up projection, for each channel."""
+        return 1 if self.function == "relu2" else 2
 
     def __call__(self, gate: Tensor, up: Tensor) -> Tensor:
         if self.limit is not None:
             gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
-        opened = F.silu(gate) if self.alpha == 1.0 else gate * (gate * self.alpha).sigmoid()
+        if self.function == "gelu_tanh":
+            opened = F.gelu(gate, approximate="tanh")
+        else:
+            opened = F.silu(gate) if self.alpha == 1.0 else gate * (gate * self.alpha).sigmoid()
         return opened * (up + self.shift if self.shift else up)
 
 
 SILU = Gate()
+GELU_TANH = Gate(function="gelu_tanh")
+RELU2 = Gate(function="relu2")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,4 +109,32 @@ SWIGLU = Op(
     kernels=[Kernel("triton", "tokenloom.kernels.gpu.activation:swiglu")],
     checks=[GateCase(tokens=3, width=2880), GateCase(width=5)],
     benchmarks=[GateCase(tokens=tokens, width=12288) for tokens in (128, 8192)],
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ActivationCase(Case):
+    width: int  # of the output
+    gate: Gate
+
+
+def activate(x: Tensor, gate: Gate) -> Tensor:
+    """[tokens, halves * width] to [tokens, width]: any activation, where no matrix kernel has it fused."""
+    wide = x.float()
+    return (wide.relu().square() if gate.function == "relu2" else gate(*wide.chunk(2, -1))).to(x.dtype)
+
+
+def _activation_inputs(case: ActivationCase, random: Random) -> Inputs:
+    x = random.normal(case.tokens, case.gate.halves * case.width, dtype=case.dtype, std=3.0)
+    return {"x": x, "gate": case.gate}
+
+
+ACTIVATE = Op(
+    name="activate",
+    reference=activate,
+    inputs=_activation_inputs,
+    cost=lambda case: Cost(activation_bytes=case.tokens * case.width * (case.gate.halves + 1) * case.dtype.itemsize),
+    kernels=[Kernel("triton", "tokenloom.kernels.gpu.activation:activate")],
+    checks=[ActivationCase(tokens=3, width=2880, gate=GELU_TANH), ActivationCase(tokens=2, width=37, gate=RELU2)],
+    benchmarks=[ActivationCase(tokens=tokens, width=12288, gate=GELU_TANH) for tokens in (128, 8192)],
 )

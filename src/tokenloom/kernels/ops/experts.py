@@ -20,8 +20,10 @@ from tokenloom.kernels.matrix import (
     stored_bytes,
 )
 from tokenloom.kernels.op import Case, Cost, Inputs, Kernel, Op, Platform, Random
-from tokenloom.kernels.ops.activation import SILU, Gate
+from tokenloom.kernels.ops.activation import GELU_TANH, SILU, Gate
 from tokenloom.kernels.ops.routing import NOWHERE, sort_by_expert
+from tokenloom.kernels.tiles.gemm import GEMM_TILING, GemmShape
+from tokenloom.kernels.tiles.hopper_gemm import HOPPER_TILING, hopper_refusal
 
 _FP8_BLOCKS = Format("fp8", 128, 128)
 _SWIGLU = Gate(1.702, 0.7, 1.0)
@@ -44,6 +46,17 @@ class GroupedCase(Case):
     gate: Gate | None = None
     running_totals: bool = False
     transposed: bool = False  # the weight is a view of [experts, columns, rows]
+    local_share: float = 1.0  # of the pairs, those that are expected to have one of this rank's experts
+
+    @property
+    def inputs(self) -> Format | None:
+        return self.format.for_inputs if self.format and self.quantized_inputs else None
+
+    @property
+    def gemm_shape(self) -> GemmShape:
+        pairs, sizes = max(1, round(self.tokens * self.choices * self.local_share)), (self.rows, self.columns)
+        gated = self.gate is not None
+        return GemmShape(pairs, *sizes, self.dtype.itemsize, self.format, self.inputs, gated, max(1, self.experts))
 
 
 def grouped_linear(
@@ -80,12 +93,12 @@ def _random_ids(tokens: int, experts: int, choices: int, random: Random) -> Tens
 
 
 def _grouped_inputs(case: GroupedCase, random: Random) -> Inputs:
-    # One more expert than there are stands for those of other ranks.
-    order, counts = sort_by_expert(_random_ids(case.tokens, case.experts + 1, case.choices, random), case.experts)
+    of_all_ranks = max(case.choices, round(case.experts / case.local_share))
+    order, counts = sort_by_expert(_random_ids(case.tokens, of_all_ranks, case.choices, random), case.experts)
     x = random.normal(case.tokens * (1 if case.gate else case.choices), case.columns, dtype=case.dtype)
     weight = random_matrix(random, case.experts, case.rows, case.columns, dtype=case.dtype, format=case.format)
     return {
-        "x": quantize(x, case.format.for_inputs if case.format and case.quantized_inputs else None),
+        "x": quantize(x, case.inputs),
         "weight": weight._replace(values=weight.values.mT.contiguous().mT) if case.transposed else weight,
         "bias": random.normal(case.experts, case.rows, dtype=case.dtype) if case.bias else None,
         "order": order,
@@ -97,8 +110,8 @@ def _grouped_inputs(case: GroupedCase, random: Random) -> Inputs:
 
 
 def _grouped_cost(case: GroupedCase) -> Cost:
-    pairs, size = case.tokens * case.choices, case.dtype.itemsize
-    hit = expected_hits(case.experts, case.choices, case.tokens)
+    pairs, size = case.tokens * case.choices * case.local_share, case.dtype.itemsize
+    hit = expected_hits(case.experts, case.choices * case.local_share, case.tokens)
     moved = case.tokens * case.columns + pairs * case.rows // 2 if case.gate else pairs * (case.columns + case.rows)
     stored = stored_bytes(case.rows, case.columns, case.format, case.dtype)
     flops = 2 * pairs * case.rows * case.columns
@@ -109,23 +122,42 @@ def _grouped_refuses(platform: Platform, case: GroupedCase) -> str | None:
     return gemm_format_refusal(platform, case.format, case.dtype, case.quantized_inputs)
 
 
-_SMALL = GroupedCase(tokens=9, experts=3, choices=2, rows=72, columns=160)
+def _gluon_refuses(platform: Platform, case: GroupedCase) -> str | None:
+    if case.transposed:
+        return "reads weights along their rows"
+    if case.format == MXFP4 and case.dtype != torch.bfloat16:
+        return "takes MXFP4 with bfloat16 only"
+    if case.format != MXFP4 and case.gemm_shape.load <= 16:
+        return "up to 16 tokens an expert, Triton is as fast"
+    return hopper_refusal(platform, case.gemm_shape) or _grouped_refuses(platform, case)
+
+
+def _grouped_kernels(function: str) -> list[Kernel[GroupedCase]]:
+    return [
+        Kernel("gluon", f"tokenloom.kernels.gpu.hopper_gemm:{function}", 20, _gluon_refuses, tiling=HOPPER_TILING),
+        Kernel("triton", f"tokenloom.kernels.gpu.gemm:{function}", 10, _grouped_refuses, tiling=GEMM_TILING),
+    ]
+
+
+_SMALL = GroupedCase(tokens=9, experts=3, choices=2, rows=72, columns=160, local_share=0.75)
 GROUPED_LINEAR = Op(
     name="grouped_linear",
     reference=grouped_linear,
     inputs=_grouped_inputs,
     cost=_grouped_cost,
-    kernels=[
-        Kernel("triton", "tokenloom.kernels.gpu.gemm:grouped_linear", refuses=_grouped_refuses, tiles_by_tokens=True)
-    ],
+    kernels=_grouped_kernels("grouped_linear"),
     checks=[
-        GroupedCase(tokens=2, experts=9, choices=2, rows=7, columns=33, bias=True, running_totals=True),
+        GroupedCase(
+            tokens=2, experts=9, choices=2, rows=7, columns=33, bias=True, running_totals=True, local_share=0.9
+        ),
         replace(_SMALL, format=Format("int8"), quantized_inputs=True, bias=True, gate=SILU, transposed=True),
         replace(_SMALL, format=_FP8_BLOCKS, quantized_inputs=True, rows=136),
         replace(_SMALL, format=Format("fp8", 4, 64), gate=SILU),
-        replace(_SMALL, tokens=150, experts=2, gate=SILU),
-        replace(_SMALL, tokens=40, experts=2, format=MXFP4),
-        replace(_SMALL, format=MXFP4, bias=True, gate=_SWIGLU),
+        replace(_SMALL, format=Format("int8", 1, 128, weights_only=True)),
+        replace(_SMALL, tokens=150, experts=2, gate=GELU_TANH),
+        replace(_SMALL, tokens=60, experts=2, rows=48, format=_FP8_BLOCKS, quantized_inputs=True, bias=True),
+        replace(_SMALL, tokens=40, experts=2, rows=80, format=MXFP4, running_totals=True),
+        replace(_SMALL, rows=96, format=MXFP4, bias=True, gate=_SWIGLU),
     ],
     benchmarks=[
         GroupedCase(tokens=tokens, experts=128, choices=8, rows=rows, columns=columns, gate=gate)
@@ -135,6 +167,46 @@ GROUPED_LINEAR = Op(
     + [
         GroupedCase(tokens=tokens, experts=32, choices=4, rows=5760, columns=2880, format=MXFP4, gate=_SWIGLU)
         for tokens in (32, 256, 8192)
+    ],
+    reference_is_capturable=False,
+)
+
+
+def grouped_gate_up(
+    x: Matrix,
+    weight: Matrix,
+    bias: Tensor | None,
+    order: Tensor,
+    group_sizes: Tensor,
+    dtype: torch.dtype,
+    gate: Gate,
+    format: Format,
+) -> Matrix:
+    """A gated `grouped_linear` in W8A8, whose result is quantised to `format` for the down projection."""
+    return quantize(grouped_linear(x, weight, bias, order, group_sizes, dtype, gate), format)
+
+
+def _gate_up_inputs(case: GroupedCase, random: Random) -> Inputs:
+    inputs = _grouped_inputs(case, random)
+    del inputs["running_totals"]
+    return inputs | {"format": case.inputs}
+
+
+_GATE_UP = replace(_SMALL, quantized_inputs=True, gate=SILU)
+GROUPED_GATE_UP = Op(
+    name="grouped_gate_up",
+    reference=grouped_gate_up,
+    inputs=_gate_up_inputs,
+    cost=_grouped_cost,
+    kernels=_grouped_kernels("grouped_gate_up"),
+    checks=[
+        replace(_GATE_UP, format=Format("int8"), bias=True),
+        replace(_GATE_UP, format=_FP8_BLOCKS, rows=400),
+        replace(_GATE_UP, tokens=60, experts=2, rows=96, format=Format("fp8")),
+    ],
+    benchmarks=[
+        replace(_GATE_UP, tokens=tokens, experts=128, choices=8, rows=1536, columns=2048, format=_FP8_BLOCKS)
+        for tokens in (32, 8192)
     ],
     reference_is_capturable=False,
 )
@@ -204,16 +276,18 @@ class ExpertsCase(Case):
     gate: Gate = SILU
     transposed: bool = False
     adds: bool = False
+    local_share: float = 1.0  # as in GroupedCase
 
     def products(self, quantized_inputs: bool = False) -> tuple[GroupedCase, GroupedCase]:
-        alike = ("tokens", "dtype", "experts", "choices", "format", "bias", "transposed")
+        alike = ("tokens", "dtype", "experts", "choices", "format", "bias", "transposed", "local_share")
         down = GroupedCase(
             rows=self.hidden_size,
             columns=self.width,
             quantized_inputs=quantized_inputs,
             **{name: getattr(self, name) for name in alike},
         )
-        return replace(down, rows=2 * self.width, columns=self.hidden_size, gate=self.gate), down
+        fused = self.gate if self.gate.halves == 2 else None
+        return replace(down, rows=self.gate.halves * self.width, columns=self.hidden_size, gate=fused), down
 
 
 def token_experts(x: Tensor, experts: Experts, weights: Tensor, ids: Tensor, residual: Tensor | None = None) -> Tensor:
@@ -252,6 +326,8 @@ def _token_refuses(platform: Platform, case: ExpertsCase) -> str | None:
         return "takes one token"
     if not case.experts * case.width:
         return "there are no weights"
+    if case.gate.halves != 2:
+        return "takes gated experts"
     return "reads weights along their rows" if case.transposed else gemv_format_refusal(case.format)
 
 
@@ -263,8 +339,8 @@ TOKEN_EXPERTS = Op(
     kernels=[Kernel("triton", "tokenloom.kernels.gpu.gemv:token_experts", refuses=_token_refuses)],
     checks=[
         ExpertsCase(experts=3, choices=3, hidden_size=21, width=5, bias=True),
-        ExpertsCase(experts=3, choices=2, hidden_size=48, width=16, format=Format("int8")),
-        ExpertsCase(experts=3, choices=2, hidden_size=48, width=40, format=Format("fp8", 8, 16), adds=True),
+        ExpertsCase(experts=3, choices=2, hidden_size=48, width=16, format=Format("int8"), gate=GELU_TANH),
+        ExpertsCase(experts=3, choices=2, hidden_size=48, width=40, format=Format("fp8", 8, 32), adds=True),
         ExpertsCase(experts=3, choices=3, hidden_size=64, width=32, format=MXFP4, bias=True, gate=_SWIGLU, adds=True),
     ],
     benchmarks=[

@@ -9,6 +9,8 @@ from torch import Tensor
 from tokenloom.kernels.op import Case, Cost, Inputs, Kernel, Op, Platform, Random
 from tokenloom.kernels.ops.activation import silu_and_mul
 from tokenloom.kernels.ops.norm import rms_norm
+from tokenloom.kernels.tiles.gemm import GEMM_TILING, GemmShape
+from tokenloom.kernels.tiles.gemv import GEMV_TILING
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +21,10 @@ class LinearCase(Case):
     norm: bool = False
     gated: bool = False
     adds: bool = False
+
+    @property
+    def gemm_shape(self) -> GemmShape:
+        return GemmShape(self.tokens, self.rows, self.columns, self.dtype.itemsize, gated=self.gated)
 
 
 def linear(
@@ -105,8 +111,7 @@ def _skinny_refuses(platform: Platform, case: LinearCase) -> str | None:
         return "every program would repeat the norm"
     if case.dtype == torch.float32 and not platform.interprets_triton:
         return "float32 has no matrix instructions"
-    most = 64 if case.rows >= max(4096, case.columns) else 32  # only cuBLAS splits a long sum over the chip
-    return f"cuBLAS is faster above {most} tokens" if case.tokens > most else None
+    return "cuBLAS is faster above 64 tokens" if case.tokens > 64 else None
 
 
 LINEAR = Op(
@@ -115,8 +120,8 @@ LINEAR = Op(
     inputs=_inputs,
     cost=_cost,
     kernels=[
-        Kernel("triton_gemv", "tokenloom.kernels.gpu.linear:gemv", priority=20, refuses=gemv_refuses),
-        Kernel("triton_skinny", "tokenloom.kernels.gpu.linear:skinny", refuses=_skinny_refuses),
+        Kernel("triton_gemv", "tokenloom.kernels.gpu.gemv:linear", 20, gemv_refuses, tiling=GEMV_TILING),
+        Kernel("triton_skinny", "tokenloom.kernels.gpu.gemm:linear", refuses=_skinny_refuses, tiling=GEMM_TILING),
         Kernel("onednn", onednn_linear, refuses=_onednn_refuses, needs_triton=False),
     ],
     checks=[

@@ -1,11 +1,13 @@
 """Products with quantised weights, and the quantisation of activations for 8-bit tensor cores (W8A8)."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tokenloom.kernels.matrix import (
+    MXFP4,
     Format,
     Matrix,
     dequantize,
@@ -18,6 +20,10 @@ from tokenloom.kernels.matrix import (
 )
 from tokenloom.kernels.op import Case, Cost, Inputs, Kernel, Op, Platform, Random
 from tokenloom.kernels.ops.linear import LINEAR, LinearCase, gemv_refuses, linear
+from tokenloom.kernels.ops.norm import rms_norm
+from tokenloom.kernels.tiles.gemm import GEMM_TILING, GemmShape
+from tokenloom.kernels.tiles.gemv import GEMV_TILING
+from tokenloom.kernels.tiles.hopper_gemm import HOPPER_TILING, hopper_refusal
 
 _FP8, _FP8_BLOCKS, _INT8 = Format("fp8"), Format("fp8", 128, 128), Format("int8")
 
@@ -52,9 +58,48 @@ QUANTIZE_ROWS = Op(
 )
 
 
+def rms_norm_quantize(x: Tensor, weight: Tensor, eps: float, format: Format) -> Matrix:
+    """The RMS norm of x [tokens, width], quantised for the product that follows."""
+    return quantize(rms_norm(x.float(), weight, eps), format)
+
+
+def _norm_inputs(case: QuantizeRowsCase, random: Random) -> Inputs:
+    weight = random.normal(case.width, dtype=case.dtype, mean=1.0, std=0.3)
+    return QUANTIZE_ROWS.inputs(case, random) | {"weight": weight, "eps": 1e-1}
+
+
+def _norm_refuses(platform: Platform, case: QuantizeRowsCase) -> str | None:
+    block = case.format.block_columns or 1
+    return "takes blocks that are a power of two" if block & (block - 1) else _quantize_refuses(platform, case)
+
+
+RMS_NORM_QUANTIZE = Op(
+    name="rms_norm_quantize",
+    reference=rms_norm_quantize,
+    inputs=_norm_inputs,
+    cost=QUANTIZE_ROWS.cost,
+    kernels=[Kernel("triton", "tokenloom.kernels.gpu.norm:rms_norm_quantize", refuses=_norm_refuses)],
+    checks=QUANTIZE_ROWS.checks,
+    benchmarks=QUANTIZE_ROWS.benchmarks,
+)
+
+
 @dataclass(frozen=True, kw_only=True)
 class QuantizedCase(LinearCase):
     format: Format
+
+    @property
+    def gemm_shape(self) -> GemmShape:
+        return super().gemm_shape._replace(format=self.format)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScaledCase(QuantizedCase):
+    """A product with quantised activations (W8A8)."""
+
+    @property
+    def gemm_shape(self) -> GemmShape:
+        return super().gemm_shape._replace(inputs=self.format.for_inputs)
 
 
 def quantized_linear(
@@ -86,14 +131,24 @@ def scaled_linear(
     return y.to(dtype) if residual is None else residual.add_(y)
 
 
+def scaled_gate_up(x: Matrix, weight: Matrix, bias: Tensor | None, dtype: torch.dtype, format: Format) -> Matrix:
+    """A gated `scaled_linear`, whose result is quantised to `format` for the down projection."""
+    return quantize(scaled_linear(x, weight, bias, dtype, gated=True), format)
+
+
 def _inputs(case: QuantizedCase, random: Random) -> Inputs:
     weight = random_matrix(random, case.rows, case.columns, dtype=case.dtype, format=case.format)
     return LINEAR.inputs(case, random) | {"weight": weight}
 
 
-def _scaled_inputs(case: QuantizedCase, random: Random) -> Inputs:
+def _scaled_inputs(case: ScaledCase, random: Random) -> Inputs:
     inputs = {name: value for name, value in _inputs(case, random).items() if name not in ("norm_weight", "eps")}
     return inputs | {"x": quantize(inputs["x"], case.format.for_inputs), "dtype": case.dtype}
+
+
+def _gate_up_inputs(case: ScaledCase, random: Random) -> Inputs:
+    inputs = _scaled_inputs(case, random)
+    return {name: inputs[name] for name in ("x", "weight", "bias", "dtype")} | {"format": case.format.for_inputs}
 
 
 def _cost(case: QuantizedCase) -> Cost:
@@ -113,13 +168,23 @@ def _tiles_refuse(platform: Platform, case: QuantizedCase) -> str | None:
     return gemm_format_refusal(platform, case.format, case.dtype, quantized_inputs=False)
 
 
-def _scaled_refuses(platform: Platform, case: QuantizedCase) -> str | None:
-    if case.tokens <= 64:
-        return "up to 64 tokens the time is that of reading the weights"
+def _scaled_refuses(platform: Platform, case: ScaledCase) -> str | None:
+    """For few tokens, quantising the activations pays only where dequantising the weights is slower than memory."""
+    most = 64
+    if (9, 0) <= platform.capability < (12, 0):  # the cards with the fastest memory
+        most = 1 if case.format.kind == "fp8" else 16
+    if case.tokens <= most:
+        return f"up to {most} tokens the time is that of reading the weights"
     return gemm_format_refusal(platform, case.format, case.dtype, quantized_inputs=True)
 
 
-def _cublas_refuses(platform: Platform, case: QuantizedCase) -> str | None:
+def _gluon_refuses(platform: Platform, case: ScaledCase) -> str | None:
+    if case.tokens <= 64 and not case.format.block_columns:
+        return "up to 64 tokens, Triton is as fast with scales by rows"
+    return hopper_refusal(platform, case.gemm_shape) or _scaled_refuses(platform, case)
+
+
+def _cublas_refuses(platform: Platform, case: ScaledCase) -> str | None:
     cuda = tuple(map(int, (torch.version.cuda or "0").split(".")))
     if platform.capability != (9, 0) or cuda < (12, 9) or not platform.has_triton:
         return "is for Hopper, with CUDA 12.9 and Triton"
@@ -128,12 +193,20 @@ def _cublas_refuses(platform: Platform, case: QuantizedCase) -> str | None:
     rows, columns = (128, 512) if case.format == _FP8_BLOCKS else (16, 16)
     if not case.rows * case.columns or case.rows % rows or case.columns % columns:
         return f"takes multiples of {rows} rows and {columns} columns"
-    return _scaled_refuses(platform, case)
+    return "is slower up to 128 tokens" if case.tokens <= 128 else None
 
 
-def _real_shapes(*token_counts: int) -> list[QuantizedCase]:
+def _scaled_kernels(function: str) -> list[Kernel[ScaledCase]]:
     return [
-        QuantizedCase(tokens=tokens, rows=rows, columns=columns, format=format, gated=gated)
+        Kernel("cublas", f"tokenloom.kernels.gpu.scaled_mm:{function}", 20, _cublas_refuses, needs_triton=False),
+        Kernel("gluon", f"tokenloom.kernels.gpu.hopper_gemm:{function}", 15, _gluon_refuses, tiling=HOPPER_TILING),
+        Kernel("triton", f"tokenloom.kernels.gpu.gemm:{function}", 10, _scaled_refuses, tiling=GEMM_TILING),
+    ]
+
+
+def _real_shapes(kind: type[QuantizedCase], *token_counts: int) -> list[Any]:
+    return [
+        kind(tokens=tokens, rows=rows, columns=columns, format=format, gated=gated)
         for tokens in token_counts
         for format in (_FP8, _FP8_BLOCKS, _INT8)
         for rows, columns, gated in ((24576, 4096, True), (4096, 12288, False))
@@ -146,19 +219,20 @@ QUANTIZED_LINEAR = Op(
     inputs=_inputs,
     cost=_cost,
     kernels=[
-        Kernel("triton_gemv", "tokenloom.kernels.gpu.gemv:quantized_linear", priority=20, refuses=_gemv_refuses),
-        Kernel(
-            "triton_tiles", "tokenloom.kernels.gpu.gemm:quantized_linear", refuses=_tiles_refuse, tiles_by_tokens=True
-        ),
+        Kernel("triton_gemv", "tokenloom.kernels.gpu.gemv:linear", 20, _gemv_refuses, tiling=GEMV_TILING),
+        Kernel("triton_tiles", "tokenloom.kernels.gpu.gemm:linear", refuses=_tiles_refuse, tiling=GEMM_TILING),
     ],
     checks=[
         QuantizedCase(rows=7, columns=33, format=_INT8, bias=True),
         QuantizedCase(tokens=3, rows=70, columns=200, format=_INT8, gated=True, bias=True),
         QuantizedCase(rows=16, columns=4096, format=_FP8, adds=True),
         QuantizedCase(rows=24, columns=2880, format=Format("fp8", 4, 128), norm=True, gated=True),
+        QuantizedCase(rows=6, columns=160, format=MXFP4, norm=True, gated=True),
+        QuantizedCase(tokens=5, rows=40, columns=160, format=MXFP4, adds=True),
+        QuantizedCase(rows=5, columns=384, format=Format("int8", 1, 128, weights_only=True)),
         QuantizedCase(tokens=19, rows=130, columns=576, format=_FP8_BLOCKS, adds=True),
     ],
-    benchmarks=_real_shapes(1, 16, 64),
+    benchmarks=_real_shapes(QuantizedCase, 1, 16, 64),
     mutates=["residual"],
 )
 
@@ -167,17 +241,30 @@ SCALED_LINEAR = Op(
     reference=scaled_linear,
     inputs=_scaled_inputs,
     cost=_cost,
-    kernels=[
-        Kernel("cublas", "tokenloom.kernels.gpu.scaled_mm:scaled_linear", 20, _cublas_refuses, needs_triton=False),
-        Kernel("triton", "tokenloom.kernels.gpu.gemm:scaled_linear", refuses=_scaled_refuses, tiles_by_tokens=True),
-    ],
+    kernels=_scaled_kernels("scaled_linear"),
     checks=[
-        QuantizedCase(tokens=67, rows=48, columns=80, format=_FP8, adds=True),
-        QuantizedCase(tokens=67, rows=128, columns=512, format=_FP8_BLOCKS, gated=True, bias=True),
-        QuantizedCase(tokens=70, rows=70, columns=200, format=_FP8, gated=True, bias=True),
-        QuantizedCase(tokens=130, rows=33, columns=100, format=_INT8, adds=True, bias=True),
-        QuantizedCase(tokens=65, rows=130, columns=320, format=_FP8_BLOCKS),
+        ScaledCase(tokens=131, rows=48, columns=80, format=_FP8, adds=True),
+        ScaledCase(tokens=131, rows=128, columns=512, format=_FP8_BLOCKS, gated=True, bias=True),
+        ScaledCase(tokens=70, rows=70, columns=200, format=_FP8, gated=True, bias=True),
+        ScaledCase(tokens=130, rows=33, columns=100, format=_INT8, adds=True, bias=True),
+        ScaledCase(tokens=65, rows=20, columns=160, format=Format("fp8", 1, 32)),
+        ScaledCase(tokens=65, rows=130, columns=320, format=_FP8_BLOCKS),
+        ScaledCase(tokens=3, rows=144, columns=2880, format=Format("fp8", 16, 128), adds=True, bias=True),
     ],
-    benchmarks=_real_shapes(8192),
+    benchmarks=_real_shapes(ScaledCase, 16, 128, 8192),
     mutates=["residual"],
+)
+
+SCALED_GATE_UP = Op(
+    name="scaled_gate_up",
+    reference=scaled_gate_up,
+    inputs=_gate_up_inputs,
+    cost=_cost,
+    kernels=_scaled_kernels("scaled_gate_up"),
+    checks=[
+        ScaledCase(tokens=70, rows=70, columns=200, format=_INT8, gated=True, bias=True),
+        ScaledCase(tokens=131, rows=96, columns=96, format=_FP8, gated=True, bias=True),
+        ScaledCase(tokens=131, rows=384, columns=512, format=_FP8_BLOCKS, gated=True),
+    ],
+    benchmarks=[case for case in SCALED_LINEAR.benchmarks if case.gated],
 )

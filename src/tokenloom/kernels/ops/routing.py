@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tokenloom.kernels.op import Case, Cost, Inputs, Kernel, Op, Platform, Random
 from tokenloom.kernels.ops.norm import rms_norm
+from tokenloom.kernels.tiles.gemm import GEMM_TILING, GemmShape
 
 NOWHERE = -1  # the id of a choice that this rank does not serve: another rank's expert, or padding
 
@@ -76,6 +77,10 @@ class RouterCase(Case):
     bias: bool = False
     norm: bool = False
 
+    @property
+    def gemm_shape(self) -> GemmShape:
+        return GemmShape(self.tokens, self.rows, self.columns, self.dtype.itemsize)
+
 
 def router_logits(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, norm_weight: Tensor | None = None, eps: float = 0.0
@@ -115,7 +120,7 @@ ROUTER_LOGITS = Op(
     cost=_router_cost,
     kernels=[
         Kernel("triton_gemv", "tokenloom.kernels.gpu.gemv:router_logits", priority=20, refuses=_one_token_only),
-        Kernel("triton_tiles", "tokenloom.kernels.gpu.gemm:router_logits", refuses=_no_norm, tiles_by_tokens=True),
+        Kernel("triton_tiles", "tokenloom.kernels.gpu.gemm:router_logits", refuses=_no_norm, tiling=GEMM_TILING),
     ],
     checks=[RouterCase(rows=5, columns=2880, bias=True, norm=True), RouterCase(tokens=19, rows=33, columns=200)],
     benchmarks=[RouterCase(tokens=tokens, rows=128, columns=2048) for tokens in (1, 256, 8192)],

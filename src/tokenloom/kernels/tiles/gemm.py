@@ -1,0 +1,203 @@
+"""Tiles of the GEMM kernel in gpu/gemm.py."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from itertools import product
+from typing import Any, NamedTuple
+
+from tokenloom.kernels.matrix import MXFP4, Format
+from tokenloom.kernels.op import Platform, Tile, Tiling, every_bucket
+
+COUNTERS = 1024  # of arrivals, for each matrix: no more tiles than this can be split
+
+
+class GemmTile(NamedTuple):
+    """What one program computes, and how."""
+
+    tokens: int
+    rows: int  # of the weight; gated, half as many outputs
+    columns: int
+    warps: int
+    stages: int
+    splits: int = 1  # programs that share a tile's columns (split-K)
+
+    @property
+    def can_split(self) -> bool:
+        """Only a tile of at most 64 sums a thread has the registers to add up partial sums."""
+        return self.tokens * self.rows <= 64 * 32 * self.warps
+
+
+class GemmShape(NamedTuple):
+    """All that the best tile depends on. Every op that runs on the GEMM kernel has a `gemm_shape` of its cases."""
+
+    tokens: int  # with experts, the pairs that this rank expects
+    rows: int
+    columns: int
+    itemsize: int  # of the model's dtype
+    format: Format | None = None
+    inputs: Format | None = None
+    gated: bool = False
+    experts: int = 0
+
+    @property
+    def input_bytes(self) -> int:
+        return 1 if self.inputs else self.itemsize
+
+    @property
+    def weight_bytes(self) -> float:
+        return 1 / self.format.values_per_byte if self.format else self.itemsize
+
+    @property
+    def sums_by_steps(self) -> bool:
+        """Whether each step's product is scaled or widened apart, which takes a second set of registers."""
+        has_blocks = self.format is not None and self.format != MXFP4 and self.format.block_columns is not None
+        return has_blocks or (self.inputs is not None and self.inputs.kind == "fp8")
+
+    @property
+    def load(self) -> float:
+        """The mean tokens of a matrix that gets any."""
+        return self.tokens / self.matrices
+
+    @property
+    def matrices(self) -> float:
+        """How many are expected to get any token."""
+        return self.experts * (1 - (1 - 1 / self.experts) ** self.tokens) if self.experts else 1
+
+    def bucketed(self) -> "GemmShape":
+        """With the token count of all the shapes that share its tile. Fewer than 16 are padded to 16 anyway."""
+        most = 512 * self.experts if self.experts else 2048
+        return self._replace(tokens=power_of_two(min(self.tokens if self.experts else max(self.tokens, 16), most)))
+
+    def __str__(self) -> str:
+        sizes = "x".join(str(size) for size in (self.experts, self.rows, self.columns) if size)
+        plain = f"{8 * self.itemsize}-bit"
+        return f"{sizes}{' gated' if self.gated else ''} {self.format or plain} by {self.tokens} {self.inputs or plain}"
+
+
+def power_of_two(n: float) -> int:
+    return 1 << (math.ceil(n) - 1).bit_length()
+
+
+def token_tile(shape: GemmShape, least: int, most: int) -> int:
+    """Groups are uneven: nearly twice the mean lets most of them fit one tile."""
+    return min(max(least, power_of_two(1.9 * shape.load if shape.experts else shape.load)), most)
+
+
+def gemm_tiling(
+    name: str,
+    rule: Callable[[Platform, GemmShape], Tile],
+    candidates: Callable[[Platform, GemmShape], Sequence[Tile]],
+) -> Tiling[Any]:
+    """For a kernel whose ops' cases all have a `gemm_shape`."""
+    rule, candidates = functools.cache(rule), functools.cache(candidates)
+    return Tiling(
+        name=name,
+        rule=lambda platform, case: rule(platform, case.gemm_shape.bucketed()),
+        candidates=lambda platform, case: candidates(platform, case.gemm_shape.bucketed()),
+        key=lambda case: str(case.gemm_shape.bucketed()),
+        workloads=lambda case: [own for own in every_bucket(case) if own.gemm_shape.experts or own.tokens >= 16],
+    )
+
+
+def _fitted(shape: GemmShape, tokens: int, rows: int, step_bytes: int, warps: int, room: int) -> GemmTile:
+    """With as many stages as fit into `room` bytes of shared memory, by an upper bound on what they take."""
+    blocks = [format.block_columns for format in (shape.format, shape.inputs) if format and format.block_columns]
+    columns = min(int(step_bytes / shape.weight_bytes), power_of_two(max(32, shape.columns)))
+    if blocks and shape.format != MXFP4:
+        columns = min(columns, 4 * math.gcd(columns, *blocks))  # a step is unrolled over its blocks
+    stage = columns * (rows * shape.weight_bytes + tokens * shape.input_bytes)
+    stage += 4 * (rows + tokens) * math.ceil(columns / math.gcd(columns, *blocks)) if blocks else 0
+    is_dequantized = shape.format is not None and shape.inputs is None
+    dequantized = rows * columns * shape.itemsize if is_dequantized else 0
+    return GemmTile(tokens, rows, columns, warps, min(8, int((room - dequantized) // stage)))
+
+
+def _room(platform: Platform, residents: int) -> int:
+    """The shared memory of each of that many programs on one SM; the driver keeps 1 KiB for each."""
+    return (platform.shared_memory + 1024) // residents - 1024
+
+
+def _programs(shape: GemmShape, tile: GemmTile) -> int:
+    token_tiles = math.ceil(shape.matrices) * math.ceil(shape.load / tile.tokens)
+    return token_tiles * math.ceil(shape.rows / tile.rows) * tile.splits
+
+
+def _splits(platform: Platform, shape: GemmShape, tile: GemmTile) -> list[GemmTile]:
+    """The tile, and those of its splits that make no more than two programs for each SM."""
+    counts = (2, 3, 4, 6, 8) if tile.can_split and not shape.experts else ()
+    split = [tile._replace(splits=count) for count in counts if shape.columns >= 2 * count * tile.columns]
+    return [tile, *(own for own in split if _programs(shape, own) <= min(2 * platform.multiprocessors, COUNTERS))]
+
+
+def _microseconds(platform: Platform, shape: GemmShape, tile: GemmTile) -> float:
+    """A model of a dense product of few tokens, fitted on an H200: the time for all weights to leave memory, for the
+    busiest SM to take in its share with the activations, and for the partial sums to meet."""
+    programs_an_sm = math.ceil(_programs(shape, tile) / platform.multiprocessors)
+    column_bytes = tile.rows * shape.weight_bytes + tile.tokens * shape.input_bytes
+    busiest = programs_an_sm * shape.columns / tile.splits * column_bytes / 80e3
+    memory = shape.rows * shape.columns * shape.weight_bytes / 4.4e6
+    joining = 1.5 + tile.splits * tile.rows * tile.tokens / 20e3 if tile.splits > 1 else 0.0
+    return math.hypot(busiest, memory) + joining
+
+
+def _outline(shape: GemmShape, tokens: int) -> tuple[int, int, int]:
+    """The rows, bytes of a row in each step, and warps that suit the kind of product."""
+    if shape.itemsize == 4 and not shape.inputs:
+        return 64, int(32 * shape.weight_bytes), 4
+    if shape.format == MXFP4:  # two warps keep to the older matrix instruction, whose operands need no shared memory
+        return (64, 64, 2) if tokens < 64 else (128, 32, 4)
+    if shape.format and not shape.inputs:
+        return (32, 256, 2) if tokens <= 32 else (128, 64, 4 if tokens == 64 else 8)
+    if shape.experts and tokens <= 32 and not shape.inputs:
+        return 128, 256, 8
+    if shape.experts and shape.gated and shape.load < 2:
+        return 128, 128, 8
+    if shape.experts or shape.tokens > 256:
+        return 256, 128, 8
+    return (64, 256, 4) if tokens <= 32 else (128, 128, 8)
+
+
+def rule(platform: Platform, shape: GemmShape) -> GemmTile:
+    sms = platform.multiprocessors
+    tokens = token_tile(shape, 16, 64 if shape.sums_by_steps else 128)
+    rows, step_bytes, warps = _outline(shape, tokens)
+    # Smaller tiles where large ones would leave SMs idle, or leave too little shared memory for a pipeline.
+    while (tile := _fitted(shape, tokens, rows, step_bytes, warps, _room(platform, 1))).stages < 3 or (
+        rows > 64 and _programs(shape, tile) < 0.7 * sms
+    ):
+        rows, tokens = (rows // 2, tokens) if rows > 64 or tokens == 16 else (rows, tokens // 2)
+        warps = min(warps, max(2, rows // 16))
+    if not shape.experts:
+        halved = [_fitted(shape, tokens // 2, rows, 2 * step_bytes, warps, _room(platform, 1))] if tokens >= 64 else []
+        options = [split for own in (tile, *halved) if own.stages >= 3 for split in _splits(platform, shape, own)]
+        tile = min(options, key=lambda option: _microseconds(platform, shape, option))
+    # Programs that share an SM hide each other's start and end.
+    for residents in range(min(3, math.ceil(_programs(shape, tile) / sms)), 1, -1):
+        step_bytes = int(tile.columns * shape.weight_bytes)
+        if (stages := _fitted(shape, tile.tokens, rows, step_bytes, warps, _room(platform, residents)).stages) >= 3:
+            return tile._replace(stages=stages)
+    return tile
+
+
+def candidates(platform: Platform, shape: GemmShape) -> list[GemmTile]:
+    usual = rule(platform, shape)
+    most = token_tile(shape, 16, 64 if shape.sums_by_steps else 128)
+    _, usual_bytes, usual_warps = _outline(shape, most)
+    tiles = []
+    for tokens, rows, step_bytes, residents in product(
+        (most, most // 2) if most >= (32 if shape.experts else 64) else (most,),
+        (usual.rows // 2, usual.rows, usual.rows * 2),
+        (usual_bytes, usual_bytes // 2 if usual_bytes == 256 else usual_bytes * 2),
+        (1, 2, 3),
+    ):
+        warps = usual_warps if shape.format and not shape.inputs else min(8, rows // 16)
+        tile = _fitted(shape, tokens, rows, step_bytes, warps, _room(platform, residents))
+        sums = rows * tokens * (2 if shape.sums_by_steps else 1) // (32 * warps)
+        if tile.stages >= 3 and min(64, usual.rows) <= rows <= 256 and sums <= 128:
+            least = (residents - 1) * platform.multiprocessors
+            tiles += [own for own in _splits(platform, shape, tile) if _programs(shape, own) > least]
+    return list(dict.fromkeys(tiles))
+
+
+GEMM_TILING = gemm_tiling("gemm", rule, candidates)

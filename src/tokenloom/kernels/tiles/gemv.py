@@ -1,0 +1,73 @@
+"""Tiles of the one-token kernels in gpu/gemv.py."""
+
+from itertools import product
+from typing import Any, NamedTuple
+
+from tokenloom.kernels.matrix import MXFP4, Format
+from tokenloom.kernels.op import Platform, Tiling
+from tokenloom.kernels.tiles.gemm import GemmShape, power_of_two
+
+
+class GemvTile(NamedTuple):
+    """What one program computes, and how."""
+
+    rows: int  # of the weight
+    columns: int  # that are loaded at once
+    warps: int
+    prefetch: int = 0  # 1 to bring the rest of the rows into L2 while the kernel before still runs
+
+
+def expert_rule(format: Format | None, rows: int, depth: int, matrices: int = 1) -> GemvTile:
+    """For a router or an expert. `matrices` are those that one program sums over."""
+    whole = max(8, power_of_two(depth))
+    if matrices > 1:
+        return GemvTile(4, min(whole, 512 if format == MXFP4 else 256), 4 if matrices <= 8 else 8, prefetch=1)
+    if format == MXFP4:
+        return GemvTile(16, 1024, 4, prefetch=1)
+    if format and depth >= 4096 and rows < 16384 and not (format.block_columns and depth > 4096):
+        # Few programs, so each takes more.
+        return GemvTile(8, 4096, 8 if rows > depth or format.block_columns else 4, prefetch=1)
+    columns = min(4096 if format else 2048, whole)
+    return GemvTile(4 if format or rows > 512 else 2, columns, min(4, max(1, columns // 256)), prefetch=1)
+
+
+def _plain_rule(rows: int, depth: int) -> GemvTile:
+    if rows >= 16384:  # so many programs that their launches overlap: each takes whole rows at once
+        elements, columns = 2 * min(4096, max(2048, power_of_two(depth))), 4096
+    elif depth >= rows:  # few programs, so each keeps more in flight
+        elements, columns = (16384, 4096) if rows <= 2048 and depth >= 4096 else (8192, 2048)
+    else:
+        elements, columns = 4096, 2048 if depth >= 4096 else 1024
+    columns = min(columns, max(8, power_of_two(depth)))
+    # A last step that is mostly empty, as with 5,120 columns by 4,096, would leave too few bytes in flight.
+    if columns > 1024 and -depth % columns > columns // 8:
+        return GemvTile(4 if depth < 4096 else 8, 1024, 4)
+    return GemvTile(min(16, elements // columns), columns, 8 if elements >= 8192 else 4)
+
+
+def rule(shape: GemmShape) -> GemvTile:
+    rows, depth = shape.rows, shape.columns
+    if shape.format is None:
+        return _plain_rule(rows, depth)
+    if shape.format == MXFP4 or depth <= 2048 or (depth == 4096 and (rows >= 16384 or not shape.format.block_columns)):
+        return expert_rule(shape.format, rows, depth)
+    return GemvTile(8, 1024, 4) if depth > 8192 else GemvTile(4, 2048, 4)
+
+
+def candidates(platform: Platform, shape: GemmShape) -> list[GemvTile]:
+    tiles = []
+    for rows, columns in product((2, 4, 8, 16), (1024, 2048, 4096)):
+        warps = 8 if rows * columns * shape.weight_bytes >= 16384 and columns >= 2048 else 4
+        is_full = columns == 1024 or -shape.columns % columns <= columns // 2
+        if 8192 <= rows * columns * shape.weight_bytes <= 16384 and is_full:
+            tiles.append(GemvTile(rows, columns, warps))
+    may_prefetch = [tile for tile in tiles if shape.format and tile.columns < shape.columns]
+    return tiles + [tile._replace(prefetch=1) for tile in may_prefetch]
+
+
+GEMV_TILING: Tiling[Any] = Tiling(
+    name="gemv",
+    rule=lambda platform, case: rule(case.gemm_shape),
+    candidates=lambda platform, case: candidates(platform, case.gemm_shape),
+    key=lambda case: str(case.gemm_shape),
+)
