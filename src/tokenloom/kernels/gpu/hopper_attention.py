@@ -87,12 +87,27 @@ def _load_tile(
 
 
 @gluon.jit
+def _send(
+    item: gl.tensor, q_turn: gl.tensor, mailbox: gl.shared_memory_descriptor, full: gl.shared_memory_descriptor
+) -> None:
+    """An item's number reaches the consumers with its queries. A number past the last item ends them."""
+    mailbox.index((q_turn % mailbox.shape[0]).to(gl.int32)).store(gl.full([1], item, gl.int32, _SCALAR_LAYOUT))
+    publish(full)
+
+
+@gluon.jit
+def _receive(q_ring: Ring, q_turn: gl.tensor, mailbox: gl.shared_memory_descriptor) -> gl.tensor:
+    wait_full(q_ring, q_turn)
+    return gl.max(mailbox.index((q_turn % mailbox.shape[0]).to(gl.int32)).load(_SCALAR_LAYOUT), 0)
+
+
+@gluon.jit
 def _produce(
     queries: gl.tensor, cache: gl.tensor, block_table: gl.tensor, table_width: gl.tensor,
     counter: gl.tensor, work: _Work, mailbox: gl.shared_memory_descriptor, q_ring: Ring, k_ring: Ring, v_ring: Ring,
     GROUP: gl.constexpr, KV_HEADS: gl.constexpr, WINDOW: gl.constexpr, PAGE: gl.constexpr,
 ) -> None:  # fmt: skip
-    """An item's number reaches the consumers in `mailbox`, with its queries. A number past the last ends them."""
+    """Draws work items until there are none, and loads their queries, keys and values."""
     ROWS: gl.constexpr = q_ring[0].shape[1]
     KEYS: gl.constexpr = k_ring[0].shape[1]
     SIZE: gl.constexpr = k_ring[0].shape[2]
@@ -110,8 +125,7 @@ def _produce(
             buffer, full = wait_empty(q_ring, q_turn)
             d = gl.arange(0, SIZE, gl.SliceLayout(0, _COPY_LAYOUT))
             async_load(buffer, (queries + head.to(gl.int64) * SIZE)[:, None] + d[None, :])
-            mailbox.store(gl.full([1], item, gl.int32, _SCALAR_LAYOUT))
-            publish(full)
+            _send(item, q_turn, mailbox, full)
             q_turn += 1
             keys, values = cache + kv_head * SIZE, cache + (KV_HEADS + kv_head) * SIZE
             for step in range(count + 1):  # the keys run one tile ahead of the values, as the consumers do
@@ -125,8 +139,7 @@ def _produce(
         gl.store(counter, 0, drawn == items - 1)  # every item ends in one draw, so this is the launch's last
         item = gl.num_programs(0) + drawn
     _, last = wait_empty(q_ring, q_turn)
-    mailbox.store(gl.full([1], item, gl.int32, _SCALAR_LAYOUT))
-    publish(last)
+    _send(item, q_turn, mailbox, last)
 
 
 @gluon.jit
@@ -165,12 +178,6 @@ def _scaled(acc: gl.tensor, factors: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _receive(q_ring: Ring, q_turn: gl.tensor, mailbox: gl.shared_memory_descriptor) -> gl.tensor:
-    wait_full(q_ring, q_turn)
-    return gl.max(mailbox.load(_SCALAR_LAYOUT), 0)
-
-
-@gluon.jit
 def _consume(
     out: gl.tensor, split_lse: gl.tensor, sinks: gl.tensor, scale: gl.tensor,
     work: _Work, mailbox: gl.shared_memory_descriptor, q_ring: Ring, k_ring: Ring, v_ring: Ring,
@@ -187,7 +194,6 @@ def _consume(
     OUTPUTS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, COLUMNS, 16])
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, OUTPUTS, 2)
     items, splits = work[1], work[3]
-    q = q_ring[0].index(0).slice(ROW, _CONSUMER_ROWS)
     unused = gl.zeros([_CONSUMER_ROWS, KEYS], gl.float32, SCORES)
     scale *= LOG2_E
     q_turn, turn = gl.to_tensor(0).to(gl.uint32), gl.to_tensor(0).to(gl.uint32)
@@ -195,6 +201,7 @@ def _consume(
         _pass_turn(HALF)
     item = _receive(q_ring, q_turn, mailbox)
     while item < items:
+        q = wait_full(q_ring, q_turn).slice(ROW, _CONSUMER_ROWS)
         qk = warpgroup_mma(q, wait_full(k_ring, turn).permute((1, 0)), unused, use_acc=False, is_async=True)
         tile, kv_head, split, first_row, last_row = _find_rows(item, work, GROUP, KV_HEADS, ROWS)
         first, newest = gl.load(tile + 2) + first_row // GROUP, gl.load(tile + 2) + last_row // GROUP
@@ -264,13 +271,13 @@ def _hopper_prefill(
     tiles: gl.tensor, block_table: gl.tensor, sinks: gl.tensor, counter: gl.tensor, scale: gl.tensor,
     table_width: gl.tensor, items: gl.tensor, pieces: gl.tensor, splits: gl.tensor, heads_together: gl.tensor,
     GROUP: gl.constexpr, KV_HEADS: gl.constexpr, SIZE: gl.constexpr, PAGE: gl.constexpr, WINDOW: gl.constexpr,
-    ROWS: gl.constexpr, KEYS: gl.constexpr, STAGES: gl.constexpr,
+    ROWS: gl.constexpr, KEYS: gl.constexpr, STAGES: gl.constexpr, QUERY_STAGES: gl.constexpr,
 ) -> None:  # fmt: skip
     """With `split_lse`, `out` is [tokens, heads, splits, size]."""
-    q_ring = new_ring(queries.dtype.element_ty, 1, ROWS, SIZE)
+    q_ring = new_ring(queries.dtype.element_ty, QUERY_STAGES, ROWS, SIZE)
     k_ring = new_ring(queries.dtype.element_ty, STAGES, KEYS, SIZE)
     v_ring = new_ring(queries.dtype.element_ty, STAGES, KEYS, SIZE)
-    mailbox = gl.allocate_shared_memory(gl.int32, [1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    mailbox = gl.allocate_shared_memory(gl.int32, [QUERY_STAGES, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     work = (tiles, items, pieces, 1 if split_lse is None else splits, heads_together)
     gl.warp_specialize(
         [
@@ -303,7 +310,7 @@ def prefill_attention(
         q.contiguous(), cache, split_out, split_lse, metadata.tiles, metadata.block_table, sinks, counter,
         scale, metadata.block_table.stride(0), *work,
         GROUP=heads // kv_heads, KV_HEADS=kv_heads, SIZE=size, PAGE=metadata.page_size, WINDOW=metadata.window or 0,
-        ROWS=tile.rows, KEYS=tile.keys, STAGES=tile.stages, num_warps=4, maxnreg=168,
+        ROWS=tile.rows, KEYS=tile.keys, STAGES=tile.stages, QUERY_STAGES=tile.query_stages, num_warps=4, maxnreg=168,
     )  # fmt: skip
     if split_lse is not None:
         merge_rows(split_out, split_lse, out)

@@ -19,6 +19,7 @@ class HopperTile(NamedTuple):
     rows: int  # 128, or 64 where the consumers share rows and halve the head
     keys: int
     stages: int
+    query_stages: int  # with two, the next item loads during this one, which short prompts need
 
 
 class WorkPlan(NamedTuple):
@@ -59,10 +60,10 @@ def plan_work(
 
 
 TILES = {
-    64: HopperTile(rows=128, keys=128, stages=3),
-    128: HopperTile(rows=128, keys=128, stages=2),
-    256: HopperTile(rows=128, keys=64, stages=2),
-    512: HopperTile(rows=64, keys=32, stages=2),
+    64: HopperTile(rows=128, keys=128, stages=3, query_stages=2),
+    128: HopperTile(rows=128, keys=128, stages=2, query_stages=2),
+    256: HopperTile(rows=128, keys=64, stages=2, query_stages=1),
+    512: HopperTile(rows=64, keys=32, stages=2, query_stages=1),
 }
 
 
