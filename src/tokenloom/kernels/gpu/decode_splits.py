@@ -79,7 +79,8 @@ def plan_splits(metadata: DecodeMetadata, kv_heads: int, tile: DecodeTile) -> Sp
     if (key := (tile, kv_heads)) not in metadata.derived:
         positions, card = metadata.positions, card_of(metadata.positions.device)
         requests = len(positions) // metadata.query_len
-        wave = max(1, tile.residents * card.multiprocessors // kv_heads)
+        residents = tile.residents if metadata.query_len == 1 else min(tile.residents, 2)  # drafts take registers
+        wave = max(1, residents * card.multiprocessors // kv_heads)
         sizes = [(requests + wave) * SPLIT_FIELDS.value, min(requests, wave) * _MERGE_FIELDS.value]
         splits, merges = positions.new_zeros(sum(sizes), dtype=torch.int32).split(sizes)
         _plan_splits[(requests,)](

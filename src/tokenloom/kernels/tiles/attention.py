@@ -6,6 +6,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from tokenloom.kernels.op import Platform, Tiling
+from tokenloom.kernels.paged import FP8
 
 _SCRATCH_BYTES = 2048  # of shared memory, for reductions and page numbers
 _MOST_TUNED_REQUESTS = 256
@@ -75,6 +76,10 @@ def _decode_rule(platform: Platform, case: Any) -> DecodeTile:
         keys, residents = 2 * keys, 2
     elif head_bytes <= 128 and case.tokens > 64:
         keys, warps, residents = 64, 2, 8
+    elif head_bytes == 256 and case.cache_dtype == FP8:  # widening the keys takes twice the registers
+        warps = 2
+    elif head_bytes == 256 and case.heads > 8 * case.kv_heads:
+        residents = 3
     # Splitting costs a merge, which pays less the more requests there are to fill the chip.
     least_split = keys if case.tokens <= 8 else 128 if case.tokens <= 16 else 256
     return DecodeTile(rows, keys, warps, 3 if is_roomy else 2, residents, least_split)
