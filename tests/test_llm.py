@@ -1,4 +1,5 @@
 # ruff: noqa: F401, F811  (fixtures are imported)
+import dataclasses
 import os
 import re
 import signal
@@ -62,6 +63,8 @@ def test_logprobs_are_shaped_as_in_vllm(llm, engine):
     assert (output.logprobs[0][sunny].logprob, output.logprobs[0][sunny].decoded_token) == (-sunny / 1000, " sunny")
     assert output.cumulative_logprob == -2 * sunny / 1000
     assert (result.prompt_logprobs[0], result.prompt_logprobs[1][6].logprob) == (None, -0.006)
+    plain = dataclasses.asdict(output)["logprobs"]
+    assert (len(plain), plain[0][sunny]) == (2, {"logprob": -sunny / 1000, "rank": 1, "decoded_token": " sunny"})
 
 
 @pytest.mark.parametrize("bad", ["", [9999], {"text": "a"}, HELLO[0], None, "." * 5000])

@@ -6,6 +6,7 @@ import logging
 import os
 import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
 from typing import Any, Self, cast
@@ -28,7 +29,7 @@ from tokenloom.outputs import (
 )
 from tokenloom.session.pooling import PoolingTask, Text
 from tokenloom.session.reply import Reply
-from tokenloom.session.session import Prompt, Request, Session
+from tokenloom.session.session import Listener, Prompt, Request, Session
 from tokenloom.text.conversation import Chat
 from tokenloom.text.detokenizer import Delta
 from tokenloom.text.messages import ChatMessage, ChatTool, convert, read_message, read_tool
@@ -42,6 +43,7 @@ logger = logging.getLogger(__name__)
 PromptInput = str | Sequence[int] | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Iterable[SamplingParams] | None
+_LogprobsByReply = dict[Reply, list[dict[int, Logprob]]]
 
 _TRUNCATION = {"truncate_prompt_tokens", "truncation_side"}
 _UNSET: dict[str, Any] = {
@@ -175,10 +177,19 @@ class LLM:
             raise InvalidRequestError("sampling_params must be a SamplingParams, or a list with one for each prompt.")
         if len(each) != len(prompts):
             raise InvalidRequestError(f"There are {len(prompts)} prompts, but {len(each)} SamplingParams.")
-        groups = self._complete(_requests(prompts, each), use_tqdm)
-        return [self._result(prompt, replies) for (prompt, _), replies in zip(prompts, groups, strict=True)]
+        logprobs: _LogprobsByReply = defaultdict(list)
 
-    def _complete(self, requests: Iterable[Request], use_tqdm: bool) -> list[list[Reply]]:
+        def list_logprobs(reply: Reply, delta: Delta) -> None:
+            """Done as the tokens come, this runs while the device is busy with the next step."""
+            if delta.logprobs:
+                logprobs[reply] += logprob_entries(delta.token_ids, delta.logprobs, self.session.frontend.tokenizer)
+
+        groups = self._complete(_requests(prompts, each), use_tqdm, list_logprobs)
+        return [self._result(prompt, replies, logprobs) for (prompt, _), replies in zip(prompts, groups, strict=True)]
+
+    def _complete(
+        self, requests: Iterable[Request], use_tqdm: bool, listener: Listener | None = None
+    ) -> list[list[Reply]]:
         """Each prompt's replies, once all have ended."""
         if not self._finalizer.alive:
             raise EngineDeadError("This LLM is closed.")
@@ -194,19 +205,21 @@ class LLM:
         total = sum(map(len, groups))
         with self._lock, tqdm(total=total, unit="reply", delay=1, disable=None if use_tqdm else True) as bar:
 
-            def count(reply: Reply, delta: Delta) -> None:
+            def on_delta(reply: Reply, delta: Delta) -> None:
+                if listener is not None:
+                    listener(reply, delta)
                 if delta.finish_reason:
                     bar.update()
 
-            self.session.run(groups, None if bar.disable else count)
+            self.session.run(groups, on_delta)
         return groups
 
-    def _result(self, prompt: Prompt, replies: list[Reply]) -> RequestOutput:
+    def _result(self, prompt: Prompt, replies: list[Reply], logprobs: _LogprobsByReply) -> RequestOutput:
         result = request_output(prompt, replies[0], self.session.frontend.tokenizer)
-        result.outputs = [self._output(index, reply) for index, reply in enumerate(replies)]
+        result.outputs = [self._output(index, reply, logprobs[reply]) for index, reply in enumerate(replies)]
         return result
 
-    def _output(self, index: int, reply: Reply) -> CompletionOutput:
+    def _output(self, index: int, reply: Reply, logprobs: list[dict[int, Logprob]]) -> CompletionOutput:
         if reply.error:
             logger.warning("Reply %s ended early. %s", reply.request.id, reply.error)
         output = CompletionOutput(
@@ -218,7 +231,7 @@ class LLM:
             error=reply.error,
         )
         if reply.request.logprobs is not None:
-            output.logprobs = logprob_entries(reply.token_ids, reply.logprobs, self.session.frontend.tokenizer)
+            output.logprobs = logprobs
             output.cumulative_logprob = sum(entry.logprob for entry in reply.logprobs)
         return output
 

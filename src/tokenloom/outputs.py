@@ -3,9 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
+import msgspec
 
-@dataclass(slots=True)
-class Logprob:
+
+# A batch makes millions. Were the garbage collector to track them, its passes would stall the steps. It is a
+# dataclass too, like the other results, for `dataclasses.asdict`.
+@dataclass(init=False, repr=False, eq=False, match_args=False)
+class Logprob(msgspec.Struct, gc=False):
     """A token's log-probability from the raw logits, before temperature and penalties. The likeliest has rank 1."""
 
     logprob: float

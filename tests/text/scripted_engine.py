@@ -36,7 +36,7 @@ def admits(matcher: Matcher, token_ids: list[int]) -> bool:
 def logprobs_of(token_id: int, top: int) -> TokenLogprobs:
     """The token is always the likeliest, and every other is impossible."""
     top_ids = [token_id, *range(100, 100 + top)][:top]
-    return TokenLogprobs(-token_id / 1000, 1, top_ids, [-token_id / 1000, *[float("-inf")] * top][:top])
+    return TokenLogprobs(-token_id / 1000, 1, tuple(top_ids), (-token_id / 1000, *[float("-inf")] * top)[:top])
 
 
 @dataclass

@@ -71,13 +71,13 @@ class EngineRequest(msgspec.Struct, frozen=True, kw_only=True):
     resume_points: tuple[int, ...] = ()  # prompt lengths at which a later request is likely to branch off
 
 
-class TokenLogprobs(msgspec.Struct, array_like=True):
+class TokenLogprobs(msgspec.Struct, array_like=True, gc=False):
     """One position's log-probabilities, from the raw logits: the token that stands there, then the likeliest."""
 
     logprob: float
     rank: int
-    top_token_ids: list[int]
-    top_logprobs: list[float]
+    top_token_ids: tuple[int, ...]  # not lists, which the garbage collector would have to walk
+    top_logprobs: tuple[float, ...]
 
 
 class RequestEvent(msgspec.Struct, array_like=True):

@@ -17,4 +17,4 @@ def pack_logprobs(logprobs: Logprobs) -> Tensor:
 def unpack_logprobs(row: Sequence[float], top: int) -> TokenLogprobs:
     packed = len(row) // 2 - 1
     top = min(top, packed)
-    return TokenLogprobs(row[0], int(row[1]), [int(id_) for id_ in row[2 : 2 + top]], list(row[2 + packed :][:top]))
+    return TokenLogprobs(row[0], int(row[1]), tuple(map(int, row[2 : 2 + top])), tuple(row[2 + packed :][:top]))
