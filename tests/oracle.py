@@ -36,7 +36,7 @@ def randomize(model, seed=0):
     for name, tensor in model.state_dict().items():
         if not tensor.is_floating_point():
             continue
-        if "norm" in name:
+        if "norm" in name or name.endswith(("scale", "layer_scalar")):
             tensor.normal_(tensor.mean().item(), 0.3, generator=generator)  # some are centred on zero
         elif name.endswith("A_log"):  # so that recurrent states remember more than a few tokens
             tensor.normal_(-3.0, 1.5, generator=generator)

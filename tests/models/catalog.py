@@ -34,6 +34,12 @@ QWEN_4 = HYBRID | {"hc_count": 3, "hc_lowrank": 10, "indexer_n_heads": 24, "inde
 QWEN_4 |= {"indexer_head_dim": 12, "indexer_budget": 8, "indexer_compress_ratio": 4}
 NGRAMS = {"ple_layer_ids": [1, 3], "ple_embed_dim": 24, "heads_per_ngram": 2, "ngram_vocab_size_base": 50}
 NGRAMS |= {"split_ngram_parts": 4, "eos_token_id": 3}
+GEMMA_4 = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"], "sliding_window": 6}
+GEMMA_4 |= {"head_dim": 8, "global_head_dim": 16, "final_logit_softcapping": 4.0}
+KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+NEMOTRON = {"layers_block_type": ["linear_attention", "moe", "full_attention", "mlp"], "num_hidden_layers": 4}
+NEMOTRON |= {"head_dim": 8, "mamba_num_heads": 6, "mamba_head_dim": 12, "n_groups": 2, "ssm_state_size": 10}
+NEMOTRON |= {"moe_intermediate_size": 20, "moe_shared_expert_intermediate_size": 36, "routed_scaling_factor": 2.5}
 
 
 class Tiny(NamedTuple):
@@ -88,6 +94,28 @@ FAMILIES = {
         | {"head_dim": 16, "num_attention_heads_per_layer": [8, 6, 4]}
         | {"shared_expert_intermediate_size": 28, "moe_routed_scaling_factor": 2.5},
     ),
+    "gemma3": Tiny(
+        "gemma3",
+        WINDOWS | {"head_dim": 16, "query_pre_attn_scalar": 9, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+        TOWER,
+    ),
+    "gemma4_moe": Tiny(
+        "gemma4_text",
+        GEMMA_4
+        | KEYS_AS_VALUES
+        | {"hidden_size_per_layer_input": 0, "enable_moe_block": True}
+        | {"num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 20},
+    ),
+    "gemma4_small": Tiny(
+        "gemma4_text",
+        GEMMA_4
+        | {"num_hidden_layers": 5, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+        | {"layer_types": ["sliding_attention", "full_attention", *["sliding_attention"] * 2, "full_attention"]}
+        | {"hidden_size_per_layer_input": 10, "vocab_size_per_layer_input": TINY["vocab_size"]},
+    ),
+    "gemma4_unified": Tiny("gemma4_unified_text", GEMMA_4 | KEYS_AS_VALUES),
+    "nemotron_h": Tiny("nemotron_h", NEMOTRON),
+    "nemotron_latent": Tiny("nemotron_h", NEMOTRON | {"moe_latent_size": 32}),
     "deepseek_v32": Tiny("deepseek_v32", SPARSE | {"rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 1.0}}),
     "glm5": Tiny("glm_moe_dsa", SPARSE | {"indexer_types": ["full", "shared", "full"]}),
     "qwen4": Tiny("qwen4_text", QWEN_4),

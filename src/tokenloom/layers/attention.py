@@ -129,7 +129,7 @@ class Attention(Layer):
         transforms: Sequence[TransformFactory] = (),
     ) -> None:
         super().__init__()
-        self.heads = heads = Heads.of(site, shape)
+        self.shape, self.heads = shape, (heads := Heads.of(site, shape))
         size, parts = shape.head_size, projection(heads)
         self.qkv_proj = Linear(site, shape.input_size or shape.hidden_size, parts, bias=shape.qkv_bias)
         self.o_proj = _output_projection(site, shape, heads)
@@ -219,8 +219,9 @@ class SharedKVAttention(Layer):
 
     spec = attention_spec()
 
-    def __init__(self, site: Site, shape: AttentionShape, source: Attention) -> None:
+    def __init__(self, site: Site, source: Attention) -> None:
         super().__init__()
+        shape = source.shape
         self.q_proj = Linear(site, shape.hidden_size, source.heads.queries, bias=shape.qkv_bias)
         self.q_norm = None if shape.qk_norm_eps is None else shape.norm(site, shape.head_size, shape.qk_norm_eps)
         self.o_proj = _output_projection(site, shape, source.heads)

@@ -18,6 +18,7 @@ from tokenloom.quant.repack import row_range
 from tokenloom.quant.source import TensorSource
 
 _MLP = ("gate_proj", "up_proj", "down_proj")
+_UNGATED_STACKS = ("experts.up_proj", "experts.down_proj")
 
 
 @dataclass(frozen=True)
@@ -34,10 +35,19 @@ class ExpertLayout:
     def _has(self, name: str) -> bool:
         return self.source is not None and self.source.holds(name)
 
+    def _used(self, parts: tuple[str, str, str]) -> tuple[str, ...]:
+        """An activation without a gate has no gate matrix."""
+        return parts[2 - self.layer.shape.gate.halves :]
+
+    @cached_property
+    def _shared(self) -> str:
+        names = [f"{self._block}.{name}" for name in (self.layer.shape.names.shared, Names.shared)]
+        return next((name for name in names if self._has(f"{name}.up_proj.weight")), names[0])
+
     @cached_property
     def _block(self) -> str:
         block = self.layer.shape.names.block
-        own = self.module_name if block is None else f"{self.module_name.rpartition('.')[0]}.{block}"
+        own = self.module_name if block is None else f"{self.module_name.rpartition('.')[0]}.{block}".rstrip(".")
         return self.module_name if self._has(f"{self.module_name}.gate.weight") else own
 
     @cached_property
@@ -46,14 +56,17 @@ class ExpertLayout:
         return next((name for name in names if self._has(f"{name}.weight")), names[0])
 
     @cached_property
-    def _parts(self) -> tuple[str, str, str] | None:
-        """The names of an expert's three matrices, if experts are stored one by one."""
-        known = (self.layer.shape.names.one_by_one, _MLP)
+    def _parts(self) -> tuple[str, ...] | None:
+        """The names of an expert's matrices, if experts are stored one by one."""
+        known = (self._used(self.layer.shape.names.one_by_one), self._used(_MLP))
         return next((parts for parts in known if self._has(f"{self._block}.experts.0.{parts[0]}.weight")), None)
 
     @cached_property
     def _stacks(self) -> list[str]:
-        known = [[f"{self._block}.{name}" for name in pair] for pair in (self.layer.shape.names.stacked, Names.stacked)]
+        known = [
+            [f"{self._block}.{name}" for name in pair]
+            for pair in (self.layer.shape.names.stacked, Names.stacked, _UNGATED_STACKS)
+        ]
         return next((pair for pair in known if self._has(pair[0])), known[0])
 
     def routed_matrices(self) -> list[str]:
@@ -64,10 +77,10 @@ class ExpertLayout:
             return [f"{self._block}.experts.{expert}.{part}.weight" for expert in experts for part in self._parts]
         if self._has(self._stacks[0]):
             return self._stacks
-        return [f"{self._block}.experts.0.{part}.weight" for part in shape.names.one_by_one]
+        return [f"{self._block}.experts.0.{part}.weight" for part in self._used(shape.names.one_by_one)]
 
     def shared_matrices(self) -> list[str]:
-        return [f"{self._block}.{self.layer.shape.names.shared}.{part}.weight" for part in _MLP]
+        return [f"{self._shared}.{part}.weight" for part in self._used(_MLP)]
 
     def pieces(self) -> Iterator[Piece]:
         yield from self._routing()
@@ -80,13 +93,11 @@ class ExpertLayout:
                 yield from self._interleaved(bank) if shape.names.interleaved else self._stacked(bank)
             for index in range(bank.shared):
                 channels = bank.channels.shifted(index * shape.width, shape.shared_width)
-                yield from self._mlp(
-                    bank, len(bank.routed) + index, f"{self._block}.{shape.names.shared}", _MLP, channels
-                )
+                yield from self._mlp(bank, len(bank.routed) + index, self._shared, self._used(_MLP), channels)
 
     def _routing(self) -> Iterator[Piece]:
         layer, names = self.layer, self.layer.shape.names
-        experts, hidden = layer.shape.routing.experts, Slice.whole(layer.shape.hidden_size)
+        experts, hidden = layer.shape.routing.experts, Slice.whole(layer.router.shape[1])
         router = self._router
         yield MatrixPiece(f"{router}.weight", (Slice.whole(experts), hidden), Matrix(layer.router[:experts]))
         if layer.shape.routing.shared_gate:
@@ -95,17 +106,17 @@ class ExpertLayout:
         if layer.router_bias is not None:
             yield TensorPiece(f"{router}.bias", [experts], layer.router_bias[:experts])
         if layer.correction is not None:
-            correction = names.correction or f"{names.router}.e_score_correction_bias"
-            yield TensorPiece(f"{self._block}.{correction}", [experts], layer.correction)
+            correction = f"{router}.e_score_correction_bias"
+            if names.correction is not None and not self._has(correction):
+                correction = f"{self._block}.{names.correction}"
+            yield TensorPiece(correction, [experts], layer.correction)
 
-    def _mlp(
-        self, bank: Bank, index: int, module: str, parts: tuple[str, str, str], channels: Slice
-    ) -> Iterator[Piece]:
+    def _mlp(self, bank: Bank, index: int, module: str, parts: tuple[str, ...], channels: Slice) -> Iterator[Piece]:
         hidden, width = Slice.whole(self.layer.shape.hidden_size), len(bank.channels)
         up, down = _select(bank, index)
-        for part, first in zip(parts[:2], (0, width), strict=True):
-            yield MatrixPiece(f"{module}.{part}.weight", (channels, hidden), row_range(up, first, width))
-        yield MatrixPiece(f"{module}.{parts[2]}.weight", (hidden, channels), down)
+        for half, part in enumerate(parts[:-1]):
+            yield MatrixPiece(f"{module}.{part}.weight", (channels, hidden), row_range(up, half * width, width))
+        yield MatrixPiece(f"{module}.{parts[-1]}.weight", (hidden, channels), down)
         if bank.up_bias is not None and index < len(bank.routed):
             for part, target in zip(parts[:2], bank.up_bias[index].view(2, width), strict=True):
                 yield TensorPiece(f"{module}.{part}.bias", [channels], target)
@@ -116,8 +127,9 @@ class ExpertLayout:
         """[experts, 2 * width, hidden] with the gate first, and [experts, hidden, width]."""
         hidden, channels, width = Slice.whole(self.layer.shape.hidden_size), bank.channels, len(bank.channels)
         up, down = _select(bank, slice(len(bank.routed)))
-        for half in (0, 1):
-            rows = channels.shifted(half * channels.total, 2 * channels.total)
+        halves = self.layer.shape.gate.halves
+        for half in range(halves):
+            rows = channels.shifted(half * channels.total, halves * channels.total)
             yield self._stack_piece(self._stacks[0], (bank.routed, rows, hidden), row_range(up, half * width, width))
         yield self._stack_piece(self._stacks[1], (bank.routed, hidden, channels), down)
 

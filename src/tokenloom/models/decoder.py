@@ -6,12 +6,15 @@ from typing import Any
 from torch import nn
 
 from tokenloom.core.errors import ModelError
+from tokenloom.kernels.ops.activation import GELU_TANH, SILU, Gate
 from tokenloom.layers.attention import AttentionShape
 from tokenloom.layers.base import Site
 from tokenloom.layers.embedding import Embedding, Head, SoftCappedHead
 from tokenloom.layers.norm import RMSNorm
 from tokenloom.loading.description import Config as Config
 from tokenloom.parallel.equations import Equation, Residual
+
+_ACTIVATIONS = {"silu": SILU, "swish": SILU, "gelu_pytorch_tanh": GELU_TANH}
 
 
 class Block(nn.Module):
@@ -154,6 +157,13 @@ def window_of(config: Config, layer: int) -> int | None:
     if not config.sliding_window:
         raise ModelError("layer_types names sliding_attention, but sliding_window is not set or not turned on.")
     return config.sliding_window
+
+
+def activation_of(name: str) -> Gate:
+    """The activation of a gated MLP, by its name in a config."""
+    if name not in _ACTIVATIONS:
+        raise ModelError(f"The activation {name!r} is not supported; these are: {', '.join(_ACTIVATIONS)}.")
+    return _ACTIVATIONS[name]
 
 
 def require_silu(config: Config) -> None:

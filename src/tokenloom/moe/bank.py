@@ -28,7 +28,9 @@ class Bank(Layer):
         self.count = count
         seams, ends = ([shape.width], [shape.shared_width]) if shared else ([], [])
         format = fit_format(format, [shape.width], seams, [hidden, shape.width, *ends])
-        up = self.register_matrix("up", site.matrix(format, count, 2 * width, hidden, zeroed=shared > 0))
+        up = self.register_matrix(
+            "up", site.matrix(format, count, shape.gate.halves * width, hidden, zeroed=shared > 0)
+        )
         down = self.register_matrix("down", site.matrix(format, count, hidden, width, zeroed=shared > 0))
         self.up_bias: nn.Parameter | None = site.parameter(count, 2 * width, zeroed=True) if shape.bias else None
         # Of the ranks whose products are summed, only the first adds the bias.

@@ -59,10 +59,11 @@ class MoE(Layer):
         )
 
         logits = routing.experts + routing.shared_gate
-        self.router = site.parameter(logits, shape.hidden_size)
+        columns = shape.router_size or shape.hidden_size
+        self.router = site.parameter(logits, columns)
         self.router_bias = site.parameter(logits, zeroed=True) if shape.router_bias else None
         self.correction = site.parameter(routing.experts, dtype=torch.float32) if shape.corrected else None
-        self._router_case = RouterCase(rows=logits, columns=shape.hidden_size, bias=shape.router_bias, dtype=site.dtype)
+        self._router_case = RouterCase(rows=logits, columns=columns, bias=shape.router_bias, dtype=site.dtype)
         self._logits = site.kernels.bind(ROUTER_LOGITS, self._router_case)
         self._normed_logits = site.kernels.bind(ROUTER_LOGITS, replace(self._router_case, norm=True))
         self._choose = site.kernels.bind(
@@ -83,11 +84,8 @@ class MoE(Layer):
 
     def forward(self, x: Tensor, batch: Batch, norm: RMSNorm | None, residual: Tensor | None) -> Tensor:
         tokens = x.shape[0]
-        if norm is not None and self._normed_logits.is_wanted(tokens):
-            logits, x = self._normed_logits[tokens](x, self.router, self.router_bias, norm.weight, norm.eps)
-        else:
-            logits, x = self._logits[tokens](x if norm is None else norm.forward(x), self.router, self.router_bias)
-        routes = Routed(*self._choose[tokens](logits, self._routing, self._held, self.correction, batch.token_mask))
+        logits, x = self.router_logits(x, norm)
+        routes = self.route(logits, self._held, batch.token_mask)
         tally = self._tallies[bucket_index(tokens)] if self._tallies else None
         return self._serve(self._prepare(x, tokens), routes, residual, tally)
 
@@ -95,9 +93,20 @@ class MoE(Layer):
         tokens, routing = x.shape[0], self._routing
         routes = Routed(*(x.new_empty(0, routing.choices, dtype=dtype) for dtype in (torch.float32, torch.int32)))
         if tokens:
-            logits, _ = self._logits[tokens](x, self.router, self.router_bias)
-            routes = Routed(*self._choose[tokens](logits, routing, Held(range(routing.experts)), self.correction))
+            logits, x = self.router_logits(x, None)
+            routes = self.route(logits, Held(range(routing.experts)), None)
         return exchange(self._prepare(x, sum(batch.group_tokens)), routes, self._holdings, group, self._serve)
+
+    def router_logits(self, x: Tensor, norm: RMSNorm | None) -> tuple[Tensor, Tensor]:
+        """The router's logits, and the experts' input."""
+        tokens = x.shape[0]
+        if norm is not None and self._normed_logits.is_wanted(tokens):
+            return self._normed_logits[tokens](x, self.router, self.router_bias, norm.weight, norm.eps)
+        return self._logits[tokens](x if norm is None else norm.forward(x), self.router, self.router_bias)
+
+    def route(self, logits: Tensor, held: Held, token_mask: Tensor | None) -> Routed:
+        """Each token's experts, numbered as among `held`, and their weights."""
+        return Routed(*self._choose[len(logits)](logits, self._routing, held, self.correction, token_mask))
 
     def _prepare(self, x: Tensor, all_tokens: int) -> Prepared:
         quantizes = self.shared_bank is None and self.bank.quantizes_activations(all_tokens)
@@ -138,14 +147,14 @@ class MoE(Layer):
         if share is None:
             share = expected_hits(routing.experts, routing.top_k, tokens) / routing.experts
         shared = self.shape.shared_width / self.shape.width
-        hidden, width = self.shape.hidden_size, len(self._channels)
+        hidden, width, halves = self.shape.hidden_size, len(self._channels), self.shape.gate.halves
         routed_bytes, shared_bytes = (
-            stored_bytes(2 * width, hidden, format, self._site.dtype)
+            stored_bytes(halves * width, hidden, format, self._site.dtype)
             + stored_bytes(hidden, width, format, self._site.dtype)
             for format in (self.bank.experts.up.format, (self.shared_bank or self.bank).experts.up.format)
         )
         pairs = tokens * (routing.top_k * routed / routing.experts + shared / self._held.sets)
-        flops, format = 6 * pairs * hidden * width, self.bank.experts.up.format
+        flops, format = 2 * (halves + 1) * pairs * hidden * width, self.bank.experts.up.format
         stored = share * routed * routed_bytes + shared * shared_bytes
         experts = Cost(flops, stored, narrow_flops=flops if format and format.for_inputs else 0.0)
         return experts + ROUTER_LOGITS.cost(replace(self._router_case, tokens=tokens))

@@ -12,7 +12,7 @@ __all__ = ["Gate", "MoEShape", "Names", "Routing"]
 class Names:
     """The names of a family's MoE tensors. loading/experts.py reads experts one by one, or else stacked."""
 
-    block: str | None = None  # the block's own name, where the module's is another
+    block: str | None = None  # the block's own name, where the module's is another; "" for its parent's
     router: str = "gate"
     one_by_one: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")  # under experts.N
     stacked: tuple[str, str] = ("experts.gate_up_proj", "experts.down_proj")  # [E, 2I, H] and [E, H, I]
@@ -33,6 +33,7 @@ class MoEShape:
     shared_width: int = 0  # of all shared experts together
     shared_gate: bool = False  # their output is scaled by sigmoid(x @ shared_gate.T)
     bias: bool = False  # of the routed experts' matrices
+    router_size: int | None = None  # of the router's input, where the experts work in a narrower latent
     router_bias: bool = False
     corrected: bool = False  # the router has an e_score_correction_bias
     gate: Gate = SILU
