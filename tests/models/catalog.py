@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import pytest
 import transformers
 
 from tests.models.tiny import HYBRID, LATENT, YARN
@@ -137,6 +138,8 @@ FAMILIES = {
 def save_tiny(folder, family, **changes):
     """Returns transformers' model."""
     model_type, settings, tower = FAMILIES[family]
+    if model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"transformers {transformers.__version__} has no {model_type}")
     if tower is None:
         return save_random_model(folder, model_type, **settings | changes)
     config = transformers.AutoConfig.for_model(model_type, text_config=TINY | settings | changes, vision_config=tower)

@@ -93,6 +93,13 @@ def test_a_setting_that_is_not_honoured_is_refused(tmp_path, family, settings, p
         load(tmp_path, hf_overrides=settings)
 
 
+def test_a_family_that_needs_a_newer_transformers_says_which(tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text('{"architectures": ["Qwen4ForCausalLM"], "model_type": "qwen4_text"}')
+    monkeypatch.delitem(transformers.CONFIG_MAPPING._mapping, "qwen4_text", raising=False)
+    with pytest.raises(ModelError, match=r"pip install 'transformers>=5\.27\.1'"):
+        load(tmp_path, load_format="dummy")
+
+
 @pytest.mark.opt_in
 def test_olmo_2_gives_transformers_greedy_tokens_with_its_trained_weights():
     name = "allenai/OLMo-2-0425-1B-Instruct"

@@ -19,7 +19,7 @@ from tokenloom.parallel.placement import Call, Group, ModuleSpec, Replicate
 
 
 class PerLayerInputs(Linear):
-    """Passes the embedding on, and leaves [tokens, layers, size] in the batch: a table's row plus its own projection."""
+    """Passes the embedding on, and leaves [tokens, layers, size] in the batch: a table's row plus a projection."""
 
     spec = ModuleSpec(input_placement=Replicate(Group.ATTENTION), call=Call.WITH_BATCH, piecewise_safe=True)
 

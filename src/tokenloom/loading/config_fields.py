@@ -20,18 +20,24 @@ from tokenloom.parallel.launch import start_module
 
 logger = logging.getLogger(__name__)
 
+# Built-in families that the oldest supported transformers lacks, and a version that has them.
+_KNOWN_IN = {"qwen4_text": "5.27.1", "qwen4_moe_text": "5.27.1"}
 _NESTED = "__config__"  # in JSON, the one key of an object that stands for a config
 
 
 def transformers_config(raw: dict[str, Any], model: str, overridden: Sequence[str] = ()) -> Any:
     """transformers' config object. This is the one place where a config is interpreted."""
-    from transformers import CONFIG_MAPPING
+    from transformers import CONFIG_MAPPING, __version__
 
     model_type = raw.get("model_type")
     if model_type == "mistral" and "layer_types" in raw:
         model_type = "ministral"
     if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
-        raise ModelError(f"{model} has the model_type {model_type!r}, which transformers does not know.")
+        known_in = _KNOWN_IN.get(str(model_type))
+        remedy = f" Version {known_in} does: pip install 'transformers>={known_in}'." if known_in else ""
+        raise ModelError(
+            f"{model} has the model_type {model_type!r}, which transformers {__version__} does not know.{remedy}"
+        )
     kind = CONFIG_MAPPING[model_type]
     # Some settings have two names. The one that was overridden counts.
     meant = {kind.attribute_map.get(name, name) for name in overridden}
