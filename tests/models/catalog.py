@@ -129,7 +129,7 @@ FAMILIES = {
     "granite4_dense": Tiny(
         "granitemoehybrid",
         GRANITE_4
-        | {"num_local_experts": 0, "position_embedding_type": "rope", "mamba_n_groups": 2}
+        | {"num_local_experts": 0, "position_embedding_type": "rope"}
         | {"mamba_proj_bias": True, "mamba_conv_bias": False, "time_step_limit": (0.3, 1.0)},
     ),
 }

@@ -12,6 +12,11 @@ from tokenloom.core.errors import ModelError
 
 TOLERANCE = 3e-4
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "adaptive": False}
+LAYOUTS = {
+    "tp2": {"tensor_parallel_size": 2},
+    "tp3": {"tensor_parallel_size": 3},
+    "dp2": {"data_parallel_size": 2, "enable_expert_parallel": True, "moe_dispatcher": "dynamic"},
+}
 
 
 def assert_matches_in_one_engine(model, folder, **settings):
@@ -37,10 +42,10 @@ def test_a_family_matches_in_every_regime(tmp_path, family):
 
 
 @pytest.mark.opt_in
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_family_matches_on_several_ranks(tmp_path, family, ranks):
-    assert_matches_in_one_engine(save_tiny(tmp_path, family), tmp_path, tensor_parallel_size=ranks)
+def test_a_family_matches_on_several_ranks(tmp_path, family, layout):
+    assert_matches_in_one_engine(save_tiny(tmp_path, family), tmp_path, **LAYOUTS[layout])
 
 
 @pytest.mark.parametrize("family", ["granite4", "qwen4_exp"])
