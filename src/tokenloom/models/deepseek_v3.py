@@ -27,9 +27,8 @@ def block(site: Site, config: Config, layer: int) -> Block:
 
 
 def mlp_of(site: Site, config: Config, layer: int) -> nn.Module:
-    is_dense = (
-        layer < config.first_k_dense_replace if config.model_type == "deepseek_v3" else is_dense_mlp(config, layer)
-    )
+    is_listed = hasattr(config, "mlp_layer_types") and config.model_type != "deepseek_v3"
+    is_dense = is_dense_mlp(config, layer) if is_listed else layer < config.first_k_dense_replace
     return GatedMLP(site, config.hidden_size, config.intermediate_size) if is_dense else MoE(site, experts_of(config))
 
 
