@@ -6,9 +6,19 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from tests.models.catalog import FAMILIES, save_tiny
-from tests.oracle import assert_matches, assert_matches_in_every_regime, generate, load, random_prompts
+from tests.oracle import (
+    assert_matches,
+    assert_matches_in_every_regime,
+    generate,
+    load,
+    random_prompts,
+    reference_logprobs,
+)
+from tests.runner import test_graphs
+from tests.runner.replayed_rank import RunAgain, run_job
 from tokenloom import LLM, SamplingParams
 from tokenloom.core.errors import ModelError
+from tokenloom.parallel.launch import RankInfo
 
 TOLERANCE = 3e-4
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "adaptive": False}
@@ -48,15 +58,30 @@ def test_a_family_matches_on_several_ranks(tmp_path, family, layout):
     assert_matches_in_one_engine(save_tiny(tmp_path, family), tmp_path, **LAYOUTS[layout])
 
 
-@pytest.mark.parametrize("family", ["granite4", "qwen4_exp"])
-def test_drafts_leave_the_result_as_it_is(tmp_path, family):
-    model = save_tiny(tmp_path, family, vocab_size=6)
-    with load(tmp_path, speculative_config=NGRAM) as llm:
-        assert_matches(
-            model, generate(llm, random_prompts(23, 7, vocab_size=6), max_tokens=24, ignore_eos=True), TOLERANCE
-        )
-        stats = llm.session.engine.stats
-        assert 0 < stats.accepted_tokens < stats.drafted_tokens
+@pytest.mark.parametrize("family", ["nemotron_h", "gemma4_small", "glm5", "qwen4_exp"])
+def test_drafts_and_padded_graphs_leave_the_result_as_it_is(tmp_path, family):
+    """These are the families in which a module keeps a state, or leaves something for a later one."""
+    six_tokens = {"vocab_size": 6} | ({"vocab_size_per_layer_input": 6} if family == "gemma4_small" else {})
+    model = save_tiny(tmp_path, family, **six_tokens)
+    job = test_graphs.job_for(tmp_path, NGRAM)
+    outcome = run_job(job, RankInfo(), RunAgain())
+    test_graphs.assert_matches(model, job, outcome.events)
+    assert 0 < outcome.stats.accepted_tokens < outcome.stats.drafted_tokens
+    assert outcome.full_replays > 0 < len(outcome.piecewise_batches)
+
+
+@pytest.mark.opt_in
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_stays_close_with_quantised_weights_and_cache(tmp_path, family):
+    """In the mean, since rounding may flip a choice of experts or of keys."""
+    model, [prompt] = save_tiny(tmp_path, family), random_prompts(40)
+    with load(tmp_path, quantization="int8", kv_cache_dtype="fp8") as llm:
+        [result] = generate(llm, [prompt], prompt_logprobs=0)
+    got = torch.tensor(
+        [entry[token].logprob for entry, token in zip(result.prompt_logprobs[1:], prompt[1:], strict=True)]
+    )
+    expected = reference_logprobs(model, prompt)[range(39), prompt[1:]]
+    assert 0 < (got - expected).abs().mean() < expected.std() / 4
 
 
 def test_longrope_takes_its_long_factors_only_for_a_context_that_is_asked_for(tmp_path):
