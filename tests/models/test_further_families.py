@@ -73,8 +73,9 @@ def test_drafts_and_padded_graphs_leave_the_result_as_it_is(tmp_path, family):
 @pytest.mark.opt_in
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_stays_close_with_quantised_weights_and_cache(tmp_path, family):
-    """In the mean, since rounding may flip a choice of experts or of keys."""
-    model, [prompt] = save_tiny(tmp_path, family), random_prompts(40)
+    """In the mean, since rounding may flip a choice of experts. Where keys are chosen too, flips would swamp it."""
+    takes_all = {"num_experts_per_tok": 8, "index_topk": 64} if family in ("deepseek_v32", "glm5") else {}
+    model, [prompt] = save_tiny(tmp_path, family, **takes_all), random_prompts(40)
     with load(tmp_path, quantization="int8", kv_cache_dtype="fp8") as llm:
         [result] = generate(llm, [prompt], prompt_logprobs=0)
     got = torch.tensor(

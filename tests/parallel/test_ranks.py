@@ -40,31 +40,25 @@ def ranks(tp=1, dp=1, dense=None):
     return {"tensor_parallel_size": tp, "data_parallel_size": dp, "dense_tp_size": dense}
 
 
-@pytest.mark.parametrize(
-    "layout",
-    [
-        (1, 1, None),
-        (2, 1, None),
-        (3, 1, None),
-        (4, 1, None),
-        (1, 2, None),
-        (2, 2, None),
-        (2, 1, 1),
-        (2, 2, 4),
-        (1, 3, 3),
-    ],
-    ids=lambda layout: "tp {}, dp {}, dense {}".format(*layout),
-)
-def test_every_block_form_matches_transformers_in_every_layout(mixed, layout, tmp_path, monkeypatch):
-    model, folder = mixed
-    source, families = Path(mixed_blocks.__file__).read_text(), {"LlamaForCausalLM": "mixed_blocks:family"}
-    plugins.install(tmp_path, monkeypatch, "mixed_blocks", source, {"tokenloom.models": families})
+def assert_matches_in_layout(model, folder, layout):
     with load(folder, block_size=4, max_num_batched_tokens=19, num_gpu_blocks_override=16, **ranks(*layout)) as llm:
         assert_matches(model, generate(llm, random_prompts(1)))  # fewer tokens than ranks, and idle groups
         assert_matches(model, generate(llm, random_prompts(23, 1, 40, 9, 5), prompt_logprobs=2))
         sampled = generate(llm, random_prompts(*[3] * 7, seed=1), max_tokens=30, temperature=1.0)
         assert_matches(model, sampled, greedy=False)
         assert llm.session.engine.stats.preemptions > 0
+
+
+@pytest.mark.parametrize("layout", [(2, 1, None), (4, 1, None), (2, 2, None), (2, 2, 4), (1, 3, 3)], ids=str)
+def test_every_layout_matches_transformers(saved, layout):
+    assert_matches_in_layout(*saved, layout)
+
+
+@pytest.mark.parametrize("layout", [(1, 1, None), (2, 1, 1), (3, 1, None), (1, 2, None)], ids=str)
+def test_every_block_form_matches_transformers(mixed, layout, tmp_path, monkeypatch):
+    source, families = Path(mixed_blocks.__file__).read_text(), {"LlamaForCausalLM": "mixed_blocks:family"}
+    plugins.install(tmp_path, monkeypatch, "mixed_blocks", source, {"tokenloom.models": families})
+    assert_matches_in_layout(*mixed, layout)
 
 
 def test_a_layout_that_cannot_work_is_refused_by_its_cause(saved):
