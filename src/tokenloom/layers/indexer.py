@@ -101,7 +101,7 @@ class LightningIndexer(Indexer):
     def project(self, x: Tensor, norm: RMSNorm | None, q_latent: Tensor, q_norm: RMSNorm | None) -> Tensor:
         """The queries, the key and the heads' weights, side by side. The scores' constant factors choose nothing."""
         key = F.layer_norm(
-            self.wk.forward(x, norm), [self.shape.head_size], self.k_norm.weight, self.k_norm.bias, _KEY_NORM_EPS
+            self.wk.forward(x, norm), [self.shape.head_size], self.k_norm["weight"], self.k_norm["bias"], _KEY_NORM_EPS
         )
         return torch.cat([self.wq_b.forward(q_latent, q_norm), key, self.weights_proj.forward(x, norm)], 1)
 
