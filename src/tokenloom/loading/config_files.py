@@ -34,7 +34,7 @@ class ConfigFiles:
             self.raw |= _quantization_elsewhere(self.whole, folder)
         saved_as = _architecture(self.raw)
         self.architecture = causal_architecture(saved_as)
-        self.pooling = read_pooling(options, self.raw, saved_as)
+        self.pooling = read_pooling(options, folder, self.raw, saved_as)
         self.only_pools = options.runner == "pooling" or saved_as != self.architecture
         self.reader = ConfigReader(self.raw, options.model, self.overridden)
         generation_file = folder / "generation_config.json"

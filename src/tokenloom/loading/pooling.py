@@ -49,14 +49,13 @@ def causal_architecture(architecture: str) -> str:
     return architecture
 
 
-def read_pooling(options: EngineOptions, config: dict[str, Any], architecture: str) -> Pooling | None:
+def read_pooling(options: EngineOptions, folder: Path, config: dict[str, Any], architecture: str) -> Pooling | None:
     """None for a model that only generates."""
     has_lm_head = causal_architecture(architecture) == architecture
     if options.runner == "generate":
         if not has_lm_head:
             raise ConfigError(f"{architecture} has no LM head, so it cannot generate. Use --runner pooling.")
         return None
-    folder = hub.locate(options.model, options.revision, presets=options.load_format == "dummy")
     if architecture.endswith("ForSequenceClassification"):
         pooling: Pooling | None = _classifier(config, folder)
     elif (folder / "modules.json").exists():
