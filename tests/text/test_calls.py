@@ -199,6 +199,7 @@ def test_a_string_may_hold_xml_with_the_same_tags_and_even_a_whole_call(name):
         (r'{"a": "\bword\d"}', None),
         ('{"a": "say "hi" now"}', None),
         ('{"a": NaN}', None),
+        ('{"a": 1e999}', None),
         ('{"a": }', None),
         ('{"a": 1}, "b": 2}', None),
         ("[1, 2]", None),

@@ -333,6 +333,7 @@ def test_what_pydantic_writes_is_enforced(model):
         ({"items": [{"type": "null"}], "additionalItems": False}, "[null]", "[null, null]"),
         ({"properties": {"a/b": {"type": "null"}, "c": {"$ref": "#/properties/a~1b"}}}, '{"c": null}', '{"c": 1}'),
         ({"$defs": {"n": {"$anchor": "n", "type": "null"}}, "$ref": "#n"}, "null", "1"),
+        ({"$id": "Node", "type": "array", "items": {"$ref": "Node"}}, "[[], [[]]]", "[1]"),
         ({"anyOf": [{"not": {}}, {"type": "null"}]}, "null", "1"),
         ({"type": "string", "format": "email", "pattern": r"^(?!\.)[a-z.@]+$"}, '"a@b.cd"', '"a"'),
         ({"allOf": [{"properties": {"a": {}}}, {"properties": {"b": {}}}]}, '{"a": 1, "b": 1}', '{"c": 1}'),

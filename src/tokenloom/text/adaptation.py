@@ -189,13 +189,17 @@ def _flattened(parameters: dict[str, Any], budget: float) -> dict[str, Any]:
     """A tool's parameters as one object without references, for templates that read only `properties`."""
     schema = schemas.Schema(parameters, lenient=True, budget=budget)
     objects = schema.objects()
-    nodes: dict[str, list[Any]] = {}
+    nodes: dict[str, dict[int, Any]] = {}
     for variant in objects:
         for name, node in variant.get("properties", {}).items():
-            shown = schema.inlined(node) if any(word in to_json(node) for word in ('"$ref"', '"allOf"')) else node
-            if shown not in nodes.setdefault(name, []):
-                nodes[name].append(shown)
-    properties = {name: shown[0] if len(shown) == 1 else {"oneOf": shown} for name, shown in nodes.items()}
+            nodes.setdefault(name, {})[id(node)] = node
+    properties = {}
+    for name, alternatives in nodes.items():
+        texts = {to_json(node): node for node in alternatives.values()}
+        shown = [
+            schema.inlined(node) if '"$ref"' in text or '"allOf"' in text else node for text, node in texts.items()
+        ]
+        properties[name] = shown[0] if len(shown) == 1 else {"oneOf": shown}
     return {"type": "object", "properties": properties, "required": sorted(schemas.common_required(objects))}
 
 

@@ -11,6 +11,7 @@ from tokenloom.text.formats import to_json
 from tokenloom.text.json_reader import mended_json
 from tokenloom.text.schemas import Schema, Variant
 
+_MAX_ALTERNATIVES = 256
 _BUDGET = 100_000  # replies are parsed on the event loop: this is about a tenth of a second, once for a request
 
 
@@ -23,7 +24,8 @@ class ArgumentTypes:
     @functools.cached_property
     def _objects(self) -> list[Variant]:
         try:
-            return self._schema.objects() or [{}]
+            objects = self._schema.objects()
+            return objects if 0 < len(objects) <= _MAX_ALTERNATIVES else [{}]
         except (InvalidRequestError, RecursionError):
             return [{}]
 

@@ -4,6 +4,7 @@ Valid JSON passes unchanged. A slip is mended only where it has one meaning; any
 """
 
 import json
+import math
 import re
 from collections.abc import Sequence
 
@@ -64,7 +65,9 @@ class JsonReader:
             yield from self._members(sink, "[]", "]", "", depth + 1)
         elif not (yield from self._string(sink)):
             word = yield from self._in.run(_SCALAR_CHARACTERS, _MAX_SCALAR_LENGTH)
-            if not _SCALAR.fullmatch(word := PYTHON_CONSTANTS.get(word, word)):
+            if not _SCALAR.fullmatch(word := PYTHON_CONSTANTS.get(word, word)) or (
+                word[-1].isdigit() and math.isinf(float(word))
+            ):
                 raise UnreadableError
             sink(word)
 

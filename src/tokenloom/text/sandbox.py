@@ -48,12 +48,12 @@ class Sandbox:
         """Set the service up now, so that the first call does not wait for it."""
         self._idle.append(self._worker())
 
-    def call(self, *arguments: Any) -> Any:
+    def call(self, *arguments: Any, seconds: float = CPU_SECONDS) -> Any:
         """The service's result. Its errors are raised here."""
         with self._free_workers:
             worker = self._worker()
             try:
-                worker.send(arguments)
+                worker.send((seconds, arguments))
                 result = worker.recv()
             except BaseException as error:
                 worker.close()
@@ -161,8 +161,8 @@ def _serve(service: Callable[..., Any], connection: Connection) -> None:
     """Any failure that is not a deliberate error ends the worker, which the parent reads as over budget."""
     with connection:
         while True:
-            arguments = connection.recv()
-            signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # CPU time, so that a busy machine refuses nothing
+            seconds, arguments = connection.recv()
+            signal.setitimer(signal.ITIMER_PROF, seconds)  # CPU time, so that a busy machine refuses nothing
             try:
                 result = service(*arguments)
             except TokenloomError as error:

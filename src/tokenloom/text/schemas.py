@@ -32,6 +32,7 @@ _KEYWORDS: dict[str, Any] = {
     **dict.fromkeys(UNENFORCEABLE, object),
 }
 _ANNOTATIONS = ("title", "description", "default")
+_NODE_COST = 10  # of the budget, in which merging one property costs 1
 _COMBINATORS = ("$ref", "$dynamicRef", "allOf", "anyOf", "oneOf")
 
 
@@ -39,7 +40,7 @@ class Schema:
     """A schema document. Its parts are resolved when they are asked for, and only once."""
 
     def __init__(self, root: Any, *, lenient: bool, budget: float = math.inf) -> None:
-        """`lenient`: what is malformed allows anything, and is no error. `budget` bounds the keywords merged."""
+        """`lenient`: what is malformed allows anything, and is no error. `budget` bounds the work."""
         self.root = root
         self.lenient = lenient
         self._budget = budget
@@ -68,6 +69,7 @@ class Schema:
             return [] if node is False else [{}]
         if node.get("not") in ({}, True):  # zod's `never` and `undefined`
             return []
+        self._spend(_NODE_COST)
         own = self._own_keywords(node)
         factors: list[list[Variant]] = []
         for key, value in node.items():  # in the order written, which becomes the order of the properties
@@ -199,19 +201,29 @@ class Schema:
         from referencing.exceptions import Unresolvable
 
         try:
-            return self._resolver.lookup(reference).contents
+            is_pointer = reference == "#" or reference.startswith("#/")
+            registry = self._registry if is_pointer else self._indexed_registry
+            return registry.resolver().lookup(reference).contents
         except (Unresolvable, AttributeError, TypeError, ValueError):  # the library trusts a schema's shape
             self._malformed(f"$ref {reference!r:.80} points to nothing in it")
             return True
 
     @functools.cached_property
-    def _resolver(self) -> Any:
-        """It has no way to fetch, so a reference never leaves the document."""
+    def _registry(self) -> Any:
+        """The document for the `referencing` library. It has no way to fetch, so no reference leaves it."""
         from referencing import Registry
         from referencing.jsonschema import DRAFT202012, specification_with
 
         draft = specification_with(str(self.root.get("$schema")), default=DRAFT202012)
-        return Registry().resolver_with_root(draft.create_resource(self.root))
+        return Registry().with_resource("", draft.create_resource(self.root))
+
+    @functools.cached_property
+    def _indexed_registry(self) -> Any:
+        """The registry with the document's anchors and ids. Without it, each lookup would search for them again."""
+        try:
+            return self._registry.crawl()
+        except (AttributeError, TypeError, ValueError):
+            return type(self._registry)()
 
     def _malformed(self, problem: str) -> None:
         if not self.lenient:
