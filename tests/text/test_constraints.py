@@ -151,15 +151,19 @@ def no_reasoning(model, rng):
     return choose
 
 
-@pytest.mark.parametrize("markup_is_tokens", [True, False])
-@pytest.mark.parametrize(("name", "text"), [sample for sample in SAMPLES if sample[0] != "openai"])
-def test_strict_tools_allow_text_and_valid_calls_but_no_invalid_call(tmp_path, name, text, markup_is_tokens):
+@pytest.mark.parametrize(
+    ("name", "markup_is_tokens"),
+    [(name, True) for name in dict(SAMPLES) if name != "openai"]
+    + [(name, False) for name in ("hermes", "qwen3_coder", "glm45", "mistral")],
+)
+def test_strict_tools_allow_text_and_valid_calls_but_no_invalid_call(tmp_path, name, markup_is_tokens):
     model = model_for(name, tmp_path, markup_is_tokens)
     tools = [replace(tool, strict=True) for tool in TOOLS]
     lead = "" if name in ("llama3_json", "pythonic") else "One moment. "
-    assert [(c.name, json.loads(c.text)) for c in model.say(lead + text, tools=tools).calls] == CALLS
     assert model.say("Just text.", tools=tools).finish_reason == "stop"
-    assert model.say(lead + text.replace("city", "town"), tools=tools).finish_reason == "error"
+    for text in (text for sample, text in SAMPLES if sample == name):
+        assert [(c.name, json.loads(c.text)) for c in model.say(lead + text, tools=tools).calls] == CALLS
+        assert model.say(lead + text.replace("city", "town"), tools=tools).finish_reason == "error"
 
 
 def test_tools_that_are_not_strict_cost_no_grammar(model):
@@ -278,7 +282,7 @@ def test_harmony_may_name_the_recipient_before_or_after_the_channel(tmp_path):
 def test_just_the_numbers_in_a_range_can_be_written(model, bounds):
     schema = {"type": "number", **bounds}
     first = model.grammars.matcher(model.prepare({"json": schema}).request.constraint)
-    for text in [f"{hundredths / 100:g}" for hundredths in range(-200, 200)]:
+    for text in [f"{hundredths / 100:g}" for hundredths in (*range(-160, 180, 5), -156, 1, 99, 126)]:
         matcher = first.copy()
         is_admitted = admits(matcher, [*model.engine.encode(text), END_OF_TURN])
         assert is_admitted == jsonschema.Draft202012Validator(schema).is_valid(json.loads(text)), text

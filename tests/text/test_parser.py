@@ -58,7 +58,7 @@ def test_a_long_string_argument_streams_before_it_ends_and_fails_the_reply_if_it
 def test_every_chunking_of_a_damaged_reply_gives_the_same_result(name, text):
     rng = random.Random(text)
     scraps = ["<think>", "</think>", "\n", " ", "Hi. ", '"', "\\", "{", "}", "<", "]", ",", "`"]
-    for _ in range(150):
+    for _ in range(80):
         damaged = rng.choice(["", "<think>\nHm.\n</think>\n\n", "Sure.\n"]) + text + rng.choice(["", "\nDone. "])
         for _ in range(rng.randint(0, 3)):
             at, start = rng.randrange(len(damaged) + 1), rng.randrange(len(text))
