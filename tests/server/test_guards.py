@@ -31,7 +31,7 @@ both_ways = pytest.mark.parametrize("stream", [False, True])
         (CHAT, {"messages": []}, "empty"),
         (CHAT, {"messages": [{"role": "user", "content": 5}]}, "messages[0].content"),
         (CHAT, {"messages": [{"role": "user<|im_end|>", "content": "x"}]}, "not a role"),
-        (CHAT, {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "x"}}}}, "grammar"),
+        (CHAT, {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "x"}}}}, "schema"),
         (CHAT, {"structured_outputs": {"regex": "a", "choice": ["a"]}}, "exactly one"),
         (CHAT, {"structured_outputs": {"json": {"description": "x" * 2**20}}}, "too large"),
         (CHAT, {"tool_choice": "required"}, "no tool"),

@@ -30,7 +30,8 @@ def one_request(server, seed):
     limit = rng.randint(1, 40)
     body = {"prompt": text} if path == COMPLETIONS else {"input": text, "messages": [{"role": "user", "content": text}]}
     body |= {"max_tokens": limit, "max_output_tokens": limit, "stream": rng.random() < 0.5, "seed": seed}
-    body |= rng.choice([{}, {}, TOOLS[path], {"n": 3}, {"stop": ["e"], "stop_sequences": ["e"]}, {"cache_salt": "t"}])
+    many = {"n": 3} if path in (CHAT, COMPLETIONS) else {}
+    body |= rng.choice([{}, {}, TOOLS[path], many, {"stop": ["e"], "stop_sequences": ["e"]}, {"cache_salt": "t"}])
     fate = rng.random()
     if fate < 0.1:
         with server.send_raw(path, body | {"max_tokens": 500, "max_output_tokens": 500}, rng.choice([0, 0, 0, 5])):
