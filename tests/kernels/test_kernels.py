@@ -16,6 +16,7 @@ from tokenloom.kernels.matrix import MXFP4, Format
 from tokenloom.kernels.op import Kernel
 from tokenloom.kernels.ops.activation import SILU, SILU_AND_MUL, silu_and_mul
 from tokenloom.kernels.ops.experts import GROUPED_LINEAR, GroupedCase
+from tokenloom.kernels.ops.routing import ROUTE, Held, Routing
 from tokenloom.kernels.registry import Registry, detect_platform
 
 pytest.importorskip("triton")
@@ -73,6 +74,18 @@ def test_every_kernel_compiles(capability):
     assert outcomes.keys() == {(op.name, kernel) for op in OPS.values() for kernel in triton_kernels(op)}
     # Only Hopper must take them all; an older card may be refused by name, as for fp8.
     assert set(outcomes.values()) <= ({"compiled"} if capability == 90 else {"compiled", "refused"})
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("kernel", [ROUTE.reference, ROUTE.kernels[0]], ids=["torch", "triton"])
+def test_a_token_of_nan_logits_still_gets_experts_that_exist(kernel):
+    function = kernel.function if isinstance(kernel, Kernel) else kernel
+    grouped = Routing(experts=30, top_k=5, scoring="sigmoid", group_count=6, k_group=2, group_select_mode=1)
+    for routing in (Routing(experts=12, top_k=3, renormalize=True), grouped):
+        logits = torch.tensor([[torch.nan], [-torch.nan]], device=DEVICE).repeat(1, routing.experts)
+        _, ids = function(logits, routing, Held(range(routing.experts)))
+        for row in ids.tolist():
+            assert len(set(row) & set(range(routing.experts))) == routing.top_k
 
 
 def leaves_an_element_unwritten(x):

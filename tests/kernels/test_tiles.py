@@ -1,17 +1,17 @@
 """Tiles: the rules, the tables, and the tuner that writes them."""
 
 import json
-import subprocess
-import sys
 from dataclasses import replace
 from itertools import product
 
 import pytest
 import torch
+from typer.testing import CliRunner
 
 from tests.oracle import generate, load, random_prompts, save_random_model
 from tokenloom.bench.kernel_check import check_kernel
 from tokenloom.bench.kernel_tune import plan_searches
+from tokenloom.cli.main import app
 from tokenloom.core.errors import ConfigError
 from tokenloom.core.options import engine_options
 from tokenloom.kernels.matrix import MXFP4, Format
@@ -177,21 +177,19 @@ def test_quantising_in_the_kernel_before_gives_what_a_launch_of_its_own_does(tmp
 
 
 def tune(*arguments):
-    command = [sys.executable, "-m", "tokenloom", "kernels", "tune", *arguments]
-    return subprocess.run(command, capture_output=True, text=True)
+    return CliRunner().invoke(app, ["kernels", "tune", *arguments], catch_exceptions=False)
 
 
 def test_tuning_without_a_gpu_says_so(tables):
-    done = tune("--device", "cpu")
-    assert done.returncode == 1
-    assert "needs a CUDA device" in done.stderr
+    with pytest.raises(ConfigError, match="needs a CUDA device"):
+        tune("--device", "cpu")
     assert not tables.exists()
 
 
 @pytest.mark.gpu
 def test_the_engine_gets_the_tiles_that_the_tuner_found(tables, tmp_path):
     done = tune("router_logits", "--seconds", "40", "--json", str(tmp_path / "report.json"))
-    assert done.returncode == 0, done.stderr
+    assert done.exit_code == 0, done.output
     searches = json.loads((tmp_path / "report.json").read_text())["searches"]
     assert searches
     assert not [tile for search in searches for tile in search["tiles"] if tile["failure"]]

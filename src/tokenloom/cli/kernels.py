@@ -13,7 +13,7 @@ from tokenloom.core.errors import ConfigError, TokenloomError
 from tokenloom.core.options import engine_options
 
 if TYPE_CHECKING:
-    from tokenloom.kernels.op import Case, Op
+    from tokenloom.kernels.op import Case, Op, Tile
 
 app = typer.Typer(help="List, check, time and tune the kernels.", no_args_is_help=True)
 
@@ -68,6 +68,10 @@ class _Bench:
             raise ConfigError(f"--{shaping[0].replace('_', '-')} changes a model's shapes, so it needs --model.")
 
 
+def _tile_text(tile: "Tile | None") -> str:
+    return "" if tile is None else " ".join(f"{name}={value}" for name, value in tile._asdict().items())
+
+
 @app.command("list")
 @with_engine_flags(_FLAGS)
 def list_kernels(
@@ -80,8 +84,11 @@ def list_kernels(
     bench = _Bench(op, model, settings)
     chosen = [(op, case, bench.registry.choose(op, case)) for op, cases in bench.cases.items() for case in cases]
     choices = [(op.name, str(case), choice) for op, case, choice in chosen]
-    rows = [(op, case, c.kernel.name, "; ".join(map(": ".join, c.passed_over.items()))) for op, case, c in choices]
-    print_table(["op", "shape", "kernel", "passed over"], rows, left=4)
+    rows = [
+        (op, case, c.kernel.name, _tile_text(c.kernel.tile), "; ".join(map(": ".join, c.passed_over.items())))
+        for op, case, c in choices
+    ]
+    print_table(["op", "shape", "kernel", "tile", "passed over"], rows, left=5)
     if json_file:
         listed = [
             {"op": op, "case": case, "kernel": c.kernel.name, "passed_over": c.passed_over} for op, case, c in choices
@@ -210,7 +217,7 @@ def tune(
         (
             t.search.op.table_name(t.search.kernel),
             t.search.key,
-            "none is right" if t.best is None else " ".join(f"{k}={v}" for k, v in t.best._asdict().items()),
+            "none is right" if t.best is None else _tile_text(t.best),
             number(t.seconds.get(t.search.tiles[0]), scale=1e6),
             number(t.seconds.get(t.best), scale=1e6),
             len(t.failures),
