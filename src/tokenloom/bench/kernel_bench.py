@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tokenloom.bench.ceilings import Ceilings
-from tokenloom.bench.kernel_check import arguments_of, check_kernel
+from tokenloom.bench.kernel_check import call_of, check_kernel
 from tokenloom.bench.timing import copies_for, percentile, time_calls
 from tokenloom.kernels.op import Case, Op, Random
 from tokenloom.kernels.registry import REFERENCE, Registry
@@ -65,7 +65,7 @@ def bench_op(
                 yield KernelTiming(op.name, kernel.name, str(case), is_right=False)
             elif kernel.capturable or device.type == "cpu":
                 samples = time_calls(
-                    [partial(kernel.function, *arguments_of(op, op.inputs(case, random))) for random in randoms], device
+                    [call_of(op, kernel.function, op.inputs(case, random)) for random in randoms], device
                 )
                 p50, p90, p99 = (percentile(samples, share) for share in (0.5, 0.9, 0.99))
                 share = ceilings.floor(cost, with_activations=True) / p50

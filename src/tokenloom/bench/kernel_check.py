@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from math import inf
 from typing import Any
 
@@ -145,8 +146,16 @@ def arguments_of(op: Op[Any], inputs: Inputs) -> tuple[Any, ...]:
     return bound.args[: last + 1]
 
 
+def call_of(op: Op[Any], function: Function, inputs: Inputs) -> Function:
+    """The function on these inputs: by position, unless it takes only keywords."""
+    kinds = {parameter.kind for parameter in inspect.signature(function).parameters.values()}
+    if kinds <= {inspect.Parameter.KEYWORD_ONLY, inspect.Parameter.VAR_KEYWORD}:
+        return partial(function, **inputs)
+    return partial(function, *arguments_of(op, inputs))
+
+
 def _results(op: Op[Any], function: Function, inputs: Inputs) -> dict[str, Tensor]:
-    result = function(*arguments_of(op, inputs))
+    result = call_of(op, function, inputs)()
     if isinstance(result, Matrix) and result.scales is not None:
         returned = {_QUANTIZED_VALUES: result.values, _SCALES: result.scales}
     else:
