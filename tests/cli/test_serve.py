@@ -64,7 +64,7 @@ def test_when_a_worker_fails_so_do_requests_health_and_the_exit_code(model, tmp_
     with served(model, tmp_path, *DUMMY, *flags) as server, ThreadPoolExecutor() as pool:
         whole, streamed = (pool.submit(server.post, PATH, stream=stream, **LONG) for stream in (False, True))
         wait_until(lambda: server.metric("num_requests_running") == 2)
-        max(server.workers, key=psutil.Process.create_time).send_signal(fault)
+        max(server.ranks, key=psutil.Process.create_time).send_signal(fault)
         assert whole.result().status_code == 503
         assert stream_data(streamed.result())[-1]["error"]["code"] == "engine_dead"
         with pytest.raises(httpx.HTTPError):
@@ -77,7 +77,7 @@ def test_when_a_worker_fails_so_do_requests_health_and_the_exit_code(model, tmp_
 
 def test_when_the_server_is_killed_requests_and_health_fail_and_no_worker_is_left(model, tmp_path):
     with served(model, tmp_path, *DUMMY, "-tp", "2") as server, ThreadPoolExecutor() as pool:
-        assert len(server.workers) == 2
+        assert len(server.ranks) == 2
         running = pool.submit(server.post, PATH, **LONG)
         wait_until(lambda: server.metric("num_requests_running") == 1)
         server.process.kill()

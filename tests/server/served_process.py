@@ -32,6 +32,7 @@ def served(model, log_folder, *flags, **environ):
         clients = Clients(wait_until(lambda: re.search(r"at (https?://[\d.:]+)\D", log.read_text()))[1])
         clients.process, clients.log = process, log
         clients.workers = psutil.Process(process.pid).children(recursive=True)
+        clients.ranks = [child for child in clients.workers if "text.sandbox" not in " ".join(child.cmdline())]
         yield clients
     finally:
         process.kill()

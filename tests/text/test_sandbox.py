@@ -25,6 +25,9 @@ def test_a_worker_is_reused_and_is_replaced_once_it_has_crashed_or_been_killed()
     psutil.wait_procs([worker], timeout=1)
     with ThreadPoolExecutor(4) as threads:
         assert list(threads.map(lambda number: sandbox.call(abs, -number), range(100))) == list(range(100))
+    child = psutil.Process(sandbox.call(os.getppid))
+    sandbox.close()
+    assert not child.is_running()
 
 
 def test_the_children_end_when_their_parent_is_killed():

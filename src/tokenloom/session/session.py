@@ -75,6 +75,8 @@ class Session:
 
     def close(self) -> None:
         self.engine.close()
+        if self._has_vocabulary:
+            self._grammars.close()
 
     @property
     def num_unfinished(self) -> int:

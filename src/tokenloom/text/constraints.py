@@ -73,6 +73,9 @@ class GrammarCompiler:
         """Index the vocabulary now, so that the first grammar does not wait for it."""
         self._sandbox.start()
 
+    def close(self) -> None:
+        self._sandbox.close()
+
     def compile(
         self, answer: StructuredOutputsParams | None, syntax: ReplySyntax | None, require_call: bool = False
     ) -> Constraint:

@@ -48,6 +48,13 @@ class Sandbox:
         """Set the service up now, so that the first call does not wait for it."""
         self._idle.append(self._worker())
 
+    def close(self) -> None:
+        """End the child processes. A later call would start them again."""
+        with self._lock:
+            if self._child is not None:
+                _stop(*self._child, self._idle)
+            self._child = None
+
     def call(self, *arguments: Any, seconds: float = CPU_SECONDS) -> Any:
         """The service's result. Its errors are raised here."""
         with self._free_workers:
@@ -112,8 +119,8 @@ def _connection(end: socket.socket) -> Connection:
 
 def _stop(process: subprocess.Popen[bytes], control: socket.socket, idle: list[Connection]) -> None:
     control.close()
-    for connection in idle:
-        connection.close()
+    while idle:
+        idle.pop().close()
     process.kill()
     process.wait()
 
