@@ -318,3 +318,8 @@ def test_no_field_of_a_message_is_dropped_in_silence(frontend):
     for name, fields in [("audio", {"audio": {"id": "a"}}), ("tools", {"tools": [TOOL]}), ("citations", cited)]:
         with pytest.raises(InvalidRequestError, match=name):
             ids(frontend, USER | fields)
+
+
+def test_tools_are_not_lost_where_the_template_lists_them_only_without_a_system_prompt(with_template):
+    frontend = with_template("{{ tools | tojson if messages[0].role != 'system' }}" + PLAIN)
+    assert "Sky." in text(frontend, {"role": "system", "content": "S"}, USER, tools=[TOOL])

@@ -142,7 +142,8 @@ def find_abilities(render: Render, trigger: str) -> Abilities:
         first_answer=shows([_ANSWER, _USER], "@a", "@u"),
         empty_answer=shows([_USER, Message("assistant"), _AGAIN]),
         documents=shows([_USER], "@d", tools=[], documents=[{"doc_id": 0, "title": "title", "text": "@d"}]),
-        tools=shows([_USER], "@t"),
+        # OLMo 3's lists them only in its default system prompt.
+        tools=shows([_USER], "@t") and (shows([_SYSTEM, _USER], "@t") or not shows([_SYSTEM, _USER])),
         references=shows([_USER], "@e", tools=referring),
         root_references=shows([_USER], "@e", tools=[Tool("probe", "@t", {"allOf": [{"properties": {"@e": {}}}]})]),
         typed_defaults=shows([_USER], tools=_tool({"type": "integer", "enum": [1, 2], "default": 1})),
