@@ -14,7 +14,7 @@ from tokenloom.core.errors import ConfigError
 from tokenloom.core.options import engine_options
 
 if TYPE_CHECKING:
-    from tokenloom.bench.planner import GpuFigures, Estimate, LayoutStudy
+    from tokenloom.bench.planner import Estimate, GpuFigures, LayoutStudy
 
 _LAYOUT_FLAGS = (
     "tensor_parallel_size",
