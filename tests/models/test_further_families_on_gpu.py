@@ -1,5 +1,6 @@
 import pytest
 import torch
+import transformers
 
 from tests.gpu_oracle import assert_matches_in_16_bits
 from tests.models.catalog import FAMILIES, save_tiny
@@ -34,6 +35,8 @@ REAL_WIDTHS = {
 
 @pytest.mark.parametrize("model_type", REAL_WIDTHS)
 def test_a_family_matches_in_bf16(tmp_path, model_type):
+    if model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"transformers {transformers.__version__} has no {model_type}")
     model = random_model(model_type, device="cuda", **WIDE | REAL_WIDTHS[model_type])
     assert_matches_in_16_bits(model, tmp_path, torch.bfloat16, max_num_seqs=16)
 

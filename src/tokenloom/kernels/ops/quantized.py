@@ -171,7 +171,8 @@ def _tiles_refuse(platform: Platform, case: QuantizedCase) -> str | None:
 def _scaled_refuses(platform: Platform, case: ScaledCase) -> str | None:
     """For few tokens, quantising the activations pays only where dequantising the weights is slower than memory."""
     most = 64
-    if (9, 0) <= platform.capability < (12, 0):  # the cards with the fastest memory
+    # The cards with the fastest memory. Whoever asks for float32 wants precision more than this gain.
+    if (9, 0) <= platform.capability < (12, 0) and case.dtype != torch.float32:
         most = 1 if case.format.kind == "fp8" else 16
     if case.tokens <= most:
         return f"up to {most} tokens the time is that of reading the weights"
