@@ -1,4 +1,5 @@
 # ruff: noqa: F401, F811  (fixtures are imported)
+import argparse
 import dataclasses
 import os
 import re
@@ -12,7 +13,8 @@ import pytest
 import tokenloom
 from tests.text.conftest import engine, toy_folder
 from tests.text.toy_model import BOS, END_OF_TURN
-from tokenloom import LLM, SamplingParams, StructuredOutputsParams, TokenloomError
+from tokenloom import LLM, EngineArgs, SamplingParams, StructuredOutputsParams, TokenloomError
+from tokenloom.distributed import cleanup_dist_env_and_memory
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -175,3 +177,15 @@ def test_vllms_neutral_arguments_are_taken_and_its_truncation_works(llm, engine)
     [result] = llm.generate(prompt, params, lora_request=None, tokenization_kwargs={"truncate_prompt_tokens": 2})
     assert isinstance(result, tokenloom.RequestOutput) and result.prompt_token_ids == [6, 7]
     llm.chat(HELLO, SamplingParams(best_of=1, logits_processors=[]), chat_template=None)
+
+
+def test_a_script_parses_the_engines_flags_and_frees_its_model(toy_folder):
+    parser = EngineArgs.add_cli_args(argparse.ArgumentParser())
+    parser.set_defaults(model=toy_folder)
+    flags = "--load-format dummy --device cpu --num-gpu-blocks-override 64 --no-enable-prefix-caching"
+    llm = LLM(**vars(parser.parse_args([*flags.split(), "--hf-overrides", '{"num_hidden_layers": 1}'])))
+    assert [llm.generate([[5] * 100])[0].num_cached_tokens for _ in range(2)] == [0, 0]
+    llm.cycle, finalizer = llm, llm._finalizer
+    del llm
+    cleanup_dist_env_and_memory()
+    assert not finalizer.alive

@@ -15,6 +15,7 @@ __all__ = [
     "AsyncLLM",
     "AsyncLLMEngine",
     "CompletionOutput",
+    "EngineArgs",
     "PoolingParams",
     "RequestOutput",
     "SamplingParams",
@@ -29,6 +30,8 @@ def __getattr__(name: str) -> Any:
     # On first use, so that `tokenloom --help` does not wait for the tokeniser's libraries.
     if name == "LLM":
         return import_module("tokenloom.llm").LLM
-    if name in ("AsyncEngineArgs", "AsyncLLM", "AsyncLLMEngine"):
-        return getattr(import_module("tokenloom.async_llm"), "AsyncLLM" if name == "AsyncLLMEngine" else name)
+    if name in ("AsyncLLM", "AsyncLLMEngine"):
+        return import_module("tokenloom.async_llm").AsyncLLM
+    if name in ("AsyncEngineArgs", "EngineArgs"):
+        return import_module("tokenloom.engine_args").EngineArgs
     raise AttributeError(f"module 'tokenloom' has no attribute {name!r}")

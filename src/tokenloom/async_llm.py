@@ -13,24 +13,17 @@ from typing import Any, Self
 from tokenloom.core.errors import EngineDeadError, InvalidRequestError
 from tokenloom.core.options import engine_options
 from tokenloom.core.sampling_params import RequestOutputKind, SamplingParams
+from tokenloom.engine_args import EngineArgs
 from tokenloom.llm import PromptInput, logprob_entries, read_prompt, request_output, transformers_tokenizer
 from tokenloom.outputs import CompletionOutput, RequestOutput
 from tokenloom.session.reply import Reply
 from tokenloom.session.session import Request, Session
 from tokenloom.text.detokenizer import Delta
 
-__all__ = ["AsyncEngineArgs", "AsyncLLM"]
+__all__ = ["AsyncLLM"]
 
 # What a running request is told: a delta, why it fails, or None once it is aborted.
 _News = tuple[Reply, Delta] | Exception | None
-
-
-class AsyncEngineArgs:
-    """A model and its options, for `AsyncLLM.from_engine_args`."""
-
-    def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
-        self.model = model
-        self.settings = settings
 
 
 class AsyncLLM:
@@ -42,7 +35,7 @@ class AsyncLLM:
         self._finalizer = weakref.finalize(self, self._poller.close)
 
     @classmethod
-    def from_engine_args(cls, engine_args: AsyncEngineArgs) -> Self:
+    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
         return cls(engine_args.model, **engine_args.settings)
 
     def __enter__(self) -> Self:

@@ -10,7 +10,7 @@ import msgspec
 import typer
 
 from tokenloom.core.errors import ConfigError
-from tokenloom.core.options import EngineOptions
+from tokenloom.core.options import EngineOptions, value_type
 
 EngineSettings = dict[str, Any]
 Command = Callable[..., None]
@@ -39,21 +39,13 @@ def with_engine_flags(only: Collection[str] | None = None) -> Callable[[Command]
     return decorate
 
 
-def _value_type(field: msgspec.structs.FieldInfo) -> type:
-    info = msgspec.inspect.type_info(field.type)
-    while isinstance(info, msgspec.inspect.Metadata | msgspec.inspect.UnionType):
-        info = info.type if isinstance(info, msgspec.inspect.Metadata) else info.types[0]
-    types = {"BoolType": bool, "IntType": int, "FloatType": float, "DictType": dict, "StructType": dict}
-    return types.get(type(info).__name__, str)
-
-
-JSON_OPTIONS = {field.name for field in msgspec.structs.fields(EngineOptions) if _value_type(field) is dict}
+JSON_OPTIONS = {field.name for field in msgspec.structs.fields(EngineOptions) if value_type(field) is dict}
 
 
 def _parameter(field: msgspec.structs.FieldInfo) -> inspect.Parameter:
     meta = get_args(field.type)[-1]
     flag = field.name.replace("_", "-")
-    value_type = _value_type(field)
+    kind = value_type(field)
     option = typer.Option(
         f"--{flag}/--no-{flag}" if field.default is True else f"--{flag}",
         *meta.extra["short"],
@@ -61,12 +53,12 @@ def _parameter(field: msgspec.structs.FieldInfo) -> inspect.Parameter:
         show_default=False if field.default in (None, False) else str(field.default),
         rich_help_panel="Engine",
     )
-    annotation = Annotated[(str if value_type is dict else value_type) | None, option]  # type: ignore[valid-type]
+    annotation = Annotated[(str if kind is dict else kind) | None, option]  # type: ignore[valid-type]
     return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
 def _parse(field: msgspec.structs.FieldInfo, value: Any) -> Any:
-    if value is None or _value_type(field) is not dict:
+    if value is None or value_type(field) is not dict:
         return value
     try:
         return json.loads(value)

@@ -120,6 +120,15 @@ def engine_options(model: str | os.PathLike[str], **settings: Any) -> EngineOpti
     return options
 
 
+def value_type(field: msgspec.structs.FieldInfo) -> type:
+    """What an option takes on a command line; `dict` stands for JSON."""
+    info = msgspec.inspect.type_info(field.type)
+    while isinstance(info, msgspec.inspect.Metadata | msgspec.inspect.UnionType):
+        info = info.type if isinstance(info, msgspec.inspect.Metadata) else info.types[0]
+    types = {"BoolType": bool, "IntType": int, "FloatType": float, "DictType": dict, "StructType": dict}
+    return types.get(type(info).__name__, str)
+
+
 def _plain(name: str, value: Any) -> Any:
     """Paths, torch dtypes and torch devices travel as their names."""
     if isinstance(value, os.PathLike):

@@ -5,10 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 from tokenloom.core.errors import InvalidRequestError, ModelError
-from tokenloom.text.sandbox import CPU_SECONDS, Sandbox
+from tokenloom.text.sandbox import Sandbox
 
 _MAX_PROMPT_CHARACTERS = 2**26
+_BASE_SECONDS = 0.5
 _SECONDS_A_MESSAGE = 0.001  # some templates look at every later message for each call, and agents' sessions get long
+_SECONDS_A_TOOL = 0.005
 _MAX_SECONDS = 5.0
 
 
@@ -18,7 +20,8 @@ class TemplateRefusalError(InvalidRequestError):
 
 def run_template(source: str, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
     """The rendered text. Raises TemplateRefusalError, OverBudgetError, or ModelError if the source is not Jinja."""
-    seconds = min(CPU_SECONDS + _SECONDS_A_MESSAGE * len(messages), _MAX_SECONDS)
+    tools = variables.get("tools") or ()
+    seconds = min(_BASE_SECONDS + _SECONDS_A_MESSAGE * len(messages) + _SECONDS_A_TOOL * len(tools), _MAX_SECONDS)
     return str(_sandbox().call(source, messages, variables, seconds=seconds))
 
 
