@@ -105,7 +105,7 @@ def test_without_an_output_file_results_go_to_stdout_in_order(generate, tmp_path
         (b'{"text": "a"}', '"prompt"'),
         (b'{"prompt": "a", "max_tokens": 3.5}', "max_tokens"),
         (b'{"id": 1, "prompt": "a"}', "already used on line 1"),
-        (b'{"url": "/v1/embeddings", "body": {}}', "/v1/embeddings"),
+        (b'{"url": "/v1/moderations", "body": {}}', "/v1/moderations"),
         (b'{"prompt": "\xe9"}', "UTF-8"),
     ],
 )

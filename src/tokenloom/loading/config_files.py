@@ -32,10 +32,10 @@ class ConfigFiles:
         self.raw = _text_model(self.whole, overrides)
         if not self.raw.get("quantization_config") and "quantization_config" not in overrides:
             self.raw |= _quantization_elsewhere(self.whole, folder)
-        saved_as = _architecture(self.raw)
-        self.architecture = causal_architecture(saved_as)
-        self.pooling = read_pooling(options, folder, self.raw, saved_as)
-        self.only_pools = options.runner == "pooling" or saved_as != self.architecture
+        self.saved_architecture = _architecture(self.raw)
+        self.architecture = causal_architecture(self.saved_architecture)
+        self.pooling = read_pooling(options, folder, self.raw, self.saved_architecture)
+        self.only_pools = options.runner == "pooling" or self.saved_architecture != self.architecture
         self.reader = ConfigReader(self.raw, options.model, self.overridden)
         generation_file = folder / "generation_config.json"
         self.generation = hub.read_json(generation_file) if generation_file.exists() else {}

@@ -35,21 +35,21 @@ _PAGED_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention"
 def describe_generic(files: ConfigFiles) -> ModelDescription:
     """All that a config alone rules out is refused here, before any weights are downloaded."""
     config = transformers_config(files.raw, files.model, files.overridden)
-    with _refusing(files.architecture):
+    with _refusing(files.saved_architecture):
         model_class = _model_class(files, config)
         sizes = _sizes(config)
 
     def on_meta(site: Site, _: object) -> nn.Module:
         """For memory and cost. Without weights it cannot be probed, so its attention is what the config suggests."""
         _check_options(files, site)
-        with _refusing(files.architecture), torch.device("meta"):
+        with _refusing(files.saved_architecture), torch.device("meta"):
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=site.dtype)
             heads, size = sizes.num_attention_heads, sizes.head_dim
             calls = [AttentionCall(heads, sizes.num_key_value_heads, size, size, 1.0)] * sizes.num_hidden_layers
             return as_stages(site, model, model, calls)
 
     def load(site: Site) -> nn.Module:
-        with _refusing(files.architecture):
+        with _refusing(files.saved_architecture):
             model = _load(model_class, config, site, files.options)
             findings = probe(model, sizes.vocab_size, site.max_model_len or site.max_positions)
         use_our_kernels(model, site)
