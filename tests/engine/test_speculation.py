@@ -216,7 +216,7 @@ def test_a_wrong_drafter_is_refused_by_its_cause(tmp_path):
 
     refused(ConfigError, "speculative_config.*medusa", {"method": "medusa"})
     refused(ConfigError, 'eagle3 needs "model"', {"method": "eagle3"})
-    refused(ConfigError, "draft_tensor_parallel_size", config | {"draft_tensor_parallel_size": 1})
+    refused(ConfigError, "draft_temperature", config | {"draft_temperature": 1})
     refused(ModelError, "no MTP layer", {"method": "mtp"})
     refused(ModelError, "has 4 layers", config | {"model": str(tmp_path)})
     save_file({name: t.clone() for name, t in load_file(weights).items()} | {"extra.weight": torch.ones(1)}, weights)

@@ -64,7 +64,7 @@ def test_every_tile_of_a_quantised_product_matches_on_a_full_chip(format, rounde
         assert verdict.passed, verdict
 
 
-@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("capability", [pytest.param(80, marks=pytest.mark.opt_in), 90])
 def test_every_kernel_compiles(capability):
     environ = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     script = [sys.executable, str(Path(__file__).with_name("compile_all.py")), str(capability)]

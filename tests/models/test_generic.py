@@ -94,8 +94,8 @@ def test_options_and_checkpoints_that_it_cannot_take_are_refused(tmp_path):
         load(tmp_path, quantization="fp8")
     with pytest.raises(ConfigError, match="a draft model"):
         load(tmp_path, speculative_config={"method": "mtp"})
-    with pytest.raises(ModelError, match="Starcoder2ForSequenceClassification is not supported"):
-        load(tmp_path, hf_overrides={"architectures": ["Starcoder2ForSequenceClassification"]})
+    with pytest.raises(ModelError, match="Starcoder2ForTokenClassification is not supported"):
+        load(tmp_path, hf_overrides={"architectures": ["Starcoder2ForTokenClassification"]})
     model.save_pretrained(tmp_path, state_dict={k: v for k, v in model.state_dict().items() if "1.mlp" not in k})
     with pytest.raises(ModelError, match=r"lacks the tensor model\.layers\.1\.mlp"):
         load(tmp_path)

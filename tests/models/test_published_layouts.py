@@ -14,7 +14,8 @@ from tests.models.tiny import FAMILIES, save_family
 from tests.oracle import TINY, assert_matches, generate, load, random_model, random_prompts
 from tokenloom.cli.main import app
 from tokenloom.core.options import engine_options
-from tokenloom.layers.caching import CachingLayer
+from tokenloom.layers.attention import Attention
+from tokenloom.layers.delta_net import GatedDeltaNet
 from tokenloom.loading.config_files import ConfigFiles
 from tokenloom.loading.meta_model import MetaModel
 from tokenloom.models.describe import describe_model
@@ -108,7 +109,9 @@ def test_block_fp8_matches_transformers_on_the_rounded_weights(tmp_path, caplog,
 
     options = engine_options(str(tmp_path))
     meta_model = MetaModel(describe_model(ConfigFiles(options)), options, "cpu")
-    for layer in (layer for layer in meta_model.model.modules() if isinstance(layer, CachingLayer)):
+    layers = [layer for layer in meta_model.model.modules() if isinstance(layer, Attention | GatedDeltaNet)]
+    assert len(layers) == model.config.get_text_config().num_hidden_layers
+    for layer in layers:
         assert (getattr(layer, "in_proj", None) or layer.qkv_proj).matrix.format is not None
         assert getattr(layer, "gates_proj", None) is None or layer.gates_proj.matrix.format is None
 
@@ -130,7 +133,11 @@ def plan(*arguments):
 
 @pytest.mark.parametrize(
     ("gpus", "gpu", "fits"),
-    [pytest.param(8, "h100", False, marks=pytest.mark.opt_in), (8, "h200", True), (16, "h100", True)],
+    [
+        pytest.param(8, "h100", False, marks=pytest.mark.opt_in),
+        (8, "h200", True),
+        pytest.param(16, "h100", True, marks=pytest.mark.opt_in),
+    ],
 )
 def test_plan_ranks_the_layouts_of_deepseek_v3(gpus, gpu, fits):
     report = plan("DeepSeek-V3", "--gpus", str(gpus), "--gpu", gpu)

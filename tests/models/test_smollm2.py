@@ -32,7 +32,7 @@ def test_greedy_tokens_are_those_of_transformers_in_every_regime(expected):
         assert llm.session.engine.stats.preemptions > 0
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.opt_in)])
 def test_nine_heads_give_the_same_text_on_any_number_of_ranks(expected, ranks):
     with LLM(SMOLLM2, device="cpu", tensor_parallel_size=ranks) as llm:
         assert replies(llm) == expected

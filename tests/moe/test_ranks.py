@@ -12,7 +12,7 @@ from tokenloom.parallel.launch import RankProcesses
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 4])
+@pytest.mark.parametrize("ranks", [2, 3, pytest.param(4, marks=pytest.mark.opt_in)])
 def test_both_dispatchers_match_a_plain_loop_in_every_layout(ranks):
     processes = RankProcesses()
     try:

@@ -33,6 +33,10 @@ def assert_matches(model, job, events):
         assert {entry.rank for entry in logprobs[-request.max_tokens :]} == {1}
 
 
+def without_times(events):
+    return [msgspec.structs.replace(event, queue_seconds=None, prefill_seconds=0.0) for event in events]
+
+
 def assert_padded_pieces_ran_beside_decodes(outcome):
     assert any(decodes and tokens not in PIECEWISE_SIZES for tokens, decodes in outcome.piecewise_batches)
 
@@ -68,7 +72,7 @@ def test_two_ranks_warm_up_and_replay(tmp_path, name, drafting, layout):
     first, second = (msgspec.json.decode((tmp_path / f"outcome-{r}").read_bytes(), type=Outcome) for r in range(2))
     assert first.full_replays == second.full_replays > 20
     if "tensor_parallel_size" in layout:
-        assert first.events == second.events
+        assert without_times(first.events) == without_times(second.events)
         assert_matches(target, job, first.events)
         assert_padded_pieces_ran_beside_decodes(first)
     else:
