@@ -20,9 +20,10 @@ def test_a_worker_is_reused_and_is_replaced_once_it_has_crashed_or_been_killed()
     with pytest.raises(OverBudgetError):
         sandbox.call(os.abort)
     worker = psutil.Process(sandbox.call(os.getpid))
-    for process in (worker.parent(), worker):
+    processes = [worker.parent(), worker]
+    for process in processes:
         process.kill()
-    psutil.wait_procs([worker], timeout=1)
+    psutil.wait_procs(processes, timeout=2)  # a job that is sent to a dying process fails
     with ThreadPoolExecutor(4) as threads:
         assert list(threads.map(lambda number: sandbox.call(abs, -number), range(100))) == list(range(100))
     child = psutil.Process(sandbox.call(os.getppid))
