@@ -14,8 +14,6 @@ from tests.models.tiny import FAMILIES, save_family
 from tests.oracle import TINY, assert_matches, generate, load, random_model, random_prompts
 from tokenloom.cli.main import app
 from tokenloom.core.options import engine_options
-from tokenloom.layers.attention import Attention
-from tokenloom.layers.delta_net import GatedDeltaNet
 from tokenloom.loading.config_files import ConfigFiles
 from tokenloom.loading.meta_model import MetaModel
 from tokenloom.models.describe import describe_model
@@ -109,7 +107,7 @@ def test_block_fp8_matches_transformers_on_the_rounded_weights(tmp_path, caplog,
 
     options = engine_options(str(tmp_path))
     meta_model = MetaModel(describe_model(ConfigFiles(options)), options, "cpu")
-    layers = [layer for layer in meta_model.model.modules() if isinstance(layer, Attention | GatedDeltaNet)]
+    layers = [layer for layer in meta_model.model.modules() if hasattr(layer, "in_proj") or hasattr(layer, "qkv_proj")]
     assert len(layers) == model.config.get_text_config().num_hidden_layers
     for layer in layers:
         assert (getattr(layer, "in_proj", None) or layer.qkv_proj).matrix.format is not None
