@@ -84,8 +84,11 @@ class Chosen:
 class Registry:
     """One engine's kernel choices. `overrides` puts an op's named kernel first, for the shapes that it takes."""
 
-    def __init__(self, platform: Platform, overrides: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, platform: Platform, overrides: Mapping[str, str] | None = None, batch_invariant: bool = False
+    ) -> None:
         self.platform = platform
+        self.batch_invariant = batch_invariant
         self._overrides = dict(overrides or {})
         self._plugins = importlib.metadata.entry_points(group=PLUGIN_GROUP)
         self._tuned = tuned_tiles(platform.card)
