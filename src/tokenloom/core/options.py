@@ -20,6 +20,14 @@ def _flag(text: str, *short: str) -> Meta:
 
 
 Count = Annotated[int, Meta(ge=1)]
+Size = Annotated[float, Meta(ge=0)]
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
+
+
+class WeightTransfer(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """How a trainer broadcasts new weights."""
+
+    backend: Literal["nccl", "gloo"] = "nccl"
 
 
 class SpeculativeConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -55,6 +63,11 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True):
     quantization: Annotated[str | None, _flag("fp8, int8 or int4: quantise a 16-bit checkpoint at load.")] = None
     kv_cache_dtype: Annotated[Literal["auto", "fp8", "fp8_e4m3"], _flag("auto or fp8.")] = "auto"
     seed: Annotated[int | None, _flag("Seeds the requests that bring no seed of their own.")] = None
+    batch_invariant: Annotated[bool, _flag("The same bits for a request in any batch.")] = False
+    logprobs_mode: Annotated[LogprobsMode, _flag("processed_logprobs: of the distribution drawn from.")] = (
+        "raw_logprobs"
+    )
+    max_logprobs: Annotated[int, Meta(ge=-1), _flag("The most logprobs a position may list; -1 is all.")] = 20
 
     max_model_len: Annotated[Count | None, _flag("The context. Default: the model's, or what fits.")] = None
     max_num_seqs: Annotated[Count | None, _flag("The most requests that run at once.")] = None
@@ -63,6 +76,7 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True):
     block_size: Annotated[Count, _flag("Tokens in a page of the cache; a power of two.")] = 16
     num_gpu_blocks_override: Annotated[Count | None, _flag("The pool's size in pages, on any device.")] = None
     enable_prefix_caching: Annotated[bool, _flag("Reuse the cache of earlier requests.")] = True
+    kv_offloading_size: Annotated[Size | None, _flag("GiB of host memory for evicted pages, over all ranks.")] = None
     enforce_eager: Annotated[bool, _flag("Use no CUDA graphs.")] = False
     kernels: Annotated[dict[str, str] | None, _flag('JSON that names an op\'s kernel: {"linear": "torch"}.')] = None
     count_expert_hits: Annotated[bool, _flag("Count the experts that steps read, for benchmarks.")] = False
@@ -75,6 +89,18 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True):
     expert_parallel_size: Annotated[Count | None, _flag("Sets of experts; each is cut over its share of ranks.")] = None
     moe_dispatcher: Annotated[Literal["auto", "static", "dynamic"], _flag("How tokens reach their experts.")] = "auto"
     step_timeout: Annotated[float, Meta(gt=0), _flag("Seconds of silence after which a rank counts as hung.")] = 120.0
+
+    enable_lora: Annotated[bool, _flag("Take LoRA adapters.")] = False
+    max_loras: Annotated[Count, _flag("The most adapters in one step.")] = 4
+    max_lora_rank: Annotated[Count, _flag("The highest rank of an adapter.")] = 16
+    enable_sleep_mode: Annotated[bool, _flag("Let the engine give up its memory and take it back.")] = False
+    weight_transfer_config: Annotated[WeightTransfer | None, _flag('JSON: {"backend": "nccl"}, for training.')] = None
+
+    language_model_only: Annotated[bool, _flag("Load no vision tower, and take no pictures.")] = False
+    limit_mm_per_prompt: Annotated[dict[str, Any] | None, _flag('JSON: {"image": 8}, the most in a prompt.')] = None
+    mm_processor_kwargs: Annotated[dict[str, Any] | None, _flag("JSON for the model's image processor.")] = None
+    allowed_media_domains: Annotated[list[str] | None, _flag("Hosts that pictures may be fetched from.")] = None
+    allowed_local_media_path: Annotated[str | None, _flag("The folder that file: pictures may lie in.")] = None
 
     tokenizer: Annotated[str | None, _flag("Take the tokeniser from another name or folder.")] = None
     skip_tokenizer_init: Annotated[bool, _flag("Work on token ids alone.")] = False
@@ -107,6 +133,8 @@ def engine_options(model: str | os.PathLike[str], **settings: Any) -> EngineOpti
     settings, ignored = translate(settings, EngineOptions.__struct_fields__)
     log_ignored(ignored)
     given = {name: _plain(name, value) for name, value in settings.items() if value is not None}
+    if os.environ.get("VLLM_BATCH_INVARIANT", "0") not in ("", "0"):
+        given.setdefault("batch_invariant", True)
     try:
         options = msgspec.convert({"model": os.fspath(model), **given}, EngineOptions)
     except msgspec.ValidationError as error:
@@ -126,7 +154,7 @@ def value_type(field: msgspec.structs.FieldInfo) -> type:
     while isinstance(info, msgspec.inspect.Metadata | msgspec.inspect.UnionType):
         info = info.type if isinstance(info, msgspec.inspect.Metadata) else info.types[0]
     types = {"BoolType": bool, "IntType": int, "FloatType": float, "DictType": dict, "StructType": dict}
-    return types.get(type(info).__name__, str)
+    return list if isinstance(info, msgspec.inspect.ListType) else types.get(type(info).__name__, str)
 
 
 def _plain(name: str, value: Any) -> Any:

@@ -1,10 +1,13 @@
-"""What a front end and an engine say to each other. Only token ids cross: text stays with the front end."""
+"""What a front end and an engine say to each other. Text never crosses: only token ids, and pictures."""
 
 from typing import Literal, Protocol
 
 import msgspec
 
-FinishReason = Literal["stop", "length", "error"]
+from tokenloom.core.control import Control
+from tokenloom.core.pictures import Picture
+
+FinishReason = Literal["stop", "length", "error", "abort"]
 PooledTokens = Literal["last", "all"]  # whose hidden states count; where all do, the prefix cache cannot serve
 
 NAN_LOGITS = (
@@ -63,6 +66,8 @@ class EngineRequest(msgspec.Struct, frozen=True, kw_only=True):
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     cache_salt: str = ""
+    adapter: str = ""  # the key of a loaded LoRA adapter, which differs whenever its weights do
+    pictures: tuple[Picture, ...] = ()  # in the prompt's order
     pools: PooledTokens | None = None  # with max_tokens 0: its event has its pooled vector
     constraint: Constraint | None = None
     allowed_token_ids: list[int] | None = None
@@ -72,7 +77,7 @@ class EngineRequest(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class TokenLogprobs(msgspec.Struct, array_like=True, gc=False):
-    """One position's log-probabilities, from the raw logits: the token that stands there, then the likeliest."""
+    """One position's log-probabilities, as --logprobs-mode says: the token that stands there, then the likeliest."""
 
     logprob: float
     rank: int
@@ -109,6 +114,9 @@ class EngineStats(msgspec.Struct, array_like=True):
     draft_steps: int = 0  # a request's steps that verified drafts
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    host_cached_tokens: int = 0  # those of `cached_tokens` that came back from host memory
+    total_host_pages: int = 0
+    used_host_pages: int = 0
 
 
 class PoolingInfo(msgspec.Struct, frozen=True, kw_only=True):
@@ -125,6 +133,7 @@ class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):
 
     vocab_size: int
     max_model_len: int  # a request of this length always fits the pool
+    max_logprobs: int = 20
     eos_token_ids: list[int] = []
     default_sampling: Sampling = Sampling()
     keeps_states: bool = False  # its prefix cache can resume only where it kept a recurrent state
@@ -146,6 +155,9 @@ class EngineClient(Protocol):
 
     def set_vocabulary(self, vocabulary: Vocabulary) -> None:
         """Needed once, before the first request with a constraint."""
+
+    def control(self, command: Control) -> None:
+        """Returns once every rank has obeyed, or raises why one could not. It needs nobody to poll meanwhile."""
 
     def poll(self) -> list[RequestEvent]:
         """The next events, perhaps none. Waits a second at most; raises EngineDeadError once a rank died or hung."""

@@ -10,8 +10,6 @@ import msgspec
 
 from tokenloom.core.errors import InvalidRequestError
 
-MAX_LOGPROBS = 20
-
 
 class StructuredOutputsParams(msgspec.Struct, kw_only=True):
     """A constraint on the reply's form. Exactly one field is set."""
@@ -88,7 +86,7 @@ class SamplingParams(_VllmParams, kw_only=True):
     thinking_token_budget: int | None = None  # -1 is no limit too
     truncate_prompt_tokens: int | None = None  # -1 keeps what leaves room for max_tokens
     truncation_side: Literal["left", "right"] | None = None
-    logprobs: int | None = None
+    logprobs: int | None = None  # -1 lists the whole vocabulary
     prompt_logprobs: int | None = None
     detokenize: bool = True
     skip_special_tokens: bool = True
@@ -164,8 +162,8 @@ _WHOLE_RANGES = (
     ("max_tokens", 0, math.inf),
     ("thinking_token_budget", -1, math.inf),
     ("truncate_prompt_tokens", -1, math.inf),
-    ("logprobs", 0, MAX_LOGPROBS),
-    ("prompt_logprobs", 0, MAX_LOGPROBS),
+    ("logprobs", -1, math.inf),
+    ("prompt_logprobs", -1, math.inf),
 )
 _REAL_RANGES = (
     ("temperature", 0, 1e6),

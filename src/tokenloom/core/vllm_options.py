@@ -43,10 +43,10 @@ NO_EFFECT = [
         prefill_schedule_interval stream_interval num_scheduler_steps preemption_mode""",
     ),
     Group(
-        "Tokenloom lays out its own cache, all of it on the device",
+        "Tokenloom lays out its own cache",
         """swap_space prefix_caching_hash_algo prefix_match_unit mamba_cache_mode mamba_block_size mamba_cache_dtype
         mamba_ssm_cache_dtype enable_mamba_cache_stochastic_rounding mamba_cache_philox_rounds kv_sharing_fast_prefill
-        disable_hybrid_kv_cache_manager enable_cumem_allocator kv_offloading_size kv_offloading_backend""",
+        disable_hybrid_kv_cache_manager enable_cumem_allocator kv_offloading_backend""",
     ),
     Group(
         "Tokenloom starts its own ranks, and plans their collectives",
@@ -66,16 +66,15 @@ NO_EFFECT = [
         allow_deprecated_quantization fail_on_environ_validation""",
     ),
     Group(
-        "only a model's text part is loaded",
-        """language_model_only limit_mm_per_prompt allowed_local_media_path allowed_media_domains media_io_kwargs
-        mm_processor_kwargs mm_processor_cache_gb mm_processor_cache_type mm_shm_cache_max_object_size_mb
+        "Tokenloom encodes and caches pictures in its own way, and takes no video",
+        """media_io_kwargs mm_processor_cache_gb mm_processor_cache_type mm_shm_cache_max_object_size_mb
         mm_encoder_tp_mode mm_encoder_attn_backend mm_encoder_attn_dtype mm_encoder_fp8_scale_path
         mm_encoder_fp8_scale_save_path mm_encoder_fp8_scale_save_margin interleave_mm_strings skip_mm_profiling
         video_pruning_rate mm_tensor_ipc mm_ipc_gpu_memory_gb disable_chunked_mm_input disable_mm_preprocessor_cache""",
     ),
     Group(
-        "it only sizes LoRA adapters, which are refused",
-        """max_loras max_lora_rank max_cpu_loras lora_dtype fully_sharded_loras lora_target_modules
+        "Tokenloom keeps and shards LoRA adapters in its own way",
+        """max_cpu_loras lora_dtype fully_sharded_loras lora_target_modules
         specialize_active_lora enable_tower_connector_lora enable_mixed_moe_lora_format enable_moe_shared_loras""",
     ),
     Group(
@@ -101,7 +100,7 @@ NO_EFFECT = [
 ]
 
 REFUSED = [
-    Group("there are no LoRA adapters", "enable_lora lora_modules default_mm_loras"),
+    Group("a request names its own adapter", "default_mm_loras"),
     Group(
         "models generate, embed or score, as --runner says",
         "task=auto|generate|embed|embedding|score convert=auto|none|embed",
@@ -123,7 +122,7 @@ REFUSED = [
     Group(
         "weights stay on the device",
         """cpu_offload_gb cpu_offload_params offload_backend=auto offload_group_size offload_num_in_group=1
-        offload_prefetch_step=1 offload_params enable_sleep_mode weight_transfer_config""",
+        offload_prefetch_step=1 offload_params""",
     ),
     Group("servers do not exchange caches or their events", "kv_transfer_config kv_events_config ec_transfer_config"),
     Group(
@@ -142,9 +141,8 @@ REFUSED = [
     ),
     Group("the server runs no tools", "tool_server"),
     Group("requests are served in the order of their arrival", "scheduling_policy=fcfs"),
-    Group("logprobs are those of the raw logits, and at most 20", "logprobs_mode=raw_logprobs max_logprobs"),
     Group(
-        "prompts are text or token ids, and replies too",
+        "prompts are text, token ids and pictures, and replies are tokens",
         "enable_prompt_embeds enable_mm_embeds mm_encoder_only enable_return_routed_experts diffusion_config",
     ),
     Group("set it in each request", "return_tokens_as_token_ids enable_force_include_usage"),
@@ -176,7 +174,6 @@ DRAFTER_TUNING = (
 _NO_EFFECT = {name: group for group in NO_EFFECT for name in group.accepted_values}
 _REFUSED = {name: group for group in REFUSED for name in group.accepted_values}
 _RUNNERS = {"generate": "generate", "embed": "pooling", "embedding": "pooling", "score": "pooling"}
-_MAX_LOGPROBS = 20
 _SCALED_NUMBER = re.compile(r"(\d+(?:\.\d+)?)([kKmM])")
 _SCALES = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 
@@ -229,8 +226,6 @@ def log_ignored(ignored: list[str]) -> None:
 
 
 def _is_neutral(name: str, value: Any) -> bool:
-    if name == "max_logprobs" and str(value).isdecimal():
-        return int(value) <= _MAX_LOGPROBS
     return not value or str(value) in _REFUSED[name].accepted_values[name]
 
 

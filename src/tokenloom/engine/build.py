@@ -134,6 +134,7 @@ def _build(
     info = EngineInfo(
         vocab_size=description.config.vocab_size,
         max_model_len=cache.context,
+        max_logprobs=description.config.vocab_size if options.max_logprobs == -1 else options.max_logprobs,
         eos_token_ids=description.eos_token_ids,
         default_sampling=description.default_sampling,
         keeps_states=bool(cache.num_states),

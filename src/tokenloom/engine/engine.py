@@ -6,6 +6,7 @@ import random
 import torch
 from msgspec.structs import replace
 
+from tokenloom.core.control import Control, ResetPrefixCache
 from tokenloom.core.protocol import NAN_LOGITS, EngineInfo, EngineRequest, EngineStats, RequestEvent
 from tokenloom.engine.constraints import Constraints
 from tokenloom.engine.request_clock import RequestClock
@@ -62,6 +63,12 @@ class Engine:
         self.scheduler.cancel(request_id)
         self._clock.forget(request_id)
         self.constraints.remove(request_id)
+
+    def control(self, command: Control) -> None:
+        """All ranks call it between the same two steps."""
+        match command:
+            case ResetPrefixCache():
+                self.scheduler.reset_prefix_cache()
 
     def reset(self) -> None:
         """Forget every request and every cached prefix."""

@@ -4,10 +4,10 @@ import numpy as np
 import torch
 
 from tokenloom.core.protocol import EngineRequest, Sampling
-from tokenloom.core.sampling_params import MAX_LOGPROBS
 from tokenloom.runner.model_runner import ModelRunner
 from tokenloom.scheduler.step_plan import Admission, PrefillChunk, SampleRow, StepPlan, StepShape
 
+_LOGPROBS = 20  # longer lists are rare, and may compile a kernel
 _LONG_CONTEXT = 8192  # behind which a few new tokens get kernels of their own
 
 
@@ -53,11 +53,11 @@ def _made_up_plan(tokens: int, max_num_seqs: int, max_length: int, costliest: bo
         sampling = Sampling(presence_penalty=1.0 if asks_all else 0.0)
         request = EngineRequest(id=str(slot), prompt_token_ids=[0], max_tokens=1, sampling=sampling)
         plan.admitted.append(Admission(slot, request))
-        row = SampleRow(request.id, slot, logprobs=MAX_LOGPROBS if slot == 0 else None)
+        row = SampleRow(request.id, slot, logprobs=_LOGPROBS if slot == 0 else None)
         if slot == requests - 1 > 0:
             plan.decodes.append(row)
         else:
-            scored = MAX_LOGPROBS if asks_all else None
+            scored = _LOGPROBS if asks_all else None
             plan.chunks.append(PrefillChunk(request.id, slot, past, [0] * length, samples=True, prompt_logprobs=scored))
             chunk_rows.append(row)
     plan.sample_rows = plan.decodes + chunk_rows

@@ -62,6 +62,10 @@ class PagePool:
                 del self._evictable[page]
                 self._free.append(page)
 
+    def uncache_all(self) -> None:
+        for key in list(self._page_of):
+            self.uncache(key)
+
     def _evict(self) -> int:
         page, _ = self._evictable.popitem(last=False)
         del self._page_of[self._key_of.pop(page)]

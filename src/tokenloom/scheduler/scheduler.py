@@ -67,6 +67,14 @@ class Scheduler:
         if request_id in self.sequences:
             self._finish(self.sequences[request_id])
 
+    def reset_prefix_cache(self) -> None:
+        """Forgets every page. Running requests go back to the queue, and compute theirs again."""
+        for sequence in reversed(self._running.copy()):
+            self._stop_running(sequence)
+            self._waiting.appendleft(sequence)
+        self.pool.uncache_all()
+        self.state_pool.uncache_all()
+
     def plan_step(self, others_decode: bool = False) -> StepPlan:
         """Every request that decodes, then prefill chunks up to the token budget.
 

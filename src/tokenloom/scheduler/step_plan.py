@@ -13,6 +13,7 @@ class Admission(NamedTuple):
     slot: int
     request: EngineRequest
     output_token_ids: Sequence[int] = ()  # what it generated before it was preempted
+    adapter_slot: int = 0  # where the device keeps `request.adapter`, from 1 to --max-loras; 0 is the base model
 
     @property
     def token_ids(self) -> list[int]:

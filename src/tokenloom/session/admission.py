@@ -25,6 +25,7 @@ class RequestBuilder:
         cache_salt: str = "",
         bad_words: Iterable[list[int]] = (),
         pools: bool = False,
+        adapter: str = "",
     ) -> None:
         params.validate()
         self._params = params
@@ -36,9 +37,11 @@ class RequestBuilder:
             prompt_token_ids=[],
             max_tokens=0,
             sampling=_fill_defaults(params, info),
-            logprobs=_optional_int(params.logprobs),
+            logprobs=_listed_logprobs(params.logprobs, info, "logprobs"),
+            prompt_logprobs=_listed_logprobs(params.prompt_logprobs, info, "prompt_logprobs"),
             pools=info.pooling.reads if pools and info.pooling else None,
             cache_salt=cache_salt.encode("utf-8", "backslashreplace").decode(),
+            adapter=adapter,
             allowed_token_ids=None if allowed is None else sorted(set(_token_ids(allowed, info, "allowed_token_ids"))),
             bad_words=[word for word in bad_words if max(word) < info.vocab_size],  # the others can never come
         )
@@ -80,7 +83,7 @@ class RequestBuilder:
                 request,
                 id=f"{request_id}/{index}",
                 sampling=_with_seed(request.sampling, params.seed, index),
-                prompt_logprobs=_optional_int(params.prompt_logprobs) if index == 0 else None,
+                prompt_logprobs=request.prompt_logprobs if index == 0 else None,
             )
             for index in range(params.n)
         ]
@@ -100,8 +103,14 @@ def truncated(token_ids: Sequence[int], params: SamplingParams, max_model_len: i
     return token_ids[:kept] if params.truncation_side == "right" else token_ids[len(token_ids) - kept :]
 
 
-def _optional_int(value: int | None) -> int | None:
-    return None if value is None else int(value)
+def _listed_logprobs(asked: int | None, info: EngineInfo, param: str) -> int | None:
+    if asked is None:
+        return None
+    count = info.vocab_size if asked == -1 else min(int(asked), info.vocab_size)
+    if count > info.max_logprobs:
+        message = f"{param} must be between 0 and {info.max_logprobs}, not {asked}. --max-logprobs raises that limit."
+        raise InvalidRequestError(message, param)
+    return count
 
 
 def _token_ids(values: Iterable[Any], info: EngineInfo, param: str) -> list[int]:

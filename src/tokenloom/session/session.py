@@ -41,6 +41,7 @@ class Request(msgspec.Struct, frozen=True):
     parse: bool = True  # split a chat's replies into reasoning, text and calls
     stream: bool = False  # its deltas are sent as they come
     pools: bool = False  # for an embedding or a score of each prompt
+    adapter: str = ""  # the key of a loaded LoRA adapter
 
 
 class Session:
@@ -122,7 +123,9 @@ class Session:
             raise InvalidRequestError("This model runs for embeddings or scores, and generates no text.")
         params, indexes = self._defaults.fill_params(request.params), itertools.count()
         bad_words = self.frontend.bad_word_ids(params.bad_words) if params.bad_words else []
-        builder = RequestBuilder(params, self.engine.info, request.cache_salt, bad_words, request.pools)
+        builder = RequestBuilder(
+            params, self.engine.info, request.cache_salt, bad_words, request.pools, request.adapter
+        )
         tokenizer = self.frontend.require_tokenizer() if params.stop else self.frontend.tokenizer
         constraint, has_plain_constraint = None, False
         for prompt in request.prompts:

@@ -1,10 +1,11 @@
 """An engine in the caller's own process."""
 
 import gc
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
+from tokenloom.core.control import Control
 from tokenloom.core.errors import EngineDeadError
 from tokenloom.core.options import EngineOptions
 from tokenloom.core.protocol import EngineRequest, EngineStats, RequestEvent, Vocabulary
@@ -37,10 +38,15 @@ class LocalEngine:
     def set_vocabulary(self, vocabulary: Vocabulary) -> None:
         self.engine.constraints.set_vocabulary(vocabulary)
 
+    def control(self, command: Control) -> None:
+        with self._on_device():
+            self.engine.control(command)
+        self.stats = self.engine.stats()
+
     def poll(self) -> list[RequestEvent]:
         engine = self.engine
         try:
-            with torch.cuda.device(engine.runner.device) if engine.runner.device.type == "cuda" else nullcontext():
+            with self._on_device():
                 events = engine.step()
         except BaseException:
             # Ctrl-C can land anywhere in a step, and leave pages that are in the prefix cache but were never written.
@@ -48,6 +54,10 @@ class LocalEngine:
             raise
         self.stats = engine.stats()
         return events
+
+    def _on_device(self) -> AbstractContextManager[object]:
+        device = self.engine.runner.device
+        return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
     def close(self) -> None:
         if self._engine is not None:

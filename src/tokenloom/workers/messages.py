@@ -4,6 +4,7 @@ from pathlib import Path
 
 import msgspec
 
+from tokenloom.core.control import Control
 from tokenloom.core.protocol import EngineInfo, EngineRequest, EngineStats, RequestEvent, Vocabulary
 
 
@@ -21,11 +22,18 @@ class SetVocabulary(msgspec.Struct, tag=True):
     vocabulary: Vocabulary
 
 
+class Obey(msgspec.Struct, tag=True):
+    """It gets an `Answer` with the same number."""
+
+    command: Control
+    number: int
+
+
 class Stop(msgspec.Struct, tag=True):
     pass
 
 
-Command = Submit | Cancel | SetVocabulary | Stop
+Command = Submit | Cancel | SetVocabulary | Obey | Stop
 
 
 class Ready(msgspec.Struct, tag=True):
@@ -44,10 +52,15 @@ Report = Ready | Update
 
 
 class Failure(msgspec.Struct):
-    """Why a rank gave up: the name of a class in core.errors, and its message."""
+    """Why a rank gave up, or refused a command: the name of a class in core.errors, and its message."""
 
     kind: str
     message: str
+
+
+class Answer(msgspec.Struct):
+    number: int
+    failure: Failure | None
 
 
 class RankFolder:
@@ -58,6 +71,7 @@ class RankFolder:
         self.options = folder / "options"
         self.commands = f"ipc://{folder}/in"
         self.reports = f"ipc://{folder}/out"
+        self.answers = f"ipc://{folder}/answers"
 
     def failure(self, rank: int) -> Path:
         return self.folder / f"failure-{rank}"

@@ -5,6 +5,8 @@ import gc
 import msgspec
 import zmq
 
+from tokenloom.core.control import Control
+from tokenloom.core.errors import TokenloomError
 from tokenloom.core.options import EngineOptions
 from tokenloom.core.protocol import Constraint, EngineStats, RequestEvent
 from tokenloom.engine.build import build_engine
@@ -12,7 +14,19 @@ from tokenloom.engine.engine import Engine
 from tokenloom.loading.config_files import ConfigFiles
 from tokenloom.parallel.launch import RankInfo
 from tokenloom.parallel.world import share_cores
-from tokenloom.workers.messages import Cancel, Command, RankFolder, Ready, SetVocabulary, Stop, Submit, Update
+from tokenloom.workers.messages import (
+    Answer,
+    Cancel,
+    Command,
+    Failure,
+    Obey,
+    RankFolder,
+    Ready,
+    SetVocabulary,
+    Stop,
+    Submit,
+    Update,
+)
 
 _HEARTBEAT_MS = 500
 
@@ -32,9 +46,12 @@ class _FrontEnd:
     def __init__(self, rank_folder: RankFolder, rank: int, reports: bool) -> None:
         context = zmq.Context()
         self._commands = context.socket(zmq.PULL) if rank == 0 else None
+        self._answers = context.socket(zmq.PUSH) if rank == 0 else None
         self._reports = context.socket(zmq.PUSH) if reports else None
         if self._commands is not None:
             self._commands.bind(rank_folder.commands)
+        if self._answers is not None:
+            self._answers.connect(rank_folder.answers)
         if self._reports is not None:
             self._reports.sndhwm = 0
             self._reports.connect(rank_folder.reports)
@@ -48,6 +65,10 @@ class _FrontEnd:
     def send(self, report: Ready | Update) -> None:
         if self._reports is not None:
             self._reports.send(msgspec.msgpack.encode(report))
+
+    def answer(self, answer: Answer) -> None:
+        if self._answers is not None:
+            self._answers.send(msgspec.msgpack.encode(answer))
 
 
 class _Worker:
@@ -100,6 +121,18 @@ class _Worker:
                 self._engine.cancel(request_id)
             case SetVocabulary(vocabulary):
                 self._engine.constraints.set_vocabulary(vocabulary)
+            case Obey(control, number):
+                self._front_end.answer(Answer(number, self._control(control)))
+
+    def _control(self, command: Control) -> Failure | None:
+        """Why the first rank that refused it did so."""
+        own = b""
+        try:
+            self._engine.control(command)
+        except TokenloomError as error:
+            own = msgspec.msgpack.encode(Failure(type(error).__name__, str(error)))
+        failures = self._world.control.exchange(own)
+        return next((msgspec.msgpack.decode(failure, type=Failure) for failure in failures if failure), None)
 
 
 def _total(rounds: list[_Round]) -> EngineStats:

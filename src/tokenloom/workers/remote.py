@@ -1,5 +1,6 @@
 """An engine in processes of its own, seen from the front end. It needs no torch."""
 
+import itertools
 import logging
 import os
 import threading
@@ -9,15 +10,18 @@ import msgspec
 import zmq
 
 from tokenloom.core import errors
+from tokenloom.core.control import Control
 from tokenloom.core.errors import EngineDeadError, TokenloomError
 from tokenloom.core.logs import current_log_format
 from tokenloom.core.options import EngineOptions
 from tokenloom.core.protocol import Constraint, EngineRequest, RequestEvent, Vocabulary
 from tokenloom.parallel.launch import RankInfo, RankProcesses, describe_exit
 from tokenloom.workers.messages import (
+    Answer,
     Cancel,
     Command,
     Failure,
+    Obey,
     RankFolder,
     Ready,
     Report,
@@ -41,6 +45,8 @@ class RemoteEngine:
         self._timeout = options.step_timeout
         self._router = Router(options.data_parallel_size)
         self._lock = threading.Lock()  # for the router and the command socket
+        self._control_lock = threading.Lock()  # for the answers' socket
+        self._control_numbers = itertools.count()
         self._last_constraint: Constraint | None = None
         self._dead: TokenloomError | None = None
         self._decode = msgspec.msgpack.Decoder(Report).decode
@@ -54,6 +60,8 @@ class RemoteEngine:
             self._rank_folder.commands
         )  # connected, it queues rather than blocks when the rank is gone
         self._reports.bind(self._rank_folder.reports)
+        self._answers = self._context.socket(zmq.PULL)
+        self._answers.bind(self._rank_folder.answers)
         try:
             arguments = [os.fspath(self._ranks.folder), str(logger.getEffectiveLevel()), current_log_format()]
             rank_infos = [rank_info] if rank_info else self._ranks.local_rank_infos(options.world_size)
@@ -87,12 +95,30 @@ class RemoteEngine:
         with self._lock:
             self._send(SetVocabulary(vocabulary))
 
+    def control(self, command: Control) -> None:
+        with self._control_lock:
+            number = next(self._control_numbers)
+            with self._lock:
+                self._send(Obey(command, number))
+            while (answer := self._next_answer()).number != number:
+                pass  # its sender was interrupted
+        if answer.failure is not None:
+            raise getattr(errors, answer.failure.kind, errors.ModelError)(answer.failure.message)
+
+    def _next_answer(self) -> Answer:
+        while self._dead is None:
+            if self._answers.poll(_POLL_MS):
+                return msgspec.msgpack.decode(self._answers.recv(), type=Answer)
+            self._check_alive(starting=False)
+        raise self._dead
+
     def poll(self) -> list[RequestEvent]:
         if self._dead is not None:
             raise self._dead
         if not self._reports.poll(_POLL_MS):
             # Counted in waits, not by the clock, so that a caller's own pause is not taken for a hang.
-            self._silence += _POLL_MS / 1000
+            if not self._control_lock.locked():  # loading weights may take longer than any step
+                self._silence += _POLL_MS / 1000
             self._check_alive(starting=False)
             return []
         self._silence = 0.0
@@ -123,7 +149,8 @@ class RemoteEngine:
             self._send(Stop())
             self._dead = self._dead or EngineDeadError("The engine is closed.")
         self._ranks.stop(_STOP_SECONDS)
-        self._context.destroy(linger=0)
+        with self._control_lock:
+            self._context.destroy(linger=0)
 
     def _send(self, command: Command) -> None:
         if self._dead is None:

@@ -21,7 +21,7 @@ class Router:
         if len(self._loads) == 1:
             return 0
         prompt = request.prompt_token_ids
-        keys = [hash(request.cache_salt)]
+        keys = [hash((request.cache_salt, request.adapter))]
         for end in range(_STRETCH, len(prompt) + 1, _STRETCH):
             keys.append(hash((keys[-1], *prompt[end - _STRETCH : end])))
         del keys[0]
