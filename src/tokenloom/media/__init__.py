@@ -1,0 +1,1 @@
+"""Pictures: reading their files, and turning them into tensors."""
