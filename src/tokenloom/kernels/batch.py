@@ -32,6 +32,13 @@ class StateIndices(NamedTuple):
     targets: Tensor  # [requests] int32; padding writes to NULL_PAGE
 
 
+class MultiAxisPositions(NamedTuple):
+    """Multi-axis rotary (M-RoPE): each pair of channels turns by a token's time, its row or its column."""
+
+    of_tokens: Tensor  # [tokens, pairs] int64
+    of_blocks: Tensor | None  # for a block indexer: those of the first token of the block that ends with each token
+
+
 @dataclass
 class AttentionMetadata:
     """Some of a step's tokens, as one cache group sees them. Derived indexes are shared by the group's layers."""
@@ -41,6 +48,13 @@ class AttentionMetadata:
     block_table: Tensor  # [slots, pages] int32
     page_size: int
     window: int | None
+    # [tokens] int32: each token's row of the rotary table, if that is not its position. It lags behind a picture.
+    rotary_positions: Tensor | None = field(default=None, kw_only=True)
+    multi_axis: MultiAxisPositions | None = field(default=None, kw_only=True)  # only in or just behind a picture
+
+    @property
+    def rotary_rows(self) -> Tensor:
+        return self.positions if self.rotary_positions is None else self.rotary_positions
 
     @cached_property
     def slot_mapping(self) -> Tensor:
@@ -88,6 +102,8 @@ class PrefillMetadata(AttentionMetadata):
     spans: Sequence[Span]
     tiles: Tensor  # [tiles, 4] int32: `query_tiles(spans)` on the device
     bounds: Tensor | None = None  # for a group of states, [spans + 1] int32: each span's first row, then the end
+    bidirectional: Sequence[Span] = ()  # the tokens of each of these also see each other, both ways
+    bidirectional_in_window: bool = True  # false: even those that are further back than the window
 
     @cached_property
     def state_indices(self) -> StateIndices:
@@ -110,6 +126,13 @@ def query_tiles(spans: Sequence[Span]) -> list[Span]:
 SplitPoint = Callable[[Callable[..., None], Sequence[Tensor]], None]
 
 
+class PictureRows(NamedTuple):
+    """The rows of a batch that stand for pictures."""
+
+    rows: Tensor  # int64
+    embeddings: Tensor | None  # [rows, 1 + deepstack layers, hidden size]; only a group's first rank has them
+
+
 @dataclass
 class Batch:
     """One attention group's tokens: those that decode first, then the prefill chunks."""
@@ -122,3 +145,4 @@ class Batch:
     target_hidden: Tensor | None = None  # for a drafter: the hidden state that each of the tokens was chosen from
     split_point: SplitPoint | None = None  # only while a piecewise graph is captured; there is then no metadata
     shared: dict[object, Any] = field(default_factory=dict)  # what a module leaves for later ones in the same pass
+    pictures: PictureRows | None = None

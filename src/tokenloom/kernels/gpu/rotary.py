@@ -60,10 +60,10 @@ def locate(pages: tl.tensor, positions: tl.tensor, PAGE: tl.constexpr) -> tl.ten
     return tl.load(pages + positions // PAGE).to(tl.int64) * PAGE + positions % PAGE
 
 
-@triton.jit(do_not_specialize=["tokens", "table_width", "positions", "slots", "block_table"])
+@triton.jit(do_not_specialize=["tokens", "table_width", "positions", "slots", "block_table", "rotary_positions"])
 def _rotate_and_cache(
     qkv: tl.tensor, cache: tl.tensor, out: tl.tensor, positions: tl.tensor, slots: tl.tensor, block_table: tl.tensor,
-    table: tl.tensor, query_norm: tl.tensor, key_norm: tl.tensor, eps: tl.tensor,
+    rotary_positions: tl.tensor, table: tl.tensor, query_norm: tl.tensor, key_norm: tl.tensor, eps: tl.tensor,
     tokens: tl.tensor, table_width: tl.tensor,
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, ROTARY: tl.constexpr, PAGE: tl.constexpr,
     TOKENS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
@@ -76,6 +76,8 @@ def _rotate_and_cache(
     location = locate(block_table + tl.load(slots + token) * table_width, position, PAGE)
     row = qkv + token * ((GROUP + 2) * KV_HEADS * SIZE)
     wait_for_inputs(PDL)
+    if rotary_positions is not None:
+        position = tl.load(rotary_positions + token)
 
     own, other = rotation_factors(table, key_norm, position, SIZE, ROTARY, BLOCK)
     new_keys = row + (GROUP * KV_HEADS + kv_head) * SIZE
@@ -99,7 +101,7 @@ def rotate_and_cache(qkv: Tensor, cache: Tensor, metadata: AttentionMetadata, ro
     heads = qkv.shape[1] - 2 * kv_heads
     out = qkv.new_empty(tokens, heads, size)
     _rotate_and_cache[(blocks(tokens, _TOKENS) * kv_heads,)](
-        qkv, cache, out, metadata.positions, metadata.slots, metadata.block_table, *rotation,
+        qkv, cache, out, metadata.positions, metadata.slots, metadata.block_table, metadata.rotary_positions, *rotation,
         tokens, metadata.block_table.stride(0),
         GROUP=heads // kv_heads, KV_HEADS=kv_heads, SIZE=size, ROTARY=rotation.table.shape[2], PAGE=metadata.page_size,
         TOKENS=_TOKENS, BLOCK=power_of_two(size), **pdl_kwargs(qkv.device),

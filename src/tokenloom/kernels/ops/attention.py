@@ -51,7 +51,7 @@ def rotate_and_cache(qkv: Tensor, cache: Tensor, metadata: AttentionMetadata, ro
     if rotation.query_norm is not None and rotation.key_norm is not None:
         weight = torch.cat([rotation.query_norm.expand(heads, -1), rotation.key_norm.expand(kv_heads, -1)])
         qk = rms_norm(qk.float(), weight, rotation.eps)
-    cos, sin = rotation.table.index_select(0, metadata.positions).chunk(2, 1)
+    cos, sin = rotation.table.index_select(0, metadata.rotary_rows).chunk(2, 1)
     size = cos.shape[-1]
     unrotated = qk if size == qk.shape[-1] else qk[..., :size]
     rotated = (unrotated * cos).addcmul_(unrotated.roll(size // 2, -1), sin)
