@@ -14,6 +14,7 @@ from typing import Any, Self, cast
 import msgspec
 from tqdm.auto import tqdm
 
+from tokenloom.core.control import ResetPrefixCache
 from tokenloom.core.errors import EngineDeadError, InvalidRequestError
 from tokenloom.core.options import engine_options
 from tokenloom.core.protocol import TokenLogprobs
@@ -79,6 +80,10 @@ class LLM:
     def get_default_sampling_params(self) -> SamplingParams:
         """Parameters that spell out the sampling defaults in use."""
         return self.session.default_params()
+
+    def reset_prefix_cache(self) -> bool:
+        self.session.engine.control(ResetPrefixCache())
+        return True
 
     def generate(
         self,

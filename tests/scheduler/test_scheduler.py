@@ -7,11 +7,13 @@ import msgspec
 import pytest
 
 from tokenloom.core.pages import NULL_PAGE
+from tokenloom.core.pictures import Picture
 from tokenloom.core.protocol import EngineRequest
+from tokenloom.scheduler.host_tier import HostTierConfig
 from tokenloom.scheduler.paging import Paging
 from tokenloom.scheduler.scheduler import Scheduler, SchedulerConfig
 from tokenloom.scheduler.sequence import SequenceState
-from tokenloom.scheduler.step_plan import StepOutput, StepPlan
+from tokenloom.scheduler.step_plan import Copies, StepOutput, StepPlan
 
 STOP = 0
 
@@ -44,13 +46,37 @@ class Device:
     def __init__(self, paging, draw):
         self.paging, self.draw = paging, draw
         self.tables = defaultdict(dict)
-        self.memory, self.states, self.tokens = {}, {}, {}
+        self.memory, self.states, self.tokens, self.requests = {}, {}, {}, {}
+        self.host_memory, self.host_states, self.adapters, self.adapter_slots = {}, {}, {}, {}
 
     def run(self, plan, query_len):
+        """Copies that run beside the step read their pages at its end, and their targets hold rubbish until then."""
+        pools = [
+            (plan.page_copies or Copies(), self.memory, self.host_memory, range(self.paging.page_size)),
+            (plan.state_copies or Copies(), self.states, self.host_states, [0]),
+        ]
+        for copies, memory, host, offsets in pools:
+            host |= {(into, at): memory[page, at] for into, page in copies.urgent_stores.items() for at in offsets}
+            memory |= {(page, at): "on its way" for page in copies.loads.values() for at in offsets}
+        before = [{page: memory[page, 0] for page in copies.stores.values()} for copies, memory, _, _ in pools]
+        output = self.compute(plan, query_len)
+        for (copies, memory, host, offsets), stored in zip(pools, before, strict=True):
+            assert all(memory[page, at] == "on its way" for page in copies.loads.values() for at in offsets)
+            assert all(memory[page, 0] is content for page, content in stored.items())
+            memory |= {(page, at): host[source, at] for source, page in copies.loads.items() for at in offsets}
+            host |= {(into, at): memory[page, at] for into, page in copies.stores.items() for at in offsets}
+        return output
+
+    def compute(self, plan, query_len):
         for update in plan.block_table_updates:
             self.tables[update.group, update.slot].update(enumerate(update.pages, update.first))
         for admission in plan.admitted:
-            self.tokens[admission.slot] = [admission.request.cache_salt, *admission.token_ids]
+            own = self.requests[admission.slot] = admission.request
+            self.tokens[admission.slot] = [(own.cache_salt, own.adapter), *admission.token_ids]
+            self.adapters[admission.adapter_slot], self.adapter_slots[admission.slot] = (
+                own.adapter,
+                admission.adapter_slot,
+            )
         spans, results = [], []
         for _, slot, most, _ in plan.decodes:
             assert query_len <= most
@@ -61,8 +87,12 @@ class Device:
             results.append(self.sample(slot, kept))
         for chunk in plan.chunks:
             assert chunk.token_ids == self.tokens[chunk.slot][1 + chunk.start : 1 + chunk.end]
+            for picture in self.requests[chunk.slot].pictures:
+                is_cut = picture.start < chunk.start < picture.end or picture.start < chunk.end < picture.end
+                assert not (picture.is_bidirectional and is_cut)
             spans.append((chunk.slot, chunk.start, chunk.end, chunk.end, chunk.end - 1))
             results += [self.sample(chunk.slot, 1)] if chunk.samples else []
+        assert all(self.adapters[self.adapter_slots[slot]] == self.requests[slot].adapter for slot, *_ in spans)
         written = Counter(self.locate(*at) for slot, start, _, end, _ in spans for at in self.cells(slot, start, end))
         assert max(written.values(), default=1) == 1
         for slot, start, end, rejected_end, _ in spans:
@@ -91,17 +121,20 @@ class Device:
         return page, position % self.paging.page_size
 
     def content(self, group, slot, position):
-        return group, tuple(self.tokens[slot][: position + 2 + self.paging.lookahead])
+        return group, self.prefix(slot, position + 1 + self.paging.lookahead)
+
+    def prefix(self, slot, length):
+        return self.tokens[slot][: length + 1], [p for p in self.requests[slot].pictures if p.start < length]
 
     def advance_states(self, spans):
         size, after = self.paging.page_size, {}
         for slot, start, end, _, target_position in spans:
             table = self.tables[len(self.paging.windows), slot]
             if start:
-                assert self.states[table[(start - 1) // size]] == self.tokens[slot][: start + 1]
-            target = table[target_position // size]
+                assert self.states[table[(start - 1) // size], 0] == self.prefix(slot, start)
+            target = table[target_position // size], 0
             assert target not in after
-            after[target] = self.tokens[slot][: end + 1]
+            after[target] = self.prefix(slot, end)
         self.states |= after
 
 
@@ -112,7 +145,7 @@ def assert_ref_counts_add_up(scheduler):
     assert scheduler.pool.available == scheduler.pool.total - len(held)
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(150))
 def test_no_page_or_state_is_leaked_or_shared_wrongly_and_every_request_ends(seed):
     draw = random.Random(seed)
     size, most = draw.choice([1, 2, 4]), draw.choice([1, 1, 4])
@@ -123,11 +156,13 @@ def test_no_page_or_state_is_leaked_or_shared_wrongly_and_every_request_ends(see
         lookahead=draw.choice([0, 1]) if most > 1 else 0,
     )
     seqs, step = draw.randint(1, 6), draw.choice([3, 16, 64])
-    pages = paging.most_held(70 + most - 1, max(step, 2 * most)) + draw.choice([0, 5, 100])
+    picture_length = 6 if seed % 3 == 0 and not paging.state_interval else 0
+    pages = paging.most_held(70 + most - 1, max(step, 2 * most, picture_length)) + draw.choice([0, 5, 100])
     states = 2 * seqs + draw.choice([0, 20]) if paging.state_interval else 0
-    scheduler = make_scheduler(
-        pages, paging, seqs, step, lambda: draw.randint(1, most), num_states=states, prefix_caching=seed % 10 > 0
-    )
+    host_sizes, copy_time = (draw.choice([3, 40, 1000]), draw.choice([1, 50])), draw.choice([0.01, 0.3])
+    host_tier = HostTierConfig(*host_sizes, copy_time, copy_time, draw.choice([0.1, 10]), draw.choice([0, 8, 100]))
+    settings = {"num_states": states, "prefix_caching": seed % 10 > 0, "host_tier": host_tier if seed % 2 else None}
+    scheduler = make_scheduler(pages, paging, seqs, step, lambda: draw.randint(1, most), max_adapters=2, **settings)
     device, histories = Device(paging, draw), [[1]]
     requests, outputs, ended, launched = {}, defaultdict(list), set(), None
     for _ in range(20_000):
@@ -138,15 +173,24 @@ def test_no_page_or_state_is_leaked_or_shared_wrongly_and_every_request_ends(see
             ]
             name, salt = str(len(requests)), draw.choice(["", "", "tenant"])
             settings = {"stop_token_ids": [STOP], "cache_salt": salt, "resume_points": (draw.randint(0, 60),)}
+            settings["adapter"] = draw.choice(["", "", "a", "b", "c"]) if seed % 7 < 2 else ""
+            if seed % 3 == 0:
+                starts, key = [at for at in (3, 17) if at + 6 <= len(prompt)], draw.choice([b"cat", b"dog"])
+                both_ways = bool(picture_length)
+                settings["pictures"] = [
+                    Picture(key=key, start=at, end=at + 6, is_bidirectional=both_ways) for at in starts
+                ]
             requests[name] = request(name, prompt, draw.randint(0, 20), **settings)
             scheduler.add(requests[name])
         if scheduler.sequences and draw.random() < 0.03:
             name = draw.choice(sorted(scheduler.sequences))
             scheduler.cancel(name)
             ended.add(name)
+        if draw.random() < 0.002:
+            scheduler.reset_prefix_cache()
         plan = scheduler.plan_step()
         query_len = 1 if plan.chunks else plan.max_query_len
-        assert plan.num_tokens <= step
+        assert plan.num_tokens <= step + picture_length
         before, launched = launched, (plan, device.run(plan, query_len))  # the step before is still under way
         for event in scheduler.commit(*before) if before else ():
             name, reason = event.request_id, event.finish_reason
@@ -161,6 +205,8 @@ def test_no_page_or_state_is_leaked_or_shared_wrongly_and_every_request_ends(see
             break
     assert ended == set(requests)
     assert (scheduler.pool.available, scheduler.state_pool.available) == (pages, states)
+    if scheduler.host_tier:
+        assert (scheduler.pool.host.available, scheduler.state_pool.host.available) == host_sizes
     for name, output in outputs.items():
         tokens = requests[name].prompt_token_ids
         assert output == [next_token(tokens + output[:count]) for count in range(len(output))]
@@ -196,6 +242,72 @@ def test_a_prefix_is_reused_only_with_all_that_came_before_it_and_the_same_salt(
     assert hit_of(scheduler, [7, *range(1, 13)]) == 0
     assert hit_of(scheduler, range(4, 13)) == 0
     assert hit_of(scheduler, range(13), cache_salt="other") == 0
+
+
+def test_another_adapter_or_picture_has_its_own_pages():
+    scheduler = make_scheduler()
+    cat, dog = ([Picture(key=key, start=9, end=15)] for key in (b"cat", b"dog"))
+    assert [hit_of(scheduler, range(21), pictures=pictures) for pictures in (cat, dog, cat, [])] == [0, 8, 20, 8]
+    assert [hit_of(scheduler, range(21), adapter=adapter) for adapter in "aba"] == [0, 0, 20]
+
+
+def test_streams_wait_for_few_pictures_in_a_step():
+    scheduler = make_scheduler(pages=5000, tokens=8192)
+    scheduler.add(request("stream", range(5), max_tokens=1000))
+    commit_nines(scheduler, scheduler.plan_step())
+    pictures = [Picture(key=bytes([at]), start=at * 500, end=at * 500 + 490) for at in range(5)]
+    scheduler.add(request("album", range(2600), pictures=pictures))
+    assert [scheduler.plan_step().chunks[0].end for _ in range(3)] == [1000, 2000, 2600]
+
+
+def test_requests_overtake_one_whose_adapter_has_no_slot_but_not_for_ever():
+    scheduler = make_scheduler(pages=5000, max_adapters=1)
+    admitted = []
+    for step in range(400):
+        scheduler.add(request(f"busy {step}", [1], adapter="busy"))
+        if step == 5:
+            scheduler.add(request("rare", [1], adapter="rare"))
+            scheduler.add(request("base", [1]))
+        plan = scheduler.plan_step()
+        admitted += [admission.request.id for admission in plan.admitted]
+        commit_nines(scheduler, plan)
+    assert admitted.index("base") < admitted.index("busy 100") < admitted.index("rare") < admitted.index("busy 300")
+
+
+@pytest.mark.parametrize(("page_time", "reused"), [(3.9, 40), (4.1, 0)])
+def test_a_prefix_comes_back_from_the_host_unless_computing_is_faster(page_time, reused):
+    scheduler = make_scheduler(pages=11, host_tier=HostTierConfig(100, 0, page_time, 0, 1, 0))
+    assert [hit_of(scheduler, [first] * 41) for first in (1, 2, 1)] == [0, 0, reused]
+    assert scheduler.stats().host_cached_tokens == reused
+
+
+def test_a_stream_goes_on_while_a_prefix_comes_back_once_for_all_who_share_it():
+    scheduler = make_scheduler(pages=150, tokens=512, host_tier=HostTierConfig(1000, 0, 1, 0, 10, 100))
+    hit_of(scheduler, [1] * 401)
+    hit_of(scheduler, [2] * 596)
+    scheduler.add(request("stream", [3], max_tokens=50))
+    commit_nines(scheduler, scheduler.plan_step())
+    for name in "bc":
+        scheduler.add(request(name, [1] * 401))
+    loads = []
+    while "b" in scheduler.sequences or "c" in scheduler.sequences:
+        plan = scheduler.plan_step()
+        assert plan.decodes[0].request_id == "stream"
+        loads.append(len(plan.page_copies.loads))
+        commit_nines(scheduler, plan)
+    assert (max(loads), sum(loads), scheduler.stats().cached_tokens) == (11, 100, 800)
+
+
+def test_pages_are_stored_before_they_are_needed():
+    scheduler = make_scheduler(pages=200, host_tier=HostTierConfig(1000, 0, 1, 0, 10, 50))
+    urgent = stored = 0
+    for first in range(30):
+        scheduler.add(request("a", [first] * 100))
+        while scheduler.sequences:
+            plan = scheduler.plan_step()
+            urgent, stored = urgent + len(plan.page_copies.urgent_stores), stored + len(plan.page_copies.stores)
+            commit_nines(scheduler, plan)
+    assert urgent == 0 and stored >= 30 * 25 - 200
 
 
 def test_a_window_frees_what_has_left_it():

@@ -93,6 +93,7 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True):
     enable_lora: Annotated[bool, _flag("Take LoRA adapters.")] = False
     max_loras: Annotated[Count, _flag("The most adapters in one step.")] = 4
     max_lora_rank: Annotated[Count, _flag("The highest rank of an adapter.")] = 16
+    lora_target_modules: Annotated[list[str] | None, _flag("The only modules that adapters may change.")] = None
     enable_sleep_mode: Annotated[bool, _flag("Let the engine give up its memory and take it back.")] = False
     weight_transfer_config: Annotated[WeightTransfer | None, _flag('JSON: {"backend": "nccl"}, for training.')] = None
 

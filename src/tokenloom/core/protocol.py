@@ -5,7 +5,7 @@ from typing import Literal, Protocol
 import msgspec
 
 from tokenloom.core.control import Control
-from tokenloom.core.pictures import Picture
+from tokenloom.core.pictures import Picture, PictureInfo
 
 FinishReason = Literal["stop", "length", "error", "abort"]
 PooledTokens = Literal["last", "all"]  # whose hidden states count; where all do, the prefix cache cannot serve
@@ -139,6 +139,8 @@ class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):
     keeps_states: bool = False  # its prefix cache can resume only where it kept a recurrent state
     generates: bool = True
     pooling: PoolingInfo | None = None
+    pictures: PictureInfo | None = None
+    no_pictures: str = "this model reads only text"  # why `pictures` is None
     start_up: dict[str, float] = {}  # the seconds of each phase of the first rank's build, in order
 
 

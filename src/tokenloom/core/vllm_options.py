@@ -74,7 +74,7 @@ NO_EFFECT = [
     ),
     Group(
         "Tokenloom keeps and shards LoRA adapters in its own way",
-        """max_cpu_loras lora_dtype fully_sharded_loras lora_target_modules
+        """max_cpu_loras lora_dtype fully_sharded_loras
         specialize_active_lora enable_tower_connector_lora enable_mixed_moe_lora_format enable_moe_shared_loras""",
     ),
     Group(

@@ -14,6 +14,7 @@ from tokenloom.core.options import EngineOptions
 from tokenloom.core.protocol import EngineInfo
 from tokenloom.engine import sizing
 from tokenloom.engine.engine import Engine
+from tokenloom.engine.host_tier import check_host_tier, host_tier_config
 from tokenloom.kernels.registry import Registry, detect_platform
 from tokenloom.layers.base import Site
 from tokenloom.layers.caching import CachingLayer
@@ -32,6 +33,7 @@ from tokenloom.parallel.world import World
 from tokenloom.runner import devices, memory
 from tokenloom.runner.cuda_graphs import CudaGraphs, GraphCapture
 from tokenloom.runner.graph_shapes import GraphShapes
+from tokenloom.runner.host_cache import HostCache
 from tokenloom.runner.kv_layout import KVLayout
 from tokenloom.runner.kv_store import KVStore
 from tokenloom.runner.model_runner import ModelRunner
@@ -75,6 +77,7 @@ def build_engine(
     memory.check_weights_fit(options, meta_model.weight_bytes, share)
     timer.end("device")
     world = World(rank_info, share.device if share.is_own_gpu else None)
+    check_host_tier(options, world)
     try:
         return _build(options, description, meta_model, world, share, graphs, timer)
     except torch.OutOfMemoryError:
@@ -95,7 +98,9 @@ def _build(
 ) -> Engine:
     """Each phase needs those before it: the cache gets the memory that warm-up leaves, and graphs hold its address."""
     device, rank = share.device, world.rank_info.rank
-    site = site_for(description, options, Registry(detect_platform(device), options.kernels), device, rank)
+    site = site_for(
+        description, options, Registry(detect_platform(device), options.kernels, options.batch_invariant), device, rank
+    )
     model = load_model(description, site, options)
     draft_model = load_draft_model(description, site, options, model)
     if device.type == "cuda":
@@ -124,6 +129,8 @@ def _build(
     graph_bytes = 0 if graphs is None else shapes.estimated_bytes(runner, description.config.hidden_size, site.dtype)
     cache = sizing.size_cache(options, runner, site.max_positions, max_tokens, share, world, graph_bytes)
     kv_store.allocate(cache.num_pages, cache.num_states)
+    if host_tier := host_tier_config(options, kv_store.layout, meta_model, world):
+        runner.host_cache = HostCache(kv_store, host_tier.num_pages, host_tier.num_states, device)
     if graphs is not None:
         runner.capture_graphs(graphs, shapes.decode, shapes.piecewise)
     timer.end("graphs")
@@ -150,6 +157,8 @@ def _build(
         paging=kv_store.layout.paging,
         prefix_caching=options.enable_prefix_caching,
         costly_context=sizing.costly_context(meta_model, world),
+        max_adapters=options.max_loras,
+        host_tier=host_tier,
     )
     pacer = make_pacer(options, runner.decode_steps.buckets, max_tokens, meta_model, draft_model, world.control)
     seed = sizing.least(secrets.randbits(62) if options.seed is None else options.seed % 2**62, world)

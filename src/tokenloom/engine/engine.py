@@ -87,6 +87,7 @@ class Engine:
         self._clock.note_admissions(plan.admitted)
         shape = self._agree(plan)
         if not any(shape.group_tokens):
+            self.runner.prepare(plan)
             return self._commit()
 
         is_constrained = self.constraints.apply_to(plan.sample_rows)

@@ -19,30 +19,33 @@ class KVStore:
         self.layout = layout
         self._layers = layers
         self._device = device
-        self._planes: list[Tensor] = []
+        self.page_parts: list[Tensor] = []  # the planes, each [pages, bytes]
+        self.state_parts: list[Tensor] = []  # likewise, all layers' parts of the states
         self.allocate(0, 0)
 
     def allocate(self, pages: int, states: int) -> None:
         """Replaces the storage by that many pages and states, and the null one of each. Do it before graph capture."""
         layout, size, device = self.layout, self.layout.paging.page_size, self._device
-        self._planes = [
+        self.page_parts = [
             torch.empty(pages + 1, size * token_bytes, dtype=torch.uint8, device=device)
             for token_bytes in layout.plane_bytes
         ]
-        for plane in self._planes:
+        for plane in self.page_parts:
             plane[NULL_PAGE] = 0
         for number, group in enumerate(layout.groups):
             for at, index in enumerate(group.layers):
                 declared, layer = layout.paged[index], self._layers[index]
                 number_of_plane, place = divmod(at, group.layers_per_plane)
                 # Its part of page p begins at row p * layers_per_plane * size, which the block table accounts for.
-                rows = self._planes[number_of_plane].view(declared.dtype).view(-1, *declared.token_shape)
+                rows = self.page_parts[number_of_plane].view(declared.dtype).view(-1, *declared.token_shape)
                 layer.cache = rows[place * size :]
                 layer.cache_group = number
         for index, cache in layout.stateful.items():
             layer = self._layers[index]
             layer.states = [torch.empty(states + 1, *shape, dtype=dtype, device=device) for shape, dtype in cache.parts]
             layer.cache_group = len(layout.groups)
+        parts = [part for index in layout.stateful for part in self._layers[index].states]
+        self.state_parts = [part.view(len(part), -1).view(torch.uint8) for part in parts if part.numel()]
 
     def commit_states(self, batch: Batch, num_accepted: Tensor) -> None:
         """After a step with drafts: advances each request's recurrent states over its accepted tokens."""

@@ -11,6 +11,7 @@ from tokenloom.parallel.executor import Executor
 from tokenloom.runner.cuda_graphs import GraphCapture
 from tokenloom.runner.decode_steps import DecodeSteps
 from tokenloom.runner.forward_output import ForwardOutput
+from tokenloom.runner.host_cache import HostCache
 from tokenloom.runner.kv_store import KVStore
 from tokenloom.runner.logprobs import pack_logprobs
 from tokenloom.runner.pending_step import PendingStep
@@ -43,6 +44,7 @@ class ModelRunner:
         self.sampler = sampler
         self.drafter = drafter
         self.pooler = pooler
+        self.host_cache: HostCache | None = None
         self.device = slots.transfers.device
         self._verifier = None if drafter is None else Verifier(slots, kv_store, drafter)
         self.decode_steps = DecodeSteps(executor, slots, self._verifier)
@@ -66,12 +68,18 @@ class ModelRunner:
         self.decode_steps = DecodeSteps(self.executor, self.slots, self._verifier)
         self._piecewise_steps = None
 
-    def forward(self, plan: StepPlan, shape: StepShape, fetch_drafts: bool = False) -> PendingStep:
-        """Launches the model, up to the logits. `fetch_drafts` sends the drafts to the host, for the masks."""
+    def prepare(self, plan: StepPlan) -> None:
+        """The part of a plan that needs no forward pass, and that a step with no tokens has too."""
+        if self.host_cache is not None:
+            self.host_cache.copy(plan)
         self.sampler.admit(plan.admitted)
         self.slots.block_tables.update(plan.block_table_updates)
         if self.drafter is not None:
             self.drafter.admit(plan.admitted)
+
+    def forward(self, plan: StepPlan, shape: StepShape, fetch_drafts: bool = False) -> PendingStep:
+        """Launches the model, up to the logits. `fetch_drafts` sends the drafts to the host, for the masks."""
+        self.prepare(plan)
         step = PendingStep(plan, shape)
         if shape.has_prefill:
             self._forward_with_prompts(step)

@@ -12,14 +12,16 @@ from itertools import islice
 import msgspec
 
 from tokenloom.core.protocol import NAN_LOGITS, EngineRequest, EngineStats, FinishReason, RequestEvent
+from tokenloom.scheduler.adapter_slots import AdapterSlots
+from tokenloom.scheduler.chunking import PrefillBudget
+from tokenloom.scheduler.host_tier import HostTier, HostTierConfig
 from tokenloom.scheduler.pacer import Pacer
 from tokenloom.scheduler.page_pool import PagePool
 from tokenloom.scheduler.paging import Paging
 from tokenloom.scheduler.sequence import PrefixHit, SequenceState
 from tokenloom.scheduler.step_plan import Admission, PrefillChunk, SampleRow, StepOutput, StepPlan
 
-_BUDGET_BESIDE_DECODES = 4096  # every running stream waits for the step's prompt tokens
-_SHORT_PROMPT_SEARCH = 256  # how far into the queue to look for short prompts
+_QUEUE_SEARCH = 256  # how far into the queue to look for short prompts, or for adapters that may run
 _MOST_TOKENS_LOOKED_UP = 65536  # and, roughly, for how many of their tokens a step searches the prefix cache
 
 
@@ -32,6 +34,8 @@ class SchedulerConfig:
     num_states: int = 0  # recurrent ones; at least two for each request that may run
     prefix_caching: bool = True
     costly_context: float = math.inf  # the context at which attention doubles what a prompt token costs
+    max_adapters: int = 1
+    host_tier: HostTierConfig | None = None
 
 
 class Scheduler:
@@ -40,22 +44,26 @@ class Scheduler:
     def __init__(self, config: SchedulerConfig, pacer: Pacer | None = None) -> None:
         self.config = config
         self.pacer = pacer
-        self.pool = PagePool(config.num_pages)
-        self.state_pool = PagePool(config.num_states)
+        self.host_tier = config.host_tier and HostTier(config.host_tier, config.num_pages, config.num_states)
+        self.pool = self.host_tier.pool if self.host_tier else PagePool(config.num_pages)
+        self.state_pool = self.host_tier.state_pool if self.host_tier else PagePool(config.num_states)
         self.sequences: dict[str, SequenceState] = {}
         self._waiting: deque[SequenceState] = deque()
         self._running: list[SequenceState] = []  # the oldest first
         self._free_slots = list(reversed(range(config.max_num_seqs)))
+        self._adapters = AdapterSlots(config.max_adapters)
         self._counts = EngineStats(total_pages=config.num_pages)
         self._next_step = 0
         self._short_of_pages = False  # in the step being planned
         self._refused: tuple[SequenceState, int] | None = None  # who last found too few pages, and how many there were
 
     def stats(self) -> EngineStats:
-        used = self.pool.total - self.pool.available
-        return msgspec.structs.replace(
-            self._counts, running=len(self._running), waiting=len(self._waiting), used_pages=used
-        )
+        stats = msgspec.structs.replace(self._counts, running=len(self._running), waiting=len(self._waiting))
+        stats.used_pages = self.pool.total - self.pool.available
+        if self.host_tier is not None:
+            host = self.host_tier.pool.host
+            stats.total_host_pages, stats.used_host_pages = host.total, host.num_cached
+        return stats
 
     def add(self, request: EngineRequest) -> None:
         assert request.id not in self.sequences
@@ -72,6 +80,7 @@ class Scheduler:
         for sequence in reversed(self._running.copy()):
             self._stop_running(sequence)
             self._waiting.appendleft(sequence)
+        self._refused = None
         self.pool.uncache_all()
         self.state_pool.uncache_all()
 
@@ -83,19 +92,13 @@ class Scheduler:
         plan = StepPlan(self._next_step, max_query_len=self._query_len())
         self._next_step += 1
         self._short_of_pages = False
+        if self.host_tier is not None and self.host_tier.end_loads():
+            self._refused = None  # it may have waited for these pages
         self._plan_decodes(plan)
-        budget = float(self.config.max_num_batched_tokens - len(plan.decodes))
-        if plan.decodes or others_decode:
-            budget = min(budget, _BUDGET_BESIDE_DECODES)
-        prefilling = [s for s in self._running if not s.is_decoding and s.num_computed_tokens < len(s.token_ids)]
-        if prefilling:  # what is nearly done goes first
-            prefilling.sort(key=lambda s: len(s.token_ids) - s.num_computed_tokens > budget / 2)
-            budget -= self._admit_short_prompts(plan, budget / 2)
-        for sequence in prefilling:
-            if sequence.slot is not None and budget >= 1:
-                budget -= self._plan_chunk(plan, sequence, budget)
-        while self._waiting and budget >= 1 and (spent := self._admit_first(plan, budget)):
-            budget -= spent
+        tokens, beside_decodes = self.config.max_num_batched_tokens - len(plan.decodes), bool(plan.decodes)
+        self._plan_prefills(plan, PrefillBudget(tokens, beside_decodes or others_decode, self.config.costly_context))
+        if self.host_tier is not None:
+            self.host_tier.plan_copies(plan)
         return plan
 
     def commit(self, plan: StepPlan, output: StepOutput) -> list[RequestEvent]:
@@ -164,13 +167,25 @@ class Scheduler:
                 sequence.num_computed_tokens = end
                 plan.decodes.append(self._plan_sample(plan, sequence, plan.max_query_len))
 
-    def _plan_chunk(self, plan: StepPlan, sequence: SequenceState, budget: float) -> float:
-        """Chunked prefill: the next piece of a prompt. Returns the budget that it spent."""
+    def _plan_prefills(self, plan: StepPlan, budget: PrefillBudget) -> None:
+        prefilling = [s for s in self._running if not s.is_decoding and s.num_computed_tokens < len(s.token_ids)]
+        if prefilling:  # what is nearly done goes first
+            prefilling.sort(key=lambda s: len(s.token_ids) - s.num_computed_tokens > budget.left / 2)
+            self._admit_short_prompts(plan, budget)
+        for sequence in prefilling:
+            if sequence.slot is not None and budget.left >= 1:
+                self._plan_chunk(plan, sequence, budget)
+        while budget.left >= 1 and self._admit_first(plan, budget):
+            pass
+
+    def _plan_chunk(self, plan: StepPlan, sequence: SequenceState, budget: PrefillBudget) -> None:
+        """Chunked prefill: the next piece of a prompt."""
         start, known = sequence.num_computed_tokens, sequence.token_ids
-        end = self._chunk_end(sequence, start, budget)
-        end = sequence.states.chunk_end(start, end) if sequence.states else end
-        if not self._reserve(plan, sequence, end):
-            return 0.0
+        is_loading = self.host_tier is not None and self.host_tier.is_loading(sequence)
+        end = start if is_loading else budget.chunk_end(sequence, start)
+        if not self._reserve(plan, sequence, end) or end == start:
+            return
+        budget.spend(sequence, start, end)
         sequence.num_computed_tokens = end
         if self.config.prefix_caching:
             sequence.cache_pages(end)  # already now: a step writes all its keys before it reads any
@@ -189,7 +204,6 @@ class Scheduler:
         plan.chunks.append(chunk)
         if chunk.samples:
             self._plan_sample(plan, sequence, 1)
-        return (end - start) * self._token_cost(start)
 
     def _plan_sample(self, plan: StepPlan, sequence: SequenceState, max_new_tokens: int) -> SampleRow:
         assert sequence.slot is not None
@@ -198,68 +212,73 @@ class Scheduler:
         sequence.num_pending_tokens += max_new_tokens
         return row
 
-    def _token_cost(self, position: int) -> float:
-        return 1 + position / self.config.costly_context
-
-    def _chunk_end(self, sequence: SequenceState, start: int, budget: float) -> int:
-        affordable = budget / self._token_cost(start)
-        # A chunk is a little shorter than the budget allows rather than ragged: kernels work in tiles.
-        length = int(affordable) // 128 * 128 if affordable >= 512 else max(1, int(affordable))
-        return len(sequence.token_ids) if len(sequence.token_ids) - start <= affordable else start + length
-
-    def _admit_short_prompts(self, plan: StepPlan, budget: float) -> float:
-        """While a long prompt prefills, those that this step can finish go ahead of it."""
-        spent, looked_up = 0.0, 0
-        for sequence in list(islice(self._waiting, _SHORT_PROMPT_SEARCH)):
-            if sequence.prefill_cost > budget - spent or not self._may_admit(sequence):
+    def _admit_short_prompts(self, plan: StepPlan, budget: PrefillBudget) -> None:
+        """While a long prompt prefills, those that half of this step can finish go ahead of it."""
+        kept, looked_up = budget.left / 2, 0
+        for sequence in list(islice(self._waiting, _QUEUE_SEARCH)):
+            if sequence.prefill_cost > budget.left - kept or not self._may_admit(sequence):
                 continue
             if looked_up > _MOST_TOKENS_LOOKED_UP:
                 break
             looked_up += len(sequence.token_ids)
-            hit = self._find_prefix(sequence)
-            sequence.prefill_cost = (len(sequence.token_ids) - hit.num_tokens) * self._token_cost(hit.num_tokens)
-            if sequence.prefill_cost <= budget - spent:
-                if not (cost := self._admit(plan, sequence, hit, budget - spent)):
-                    sequence.prefill_cost = math.inf  # too few pages: it waits for its turn
-                spent += cost
-        return spent
+            hit = self._find_prefix(sequence, budget)
+            sequence.prefill_cost = (len(sequence.token_ids) - hit.num_tokens) * budget.token_cost(hit.num_tokens)
+            if sequence.prefill_cost <= budget.left - kept and not self._admit(plan, sequence, hit, budget):
+                sequence.prefill_cost = math.inf  # it waits for its turn
 
-    def _admit_first(self, plan: StepPlan, budget: float) -> float:
-        sequence = self._waiting[0]
-        if not self._may_admit(sequence):
-            return 0.0
+    def _admit_first(self, plan: StepPlan, budget: PrefillBudget) -> bool:
+        queue = islice(self._waiting, _QUEUE_SEARCH if self._free_slots else 0)
+        sequence = next((s for s in queue if self._adapters.may_run(s.request.adapter, self._next_step)), None)
+        if sequence is None or not self._may_admit(sequence):
+            return False
         # Looking up a long prefix in every step would make steps slow, so wait for something to change.
         if self._refused and self._refused[0] is sequence and self.pool.available <= self._refused[1] and self._running:
-            return 0.0
-        spent = self._admit(plan, sequence, self._find_prefix(sequence), budget)
-        self._refused = None if spent else (sequence, self.pool.available)
-        return spent
+            return False
+        is_admitted = self._admit(plan, sequence, self._find_prefix(sequence, budget), budget)
+        self._refused = None if is_admitted else (sequence, self.pool.available)
+        return is_admitted
 
     def _may_admit(self, sequence: SequenceState) -> bool:
-        return bool(self._free_slots) and not self._short_of_pages and not sequence.num_pending_tokens
+        has_room = bool(self._free_slots) and not self._short_of_pages and not sequence.num_pending_tokens
+        return has_room and self._adapters.may_run(sequence.request.adapter, self._next_step)
 
-    def _find_prefix(self, sequence: SequenceState) -> PrefixHit:
+    def _find_prefix(self, sequence: SequenceState, budget: PrefillBudget) -> PrefixHit:
         """The last token is always computed, for its logits; and all of a prompt whose every position is read."""
         usable = self.config.prefix_caching and sequence.prompt_logprobs is None and sequence.request.pools != "all"
-        return sequence.find_prefix(len(sequence.token_ids) - 1 if usable else 0)
+        limit = len(sequence.token_ids) - 1 if usable else 0
+        hit = sequence.find_prefix(limit)
+        if self.host_tier is None:
+            return hit
+        longer = sequence.find_prefix(limit, on_host_too=True)
+        gained = longer.num_tokens - hit.num_tokens
+        if self.host_tier.load_time(longer) >= gained * budget.token_cost(hit.num_tokens + gained // 2):
+            return hit  # computing is faster
+        return longer._replace(num_host_tokens=gained)
 
-    def _admit(self, plan: StepPlan, sequence: SequenceState, hit: PrefixHit, budget: float) -> float:
+    def _admit(self, plan: StepPlan, sequence: SequenceState, hit: PrefixHit, budget: PrefillBudget) -> bool:
+        host_tier = self.host_tier if hit.num_host_tokens else None
         headroom = len(self._running) * len(self.config.paging.windows)  # or the newcomer is preempted at once
-        needed = sequence.pages_to_start(hit, self._chunk_end(sequence, hit.num_tokens, budget))
-        if needed + headroom > self.pool.available:
-            return 0.0
+        needed = sequence.pages_to_start(hit, budget.chunk_end(sequence, hit.num_tokens))
+        if needed + headroom > self.pool.available or (host_tier is not None and host_tier.is_on_its_way(hit)):
+            return False
         self._waiting.remove(sequence)
         self._running.append(sequence)
-        slot = self._free_slots.pop()
-        sequence.start(slot, hit, takes_snapshots=self.config.prefix_caching)
-        plan.admitted.append(Admission(slot, sequence.request, sequence.token_ids[sequence.prompt_length :]))
+        slot, request = self._free_slots.pop(), sequence.request
+        if host_tier is None:
+            sequence.start(slot, hit, takes_snapshots=self.config.prefix_caching)
+        else:
+            host_tier.start(sequence, slot, hit)
+        adapter_slot = self._adapters.take(request.adapter)
+        plan.admitted.append(Admission(slot, request, sequence.token_ids[sequence.prompt_length :], adapter_slot))
         if self.pacer:
             self.pacer.admit(slot)
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = hit.num_tokens
             self._counts.prompt_tokens += sequence.prompt_length
             self._counts.cached_tokens += hit.num_tokens
-        return self._plan_chunk(plan, sequence, budget)
+            self._counts.host_cached_tokens += hit.num_host_tokens
+        self._plan_chunk(plan, sequence, budget)
+        return True
 
     def _reserve(self, plan: StepPlan, sequence: SequenceState, end: int) -> bool:
         """Pages up to `end`, for which newer requests are preempted. One that finds none newer sits this step out."""
@@ -281,6 +300,9 @@ class Scheduler:
 
     def _stop_running(self, sequence: SequenceState) -> None:
         self._running.remove(sequence)
+        self._adapters.release(sequence.request.adapter)
+        if self.host_tier is not None:
+            self.host_tier.drop_loads(sequence)
         self._free_slots.append(sequence.release())
         self._refused = None
 

@@ -13,13 +13,14 @@ from tokenloom.scheduler.step_plan import BlockTableUpdate
 
 
 class PrefixHit(NamedTuple):
-    """A prefix that the cache holds."""
+    """A prefix that the cache holds. Pages and states in host memory have negative numbers."""
 
     num_tokens: int
     block_tables: list[list[int]]  # one for each paged group; pages before a window are null
     state: int  # the recurrent state after it, or null
     # How far the pages alone match. A hit stops short of this for want of a state, so a snapshot there helps others.
     num_paged_tokens: int
+    num_host_tokens: int = 0  # how much shorter it would be without the host's pages
 
 
 class SequenceState:
@@ -48,7 +49,7 @@ class SequenceState:
         self._stop_token_ids = frozenset(request.stop_token_ids)
         self._pool = pool
         self._paging = paging
-        self._hashes = PrefixHashes(self.token_ids, request.cache_salt, paging)
+        self._hashes = PrefixHashes(self.token_ids, request, paging)
         self.states = RecurrentStates(state_pool, paging, self._hashes) if paging.state_interval else None
         self._first_held = [0] * len(paging.windows)
         self._num_uploaded: list[int] = []  # of each block table's entries
@@ -64,14 +65,15 @@ class SequenceState:
                 return token_ids[:count], "length"
         return token_ids, None
 
-    def find_prefix(self, limit: int) -> PrefixHit:
+    def find_prefix(self, limit: int, on_host_too: bool = False) -> PrefixHit:
         """The longest cached prefix of at most `limit` tokens at which every group can resume."""
         paging = self._paging
         found: list[list[int]] = [[] for _ in paging.windows]
         tokens, state, paged_tokens = 0, NULL_PAGE, 0
-        for paged_tokens in self._resumable_lengths(limit, found):
-            snapshot = self.states.find(paged_tokens) if self.states else NULL_PAGE
-            if snapshot is not None:
+        uncut = {at for p in self.request.pictures if p.is_bidirectional for at in range(p.start + 1, p.end)}
+        for paged_tokens in self._resumable_lengths(limit, found, on_host_too):
+            snapshot = self.states.find(paged_tokens, on_host_too) if self.states else NULL_PAGE
+            if snapshot is not None and paged_tokens not in uncut:
                 tokens, state = paged_tokens, snapshot
         tables = []
         for pages, window in zip(found, paging.windows, strict=True):
@@ -81,9 +83,9 @@ class SequenceState:
 
     def pages_to_start(self, hit: PrefixHit, end: int) -> int:
         """How many available pages it takes to resume at the hit and reserve up to `end`."""
-        ref_count = self._pool.ref_count
-        evictable = [page for table in hit.block_tables for page in table if page != NULL_PAGE and not ref_count(page)]
-        return len(evictable) + sum(self._missing(hit.block_tables, end))
+        pages = [page for table in hit.block_tables for page in table if page != NULL_PAGE]
+        unheld = [page for page in pages if page < 0 or not self._pool.ref_count(page)]
+        return len(unheld) + sum(self._missing(hit.block_tables, end))
 
     def start(self, slot: int, hit: PrefixHit, takes_snapshots: bool) -> None:
         self.slot, self.num_computed_tokens, self.block_tables = slot, hit.num_tokens, hit.block_tables
@@ -157,14 +159,15 @@ class SequenceState:
     def _all_tables(self) -> list[list[int]]:
         return [*self.block_tables, self.states.block_table] if self.states else self.block_tables
 
-    def _resumable_lengths(self, limit: int, found: list[list[int]]) -> Iterator[int]:
+    def _resumable_lengths(self, limit: int, found: list[list[int]], on_host_too: bool) -> Iterator[int]:
         """The prefixes for which every paged group has what it needs. `found` gets each group's pages on the way."""
         paging = self._paging
+        find = self._pool.find_anywhere if on_host_too else self._pool.find
         last_miss = [-1] * len(found)
         for index in range(limit // paging.page_size):
             length, resumable = (index + 1) * paging.page_size, True
             for group, window in enumerate(paging.windows):
-                page = self._pool.find((group, self._hashes[index]))
+                page = find((group, self._hashes[index]))
                 found[group].append(page or NULL_PAGE)
                 if page is None:
                     if window is None:

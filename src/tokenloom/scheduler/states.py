@@ -30,9 +30,9 @@ class RecurrentStates:
         self._reply_start: int | None = None  # None: the reply gets no snapshots
         self._reply_key: PageKey | None = None  # of the reply's cached snapshot, until a later one replaces it
 
-    def find(self, tokens: int) -> int | None:
+    def find(self, tokens: int, on_host_too: bool) -> int | None:
         """The cached state after that many tokens, which are whole pages."""
-        return self._pool.find(self._key(tokens))
+        return (self._pool.find_anywhere if on_host_too else self._pool.find)(self._key(tokens))
 
     def start(self, tokens: int, state: int, points: Iterable[int] = (), reply_start: int | None = None) -> None:
         """Resume from `state`, after `tokens`. Each of `points` is rounded down to a page."""

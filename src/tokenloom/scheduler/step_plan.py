@@ -65,6 +65,18 @@ class SampleRow(NamedTuple):
 
 
 @dataclass
+class Copies:
+    """One pool's copies to and from host memory, made in this order. Each maps a host's page to the device's."""
+
+    urgent_stores: dict[int, int] = field(default_factory=dict)  # the step may overwrite these, so it waits for them
+    loads: dict[int, int] = field(default_factory=dict)
+    stores: dict[int, int] = field(default_factory=dict)
+
+    def __bool__(self) -> bool:
+        return bool(self.urgent_stores or self.loads or self.stores)
+
+
+@dataclass
 class StepPlan:
     """One step's work. The batch holds the decodes first, then the chunks."""
 
@@ -75,6 +87,8 @@ class StepPlan:
     chunks: list[PrefillChunk] = field(default_factory=list)
     sample_rows: list[SampleRow] = field(default_factory=list)  # the decodes, then the chunks that sample
     max_query_len: int = 1  # of each decode: its last token, and the drafts that it has room for
+    page_copies: Copies | None = None
+    state_copies: Copies | None = None
 
     @property
     def num_tokens(self) -> int:

@@ -21,7 +21,7 @@ from tokenloom.runner.speculation.model_drafter import ModelDrafter
 from tokenloom.runner.speculation.ngram import NgramDrafter
 from tokenloom.scheduler.pacer import Pacer, decode_query_lens
 
-_FLOPS_A_BYTE = {"cuda": 250.0, "cpu": 7.5}  # the arithmetic that takes as long as reading one byte
+FLOPS_A_BYTE = {"cuda": 250.0, "cpu": 7.5}  # the arithmetic that takes as long as reading one byte
 _SEVERAL_ROWS = {"cuda": 1.1, "cpu": 1.35}  # what it costs to give up the one-token kernels
 _VERIFYING = 1.03
 
@@ -70,7 +70,7 @@ def make_pacer(
         if module is None:
             return 0.0
         cost = cost_of(module, StepSize(rows, 1))
-        floor = cost.stored_bytes + cost.flops / _FLOPS_A_BYTE[device_type]
+        floor = cost.stored_bytes + cost.flops / FLOPS_A_BYTE[device_type]
         return floor * (_SEVERAL_ROWS[device_type] if rows > 1 else 1)
 
     def step_time(size: int, query_len: int) -> float:

@@ -1,0 +1,87 @@
+"""The prefix cache's tier in host memory: its storage, and the copies that a step's plan asks for."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from tokenloom.kernels.upload import upload
+from tokenloom.runner.kv_store import KVStore
+from tokenloom.scheduler.step_plan import Copies, StepPlan
+
+_BLOCK_BYTES = 2**30  # torch rounds each pinned allocation up to a power of two
+_STAGED_BYTES = 2**26  # a page is scattered over many tensors, and is gathered on the device to travel as one copy
+
+
+class _HostPool:
+    """A row of bytes for each page. `parts` are the device's tensors, [pages, bytes], that make up such a row."""
+
+    def __init__(self, pages: int, page_bytes: int, device: torch.device) -> None:
+        self._device = device
+        self._page_bytes = page_bytes
+        self._at_once = max(1, _STAGED_BYTES // max(1, page_bytes))
+        in_block = max(1, _BLOCK_BYTES // max(1, page_bytes))
+        self._blocks = [
+            torch.empty(min(in_block, pages - first), page_bytes, dtype=torch.uint8, pin_memory=device.type == "cuda")
+            for first in range(0, pages, in_block)
+        ]
+
+    def store(self, copies: Mapping[int, int], parts: Sequence[Tensor]) -> None:
+        for rows, pages in self._batches(copies):
+            staged = torch.cat([part.index_select(0, pages) for part in parts], 1)
+            for row, page in zip(rows, staged, strict=True):
+                row.copy_(page, non_blocking=True)
+
+    def load(self, copies: Mapping[int, int], parts: Sequence[Tensor]) -> None:
+        for rows, pages in self._batches(copies):
+            staged = torch.empty(len(rows), self._page_bytes, dtype=torch.uint8, device=self._device)
+            for row, page in zip(rows, staged, strict=True):
+                page.copy_(row, non_blocking=True)
+            for part, columns in zip(parts, staged.split([part.shape[1] for part in parts], 1), strict=True):
+                part.index_copy_(0, pages, columns)
+
+    def _batches(self, copies: Mapping[int, int]) -> Iterator[tuple[list[Tensor], Tensor]]:
+        pairs = list(copies.items())
+        for first in range(0, len(pairs), self._at_once):
+            host_pages, pages = zip(*pairs[first : first + self._at_once], strict=True)
+            places = (divmod(host_page - 1, len(self._blocks[0])) for host_page in host_pages)
+            yield [self._blocks[block][row] for block, row in places], upload(pages, self._device)
+
+
+class HostCache:
+    """Copies run on a stream of their own, after the step before and beside their own. The next step waits for them."""
+
+    def __init__(self, kv_store: KVStore, pages: int, states: int, device: torch.device) -> None:
+        self._kv_store = kv_store
+        self._pages = _HostPool(pages, kv_store.layout.page_bytes, device)
+        self._states = _HostPool(states, kv_store.layout.state_bytes, device)
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._is_copying = False
+
+    def copy(self, plan: StepPlan) -> None:
+        """Call it for every step, before its first launch."""
+        if self._is_copying:
+            self._wait()
+        self._is_copying = bool(plan.page_copies or plan.state_copies)
+        if not self._is_copying:
+            return
+        work = [
+            (self._pages, plan.page_copies or Copies(), self._kv_store.page_parts),
+            (self._states, plan.state_copies or Copies(), self._kv_store.state_parts),
+        ]
+        if self._stream is not None:
+            self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
+        if any(copies.urgent_stores for _, copies, _ in work):
+            with torch.cuda.stream(self._stream):
+                for pool, copies, parts in work:
+                    pool.store(copies.urgent_stores, parts)
+            self._wait()
+        with torch.cuda.stream(self._stream):
+            for pool, copies, parts in work:
+                pool.load(copies.loads, parts)
+                pool.store(copies.stores, parts)
+
+    def _wait(self) -> None:
+        """The device waits, not the host."""
+        if self._stream is not None:
+            torch.cuda.current_stream(self._stream.device).wait_stream(self._stream)

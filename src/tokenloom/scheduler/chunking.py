@@ -1,0 +1,50 @@
+"""Chunked prefill: how much of a prompt one step takes."""
+
+import math
+from collections.abc import Sequence
+
+from tokenloom.core.pictures import Picture
+from tokenloom.scheduler.sequence import SequenceState
+
+# Every running stream waits for the step's prompt tokens, and for the encoding of its pictures.
+_TOKENS_BESIDE_DECODES = 4096
+_PICTURE_TOKENS_BESIDE_DECODES = 1024
+
+
+class PrefillBudget:
+    """What is left of one step for prompts. A token counts as more than one where attention makes it dear."""
+
+    def __init__(self, tokens: int, beside_decodes: bool, costly_context: float) -> None:
+        self.left = float(min(tokens, _TOKENS_BESIDE_DECODES) if beside_decodes else tokens)
+        self._costly_context = costly_context
+        self._most_picture_tokens = _PICTURE_TOKENS_BESIDE_DECODES if beside_decodes else math.inf
+        self._picture_tokens = 0
+
+    def token_cost(self, position: int) -> float:
+        return 1 + position / self._costly_context
+
+    def chunk_end(self, sequence: SequenceState, start: int) -> int:
+        """Where the chunk from `start` on ends. That is `start` itself if a picture there must wait."""
+        affordable, end = self.left / self.token_cost(start), len(sequence.token_ids)
+        if end - start > affordable:
+            # A chunk is a little shorter than the budget allows rather than ragged: kernels work in tiles.
+            end = start + (int(affordable) // 128 * 128 if affordable >= 512 else max(1, int(affordable)))
+        end = sequence.states.chunk_end(start, end) if sequence.states else end
+        return self._end_among_pictures(sequence.request.pictures, start, end)
+
+    def spend(self, sequence: SequenceState, start: int, end: int) -> None:
+        self.left -= (end - start) * self.token_cost(start)
+        self._picture_tokens += sum(p.end - p.start for p in sequence.request.pictures if start <= p.start < end)
+
+    def _end_among_pictures(self, pictures: Sequence[Picture], start: int, end: int) -> int:
+        """A picture is encoded with its first token. One that is read both ways is never cut, whatever the budget."""
+        encoded = self._picture_tokens
+        for picture in pictures:
+            if not start <= picture.start < end:
+                continue
+            if encoded and encoded + picture.end - picture.start > self._most_picture_tokens:
+                return picture.start
+            encoded += picture.end - picture.start
+            if picture.is_bidirectional and end < picture.end:
+                return picture.end if picture.start == start else picture.start
+        return end
