@@ -1,6 +1,6 @@
 """The two ends of a model. Both cut the vocabulary over the attention group, so they can share one matrix."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from torch import Tensor
@@ -26,6 +26,7 @@ class Embedding(Layer):
         self.vocabulary = site.channels(vocab_size, Group.ATTENTION)
         self.weight = site.parameter(len(self.vocabulary), hidden_size)
         self._multiplier = multiplier
+        self.add_adapters: Callable[[Tensor, Tensor], None] | None = None  # (token ids, rows), under --enable-lora
 
     def forward(self, token_ids: Tensor) -> Tensor:
         own = self.vocabulary.own
@@ -36,6 +37,8 @@ class Embedding(Layer):
         else:
             nearest = token_ids.clamp(own.start, own.stop - 1)
             rows = self.weight.index_select(0, nearest - own.start) * (nearest == token_ids)[:, None]
+        if self.add_adapters is not None:
+            self.add_adapters(token_ids, rows)
         return rows if self._multiplier == 1 else rows.mul_(self._multiplier)
 
     def pieces(self, name: str) -> Iterator[Piece]:
