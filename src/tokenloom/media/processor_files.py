@@ -1,6 +1,5 @@
 """Reads a checkpoint's image processor from its JSON files."""
 
-import functools
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +22,10 @@ def read_picture_info(folder: Path, config: dict[str, Any], options: EngineOptio
     kind = SETTINGS_BY_MODEL_TYPE[model_type]
     found = kind.respelled({name: value for name, value in _saved_settings(folder).items() if value is not None}, {})
     for name, paths in kind.of_config.items():
-        values = (functools.reduce(dict.get, path.split("."), config) for path in paths)  # type: ignore[arg-type]
-        found |= {name: value for value in values if value is not None}
+        for path in paths:
+            section, _, key = path.rpartition(".")
+            if (value := (config[section] if section else config).get(key)) is not None:
+                found[name] = value
     try:
         settings = msgspec.convert(found, kind)
     except msgspec.ValidationError as error:
