@@ -1,9 +1,9 @@
-"""Compiles every Triton kernel for a card that is not there: python compile_all.py CAPABILITY [OP ...]
+"""Compiles every Triton kernel for a card that is not there: python compile_all.py CAPABILITY [--once] [OP ...]
 
 Each kernel is called as the engine calls it, on a stand-in driver, so the compiler sees the real specialisations.
 """
 
-import sys
+import argparse
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -27,17 +27,22 @@ CARDS = {
 }
 
 
-def compile_instead_of_launching(capability, compiled):
+def compile_instead_of_launching(capability, compiled, once=False):
+    """With `once`, a function's first variant for each format of weights stands for the others."""
     target = GPUTarget("cuda", capability, 32)
     driver = SimpleNamespace(
         get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda device: 0
     )
     triton.runtime.driver.set_active(driver)
     launch.card_of = lambda device: CARDS[capability]
-    run = JITFunction.run
+    run, first_variants = JITFunction.run, {}
 
     def compile_only(self, *args, grid, warmup, **kwargs):
-        kernel = run(self, *args, grid=grid, warmup=True, **kwargs)
+        key = self.fn, kwargs.get("FORMAT")
+        if once and key in first_variants:
+            kernel = first_variants[key]
+        else:
+            kernel = first_variants[key] = run(self, *args, grid=grid, warmup=True, **kwargs)
         assert kernel.asm["cubin"]
         assert kernel.metadata.shared <= CARDS[capability].shared_memory, (kernel.name, kernel.metadata.shared)
         compiled.append(kernel)
@@ -51,20 +56,24 @@ def registry_for(capability):
     return Registry(Platform("cuda", divmod(capability, 10), has_triton=True, **traits))
 
 
-def main(capability, names):
+def main(capability, once, names):
     compiled = []
-    compile_instead_of_launching(capability, compiled)
+    compile_instead_of_launching(capability, compiled, once)
     registry = registry_for(capability)
     for op in (OPS[name] for name in names or OPS):
         for kernel in (kernel for kernel in registry.kernels(op) if kernel.needs_triton):
             cases = [replace(case, dtype=torch.bfloat16) for case in op.checks]
             cases = [case for case in cases if registry.refusal(kernel, case) is None]
             compiled.clear()
-            for case in cases[-2:]:
+            for case in cases[:-3:-1] if once else cases:
                 registry.fit(op, kernel, case).function(**op.inputs(case, Random(torch.device("cpu"))))
             assert compiled or not cases, f"{op.name} {kernel.name} launched nothing"
             print(op.name, kernel.name, "compiled" if cases else "refused", flush=True)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2:])
+    parser = argparse.ArgumentParser()
+    parser.add_argument("capability", type=int, choices=CARDS)
+    parser.add_argument("--once", action="store_true", help="one variant of each function for each format")
+    parser.add_argument("names", nargs="*")
+    main(**vars(parser.parse_intermixed_args()))

@@ -17,7 +17,7 @@ from tokenloom.kernels.op import Kernel
 from tokenloom.kernels.ops.activation import SILU, SILU_AND_MUL, silu_and_mul
 from tokenloom.kernels.ops.experts import GROUPED_LINEAR, GroupedCase
 from tokenloom.kernels.ops.routing import ROUTE, Held, Routing
-from tokenloom.kernels.registry import Registry, detect_platform
+from tokenloom.kernels.registry import REFERENCE, Registry, detect_platform
 
 pytest.importorskip("triton")
 
@@ -28,13 +28,24 @@ def triton_kernels(op):
     return {kernel.name for kernel in op.kernels if kernel.needs_triton}
 
 
+def in_alternating_dtypes(op, registry):
+    """Each case once, which halves the interpreter's time."""
+    for kernel in (kernel for kernel in registry.kernels(op) if kernel.name != REFERENCE):
+        for index, check in enumerate(op.checks):
+            cases = [replace(check, dtype=dtype) for dtype in (torch.float16, torch.float32)]
+            if taken := [case for case in cases if registry.refusal(kernel, case) is None]:
+                case = taken[index % len(taken)]
+                yield check_kernel(op, registry.fit(op, kernel, case), case, DEVICE)
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's numpy, on infinities
 @pytest.mark.parametrize("name", OPS)
-def test_every_kernel_matches_its_reference(name):
-    registry = Registry(detect_platform(DEVICE))
-    verdicts = list(check_op(OPS[name], registry, DEVICE))
+def test_every_kernel_matches_its_reference(name, request):
+    op, registry = OPS[name], Registry(detect_platform(DEVICE))
+    in_every_dtype = DEVICE.type == "cuda" or request.config.getoption("--opt-in")
+    verdicts = list(check_op(op, registry, DEVICE) if in_every_dtype else in_alternating_dtypes(op, registry))
     hopper_only = set() if registry.platform.capability == (9, 0) else {"gluon"}  # Gluon has no interpreter
-    assert {verdict.kernel for verdict in verdicts} >= triton_kernels(OPS[name]) - hopper_only
+    assert {verdict.kernel for verdict in verdicts} >= triton_kernels(op) - hopper_only
     assert [verdict for verdict in verdicts if not verdict.passed] == []
 
 
@@ -64,10 +75,14 @@ def test_every_tile_of_a_quantised_product_matches_on_a_full_chip(format, rounde
         assert verdict.passed, verdict
 
 
-@pytest.mark.parametrize("capability", [pytest.param(80, marks=pytest.mark.opt_in), 90])
-def test_every_kernel_compiles(capability):
+@pytest.mark.parametrize(
+    ("capability", "flags"),
+    [(90, ["--once"]), *(pytest.param(capability, [], marks=pytest.mark.opt_in) for capability in (80, 90))],
+    ids=["90, once", "80", "90"],
+)
+def test_every_kernel_compiles(capability, flags):
     environ = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    script = [sys.executable, str(Path(__file__).with_name("compile_all.py")), str(capability)]
+    script = [sys.executable, str(Path(__file__).with_name("compile_all.py")), str(capability), *flags]
     done = subprocess.run(script, env=environ | {"CUDA_VISIBLE_DEVICES": ""}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     outcomes = {(op, kernel): outcome for op, kernel, outcome in map(str.split, done.stdout.splitlines())}
