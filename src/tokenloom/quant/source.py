@@ -14,6 +14,7 @@ FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 # A checkpoint that also holds a vision tower keeps its text model under one of these prefixes.
 _WRAPPED = (
     ("model.language_model.", "model."),
+    ("model.text_model.", "model."),
     ("language_model.model.blocks.", "model.layers."),  # as transformers saves Kimi-K2.5
     ("language_model.", ""),
 )

@@ -232,7 +232,7 @@ def _launch(
         CHUNK=math.gcd(tile.columns, x_block or 0, weight_block or 0, summed_at_once),
         WARPS=tile.warps, STAGES=tile.stages,
         **format_constants(weight.format), **gate_constants(gate),
-        num_warps=tile.warps, num_stages=tile.stages, **pdl_kwargs(device),
+        num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=tile.fuses_arithmetic, **pdl_kwargs(device),
     )  # fmt: skip
 
 

@@ -27,6 +27,11 @@ class GemmTile(NamedTuple):
         """Only a tile of at most 64 sums a thread has the registers to add up partial sums."""
         return self.tokens * self.rows <= 64 * 32 * self.warps
 
+    @property
+    def fuses_arithmetic(self) -> bool:
+        """Whether the compiler may join a product and a sum into one rounding, which it does tile by tile."""
+        return True
+
 
 class GemmShape(NamedTuple):
     """All that the best tile depends on. Every op that runs on the GEMM kernel has a `gemm_shape` of its cases."""
