@@ -70,7 +70,8 @@ class Completions(ChoicesExchange):
         prompts = _read_prompts(body.prompt)
         params = body.sampling_params(max_tokens=body.max_tokens, logprobs=body.logprobs)
         if body.echo and body.logprobs is not None:
-            params.prompt_logprobs = max(body.logprobs, body.prompt_logprobs or 0)
+            counts = body.logprobs, body.prompt_logprobs or 0
+            params.prompt_logprobs = -1 if -1 in counts else max(counts)
         request = Request(prompts, params, add_special_tokens=body.add_special_tokens)
         self._prepare_choices(body, request, served, "cmpl-")
         self._echoes = list(map(self._prompt_text, prompts, self.replies[:: body.n])) if body.echo else []

@@ -43,14 +43,15 @@ class LogprobWriter:
 
     def top(self, token_id: int, row: TokenLogprobs, count: int) -> Raw:
         """One of Completions' `top_logprobs`: the likeliest tokens, and the actual one."""
-        listed = zip([*row.top_token_ids[:count], token_id], [*row.top_logprobs[:count], row.logprob], strict=True)
+        end = _end(count)
+        listed = zip([*row.top_token_ids[:end], token_id], [*row.top_logprobs[:end], row.logprob], strict=True)
         return pre_encoded({self.name(id_): finite(value) for id_, value in listed})
 
     def of_prompt(self, token_ids: Sequence[int], rows: Sequence[TokenLogprobs], count: int) -> Raw:
         """vLLM's `prompt_logprobs`: null for the first token, then for each a map from id to logprob and rank."""
         positions: list[Raw | None] = [None]
         for token_id, row in zip(token_ids[1:], rows, strict=True):
-            top = zip(row.top_token_ids[:count], row.top_logprobs, itertools.count(1))
+            top = zip(row.top_token_ids[: _end(count)], row.top_logprobs, itertools.count(1))
             listed = [(token_id, row.logprob, row.rank), *(other for other in top if other[0] != token_id)]
             ranked = {
                 id_: {"logprob": finite(value), "rank": rank, "decoded_token": self._text(id_)}
@@ -69,3 +70,8 @@ class LogprobWriter:
 
     def _text(self, token_id: int) -> str | None:
         return self._tokenizer.token_text(token_id) if self._tokenizer else None
+
+
+def _end(count: int) -> int | None:
+    """Where to cut a position's list. -1 asks for the whole vocabulary."""
+    return None if count == -1 else count
