@@ -1,9 +1,11 @@
 """Picture files: checks them once, in the front end, and decodes them to upright RGB. No torch."""
 
 import collections
+import contextlib
 import hashlib
 import io
 import threading
+from collections.abc import Iterator
 
 import msgspec
 import numpy as np
@@ -13,6 +15,8 @@ from tokenloom.core.errors import InvalidRequestError, one_line
 
 MAX_BYTES = 50 * 2**20
 MAX_PIXELS = 80_000_000
+MAX_PROMPT_BYTES = 256 * 2**20  # of all of a prompt's pictures
+MAX_PROMPT_PIXELS = 2_500_000_000
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")  # the JPEG reader also opens MPO, which phones write
 _RAW_FORMAT = "PPM"  # for pictures that come decoded
@@ -38,6 +42,15 @@ class PictureFile(msgspec.Struct, frozen=True):
     height: int
 
 
+class UncheckedFile(msgspec.Struct, frozen=True):
+    """A file of which only the header has been read."""
+
+    data: bytes
+    digest: bytes
+    width: int  # as it is stored
+    height: int
+
+
 class FileChecker:
     """Checks picture files, and remembers the good ones: a conversation sends its pictures again in every turn."""
 
@@ -45,18 +58,34 @@ class FileChecker:
         self._sizes: collections.OrderedDict[bytes, tuple[int, int]] = collections.OrderedDict()
         self._lock = threading.Lock()
 
-    def check(self, data: bytes) -> PictureFile:
+    def read_header(self, data: bytes) -> UncheckedFile:
+        """The cheap checks: of the format, the limits and the checksums."""
         check_bytes(len(data))
         digest = hashlib.sha256(data).digest()
         with self._lock:
             size = self._sizes.get(digest)
-        size = size or _checked_size(data)
+        if size is None:
+            with _opened(data) as image:
+                size = image.size
+                image.verify()
+        return UncheckedFile(data, digest, *size)
+
+    def check(self, file: UncheckedFile) -> PictureFile:
+        """A trial decoding finds the damage that is left, so that none reaches the engine."""
         with self._lock:
-            self._sizes[digest] = size
-            self._sizes.move_to_end(digest)
+            size = self._sizes.get(file.digest)
+        if size is None:
+            with _opened(file.data) as image:
+                width, height = image.size
+                image.draft(None, (1, 1))  # a JPEG is then read whole, but decoded at an eighth of its size
+                image.load()
+                size = (height, width) if _turn(image) in _SWAP_SIDES else (width, height)
+        with self._lock:
+            self._sizes[file.digest] = size
+            self._sizes.move_to_end(file.digest)
             if len(self._sizes) > _REMEMBERED_FILES:
                 self._sizes.popitem(last=False)
-        return PictureFile(data, digest, *size)
+        return PictureFile(file.data, file.digest, *size)
 
 
 def from_image(image: Image.Image) -> PictureFile:
@@ -87,16 +116,23 @@ def check_pixels(width: int, height: int) -> None:
         raise InvalidRequestError(f"The picture has {width} x {height} pixels, and must have 1 to {MAX_PIXELS:,}.")
 
 
-def _checked_size(data: bytes) -> tuple[int, int]:
-    """The cheap checks come first: the header, then the checksums. A trial decoding finds the damage that is left."""
+def check_prompt_bytes(count: int) -> None:
+    if count > MAX_PROMPT_BYTES:
+        raise InvalidRequestError(f"A prompt's pictures may have {MAX_PROMPT_BYTES // 2**20} MiB in all.")
+
+
+def check_prompt_pixels(count: int) -> None:
+    if count > MAX_PROMPT_PIXELS:
+        raise InvalidRequestError(f"A prompt's pictures may have {MAX_PROMPT_PIXELS:,} pixels in all.")
+
+
+@contextlib.contextmanager
+def _opened(data: bytes) -> Iterator[Image.Image]:
+    """A user's file. Whatever Pillow raises within the block is the file's fault."""
     try:
         image = Image.open(io.BytesIO(data), formats=_FORMATS)
-        width, height = image.size
-        check_pixels(width, height)
-        image.verify()
-        image = Image.open(io.BytesIO(data), formats=_FORMATS)  # verifying uses an image up
-        image.draft(None, (1, 1))  # a JPEG is then read whole, but decoded at an eighth of its size
-        image.load()
+        check_pixels(*image.size)
+        yield image
     except InvalidRequestError:
         raise
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
@@ -108,7 +144,6 @@ def _checked_size(data: bytes) -> tuple[int, int]:
         raise InvalidRequestError(message if data else "The picture is empty.") from None
     except Exception as error:  # Pillow's readers raise many kinds
         raise _damaged(error) from None
-    return (height, width) if _turn(image) in _SWAP_SIDES else (width, height)
 
 
 def _damaged(error: Exception) -> InvalidRequestError:
