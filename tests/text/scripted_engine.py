@@ -12,8 +12,11 @@ from tokenizers import Tokenizer
 
 from tests.text.toy_model import END_OF_TEXT, END_OF_TURN, VOCAB_SIZE
 from tokenloom.core.errors import EngineDeadError
+from tokenloom.core.pictures import PictureInfo
 from tokenloom.core.protocol import EngineInfo, EngineRequest, EngineStats, RequestEvent, TokenLogprobs
 from tokenloom.engine.grammar import Grammars, Matcher
+
+ABORT = object()  # in a script: the engine ends the request
 
 
 def allowed_ids(matcher: Matcher, vocab_size: int = VOCAB_SIZE) -> list[int]:
@@ -50,11 +53,16 @@ class _Running:
 
 class ScriptedEngine:
     def __init__(self, folder, max_model_len=4096):
+        self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        pictures = None
+        if (token_id := self.tokenizer.token_to_id("<|image_pad|>")) is not None:  # a token for 28 x 28 pixels
+            settings = {"image_token_id": token_id}
+            pictures = PictureInfo(model_type="qwen2_5_vl", settings=settings, token_id=token_id, max_tokens=4096)
+        ends = [END_OF_TURN, END_OF_TEXT]
         self.info = EngineInfo(
-            vocab_size=VOCAB_SIZE, max_model_len=max_model_len, eos_token_ids=[END_OF_TURN, END_OF_TEXT]
+            vocab_size=VOCAB_SIZE, max_model_len=max_model_len, eos_token_ids=ends, pictures=pictures
         )
         self.stats = EngineStats(total_pages=100)
-        self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         self.requests: list[EngineRequest] = []
         self.cancelled: list[str] = []
         self.running: dict[str, _Running] = {}
@@ -130,6 +138,9 @@ class ScriptedEngine:
             event.prompt_logprobs = [logprobs_of(id_, request.prompt_logprobs) for id_ in request.prompt_token_ids[1:]]
         for _ in range(min(self.tokens_per_step, request.max_tokens - len(state.output))):
             token_id = state.script.popleft()
+            if token_id is ABORT:
+                event.finish_reason = "abort"
+                break
             if isinstance(token_id, str):
                 event.finish_reason, event.error = "error", token_id
                 break

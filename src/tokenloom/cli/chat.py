@@ -3,16 +3,17 @@
 import contextlib
 import sys
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from tokenloom.cli import sampling_flags as flags
 from tokenloom.cli.engine_flags import EngineSettings, with_engine_flags
 from tokenloom.core.errors import ContextLengthError, InvalidRequestError
-from tokenloom.core.options import DEFAULT_MODEL, engine_options
+from tokenloom.core.options import DEFAULT_MODEL, EngineOptions, engine_options
 from tokenloom.core.sampling_params import SamplingParams
 from tokenloom.text.conversation import Chat, Message
+from tokenloom.text.messages import read_content
 
 _HELP = 'Ctrl-C stops a reply, /clear starts anew, /exit or Ctrl-D leaves. Put several lines between """ and """.'
 
@@ -22,6 +23,9 @@ def chat(
     settings: EngineSettings,
     model: flags.Model = DEFAULT_MODEL,
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
+    image: Annotated[
+        list[str] | None, typer.Option(help="A picture for the first message: a file or a URL. May be repeated.")
+    ] = None,
     max_tokens: Annotated[int | None, typer.Option(help="The longest reply. Default: until the model stops.")] = None,
     temperature: flags.Temperature = None,
     top_p: flags.TopP = None,
@@ -50,7 +54,11 @@ def chat(
     if piped == "":
         raise InvalidRequestError("The piped text is empty. Pipe a message in, or run this in a terminal.")
     opening = [Message("system", system)] if system else []
-    with command_session(engine_options(model, **settings)) as session:
+    options = engine_options(model, **settings)
+    pictures = _read_pictures(image or [], options)
+    with command_session(options) as session:
+        if pictures and not session.pictures.are_taken:
+            raise InvalidRequestError(f"--image is not supported: {session.engine.info.no_pictures}.")
 
         def answer(messages: list[Message]) -> None:
             """Adds the reply to the messages, as far as it came."""
@@ -61,12 +69,21 @@ def chat(
                 messages.append(Message("assistant", replies[0].joined("text"), replies[0].joined("reasoning")))
 
         if piped is None:
-            _converse(opening, answer)
+            _converse(opening, pictures, answer)
         else:
-            answer([*opening, Message("user", piped)])
+            answer([*opening, read_content("user", [*pictures, piped])])
 
 
-def _converse(opening: list[Message], answer: Callable[[list[Message]], None]) -> None:
+def _read_pictures(names: list[str], options: EngineOptions) -> list[dict[str, Any]]:
+    """As content parts. They are read once, before the model loads, so a file may change during the chat."""
+    from tokenloom.media.sources import PictureSources, url_or_path
+
+    files = PictureSources(options).load(list(map(url_or_path, names)))
+    return [{"type": "image", "image": file.data} for file in files]
+
+
+def _converse(opening: list[Message], pictures: list[dict[str, Any]], answer: Callable[[list[Message]], None]) -> None:
+    """The pictures go with the first message, and again with the first after /clear."""
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  (gives input() line editing and history)
     print(_HELP, file=sys.stderr)
@@ -75,7 +92,7 @@ def _converse(opening: list[Message], answer: Callable[[list[Message]], None]) -
         if text == "/clear":
             history = list(opening)
         elif text:
-            longer = [*history, Message("user", text)]
+            longer = [*history, read_content("user", [*pictures, text] if history == opening else text)]
             try:
                 with contextlib.suppress(KeyboardInterrupt):
                     answer(longer)

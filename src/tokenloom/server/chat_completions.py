@@ -15,6 +15,7 @@ from tokenloom.session.reply import Reply
 from tokenloom.session.session import Request
 from tokenloom.text.conversation import Chat
 from tokenloom.text.detokenizer import Delta
+from tokenloom.text.media_parts import MEDIA_MARK
 from tokenloom.text.messages import ChatMessage, ChatTool, read_message, read_tool
 
 _CHUNK = "chat.completion.chunk"
@@ -46,6 +47,7 @@ class ChatBody(ChoicesBody, kw_only=True):
     modalities: list[str] = []
     documents: list[Json] = []
     chat_template_kwargs: Json = {}
+    mm_processor_kwargs: Json = {}
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     return_prompt_text: bool = False
@@ -65,6 +67,7 @@ class ChatBody(ChoicesBody, kw_only=True):
             reasoning_effort=self.reasoning_effort,
             documents=self.documents,
             template_kwargs=self.chat_template_kwargs,
+            processor_kwargs=self.mm_processor_kwargs,
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
         )
@@ -87,7 +90,8 @@ class ChatCompletions(ChoicesExchange):
         )
         chat = body.chat()
         self._prepare_choices(body, Request([chat], params), served, "chatcmpl-")
-        self._echo = chat.messages[-1].content if body.echo and chat.messages[-1].role == "assistant" else ""
+        last = chat.messages[-1]
+        self._echo = last.content.replace(MEDIA_MARK, "") if body.echo and last.role == "assistant" else ""
         prompt_ids = self.replies[0].request.prompt_token_ids
         self._extra: Json = {"prompt_token_ids": pre_encoded(prompt_ids)} if body.return_token_ids else {}
         if body.return_prompt_text:

@@ -17,7 +17,7 @@ from tokenloom.session.reply import Reply
 from tokenloom.session.session import Request
 from tokenloom.text.conversation import Chat, Message
 from tokenloom.text.detokenizer import Delta
-from tokenloom.text.messages import Content, content_text
+from tokenloom.text.messages import Content, read_content
 from tokenloom.text.parser import Kind
 
 # Claude Code opens its system text with this line, which changes each turn and would defeat the prefix cache.
@@ -86,10 +86,12 @@ class CountBody(SamplingBody, kw_only=True):
     context_management: ContextManagement = msgspec.field(default_factory=ContextManagement)
     documents: list[Json] = []
     chat_template_kwargs: Json = {}
+    mm_processor_kwargs: Json = {}
 
     def chat(self) -> Chat:
-        system = _BILLING_LINE.sub("", content_text(self.system))
-        messages = [Message("system", system)] if system else []
+        system = read_content("system", self.system)
+        system.content = _BILLING_LINE.sub("", system.content)
+        messages = [system] if system.content else []
         toolbox = MessagesToolbox(self.tools)
         effort = self.output_config.effort
         last_user = max((index for index, turn in enumerate(self.messages) if turn.role == "user"), default=0)
@@ -112,6 +114,7 @@ class CountBody(SamplingBody, kw_only=True):
             reasoning_effort=effort,
             documents=self.documents,
             template_kwargs=self.chat_template_kwargs,
+            processor_kwargs=self.mm_processor_kwargs,
             continue_final_message=last is not None and last.role == "assistant" and not last.tool_calls,
         )
 
@@ -229,6 +232,8 @@ class Messages(Exchange):
         sequence = reply.stop_reason if isinstance(reply.stop_reason, str) else None
         if sequence is not None:
             reason = "stop_sequence"
+        elif reply.finish_reason == "abort":
+            reason = "pause_turn"  # the client may send the reply back, for the model to go on with
         elif reply.finish_reason != "length":
             reason = "tool_use" if reply.calls else "end_turn"
         elif len(reply.token_ids) < self._body.max_tokens:

@@ -5,13 +5,14 @@ import contextlib
 from typing import Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from tokenloom.core.errors import InvalidRequestError
 from tokenloom.server.bodies import check_direct_caller
 from tokenloom.server.encoding import Json
 from tokenloom.text.conversation import Message, Tool, ToolCall, announce_tools
 from tokenloom.text.formats import to_json
-from tokenloom.text.messages import Content, content_text, convert
+from tokenloom.text.messages import Content, convert, read_content
 
 _SEALED = "reasoning:"
 
@@ -102,7 +103,7 @@ def read_turn(turn: Turn, toolbox: MessagesToolbox, where: str) -> list[Message]
         return []
     if isinstance(turn.content, str):
         return [Message(turn.role, turn.content)]
-    results, parts, reasoning, message = [], [], [], Message(turn.role)
+    results, parts, reasoning, calls = [], [], [], []
     for index, block in enumerate(turn.content):
         kind, place = str(block.get("type")), f"{where}[{index}]"
         if kind == "tool_result":
@@ -110,19 +111,20 @@ def read_turn(turn: Turn, toolbox: MessagesToolbox, where: str) -> list[Message]
             if isinstance(result.content, list):
                 result.content = [toolbox.spelled_out(part, place) for part in result.content]
             has_failed = result.is_error or result.status == "failed"
-            text = ("Error: " if has_failed else "") + content_text(result.content, is_tool_result=True)
-            results.append(Message("tool", text, tool_call_id=result.tool_use_id))
+            read = read_content("tool", result.content)
+            text = ("Error: " if has_failed else "") + read.content
+            results.append(replace(read, content=text, tool_call_id=result.tool_use_id))
         elif kind == "tool_use":
             use = convert(block, ToolUse, place)
-            message.tool_calls.append(ToolCall(use.id, use.name, use.input))
+            calls.append(ToolCall(use.id, use.name, use.input))
         elif kind == "thinking":
             thinking = convert(block.get("thinking"), str, f"{place}.thinking")
             reasoning.append(thinking or _unsealed(str(block.get("signature"))))
         elif kind == "compaction":
             raise InvalidRequestError("Blocks of type compaction are not supported: send the summary as text.", place)
-        elif kind == "text" or turn.role != "assistant":  # the rest is what only Anthropic's models and tools write
+        elif kind in ("text", "image") or turn.role != "assistant":  # only Anthropic's models and tools write the rest
             parts.append(toolbox.spelled_out(block, place))
-    message.content, message.reasoning = content_text(parts), "".join(reasoning)
+    message = replace(read_content(turn.role, parts), reasoning="".join(reasoning), tool_calls=calls)
     return [*results, message] if parts or not results else results
 
 

@@ -63,6 +63,7 @@ _EVERYWHERE = {
     "repetition_detection.max_pattern_size": Refusal("use max_tokens or a penalty"),
     "chat_template": Refusal("start the server with --chat-template"),
     "prompt_embeds": Refusal("send text or token ids"),
+    "multi_modal_data": Refusal("send pictures as image parts of a conversation"),
     "moderation": Refusal("this server has no moderation model"),
 }
 _IN_CONVERSATIONS = _EVERYWHERE | _each("add_special_tokens", "the chat template writes the special tokens")

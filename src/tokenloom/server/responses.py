@@ -85,6 +85,7 @@ class ResponsesBody(SamplingBody, kw_only=True):
     top_logprobs: int = 0
     documents: list[Json] = []
     chat_template_kwargs: Json = {}
+    mm_processor_kwargs: Json = {}
     metadata: Json = {}
     prompt_cache_key: Any = None
     safety_identifier: Any = None
@@ -116,7 +117,7 @@ class Responses(Exchange):
             self._prepare(body, Request([shortened(chat, body.max_output_tokens, served)], params), served, "resp_")
         [self._reply] = self.replies
         self._store = served.store
-        self._input = msgspec.json.encode(items) if body.store else b""
+        self._input = list(map(msgspec.json.encode, items)) if body.store else []
         self._echoed = {name: pre_encoded(value) for name, value in _echoed(body, data).items()}
         self._sequence = itertools.count()
         self._output: list[Json] = []
@@ -148,6 +149,7 @@ class Responses(Exchange):
             reasoning_effort=body.reasoning.effort,
             documents=body.documents,
             template_kwargs=body.chat_template_kwargs,
+            processor_kwargs=body.mm_processor_kwargs,
         )
 
     def whole(self) -> Json:
@@ -266,6 +268,7 @@ class Responses(Exchange):
 
     def _response(self, status: str) -> Json:
         sampling = self._reply.request.sampling
+        cut_by = "abort" if self._reply.finish_reason == "abort" else "max_output_tokens"
         return {
             "id": self.id,
             "object": "response",
@@ -274,7 +277,7 @@ class Responses(Exchange):
             "model": self.model,
             "status": status,
             "error": None,
-            "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
+            "incomplete_details": {"reason": cut_by} if status == "incomplete" else None,
             "output": self._output,
             "usage": None,
             "temperature": sampling.temperature,

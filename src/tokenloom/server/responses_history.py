@@ -16,21 +16,22 @@ from tokenloom.text.json_input import read_json
 def resolve_items(items: list[Json], previous_response_id: str | None, served: ServedModel) -> list[Json]:
     """The whole conversation: the previous response's, then these items, with each reference replaced."""
     resolved: list[Json] = []
-    stored_bytes = 0
+    stored_bytes, limit = 0, served.limits.largest_body(served.session.pictures.are_taken)
 
     def read(data: bytes) -> Any:
         nonlocal stored_bytes
         stored_bytes += len(data)
-        check_limit("The size in bytes of the stored history", stored_bytes, served.limits.body_bytes, "input")
+        check_limit("The size in bytes of the stored history", stored_bytes, limit, "input")
         return read_json(data)
 
     if previous_response_id:
         previous = served.store.get(previous_response_id)
-        resolved += read(previous.input_items)
+        resolved += map(read, previous.input_items)
         resolved += map(read, previous.output_items.values())
     for item in items:
         is_reference = item.get("type") == "item_reference" or (not item.get("type") and "role" not in item)
         resolved.append(read(served.store.item(str(item["id"]))) if is_reference and "id" in item else item)
+    served.limits.check_text_bytes(resolved, stored_bytes)
     return resolved
 
 

@@ -9,7 +9,8 @@ from tokenloom.server.bodies import check_direct_caller
 from tokenloom.server.encoding import Json
 from tokenloom.server.limits import check_limit
 from tokenloom.text.conversation import Message, Tool, ToolCall, announce_tools
-from tokenloom.text.messages import Content, content_text, convert, read_role
+from tokenloom.text.media_parts import MediaPart
+from tokenloom.text.messages import Content, content_text, convert, read_content, read_role
 
 CUSTOM_PARAMETER = "input"
 
@@ -133,9 +134,10 @@ class _ModelTurn(msgspec.Struct):
     texts: list[str] = []
     reasoning: list[str] = []
     calls: list[ToolCall] = []
+    media: list[MediaPart] = []
 
     def message(self) -> Message:
-        return Message("assistant", "\n".join(self.texts), "".join(self.reasoning), self.calls)
+        return Message("assistant", "\n".join(self.texts), "".join(self.reasoning), self.calls, media=self.media)
 
 
 def read_items(items: list[Json], toolbox: ResponsesToolbox) -> list[Message]:
@@ -152,11 +154,12 @@ def read_items(items: list[Json], toolbox: ResponsesToolbox) -> list[Message]:
         kind, where = str(item.get("type") or "message"), f"input[{index}]"
         if kind == "message":
             message = convert(item, _MessageItem, where)
-            role, text = read_role(message.role), content_text(message.content)
-            if role == "assistant":
-                model_turn().texts.extend([text] if text else [])
+            read = read_content(read_role(message.role), message.content)
+            if read.role == "assistant":
+                model_turn().texts.extend([read.content] if read.content else [])
+                model_turn().media.extend(read.media)
             else:
-                turns.append(Message(role, text))
+                turns.append(read)
         elif kind == "reasoning":
             reasoning = convert(item, _ReasoningItem, where)
             if text := content_text(reasoning.content or reasoning.summary):
@@ -167,9 +170,9 @@ def read_items(items: list[Json], toolbox: ResponsesToolbox) -> list[Message]:
             model_turn().calls.append(ToolCall(call.call_id, flat_name(call.name, call.namespace), arguments))
         elif kind in ("function_call_output", "custom_tool_call_output"):
             result = convert(item, _ResultItem, where)
-            text, name = content_text(result.output, is_tool_result=True), result.name or ""
-            name = name and flat_name(name, result.namespace)
-            turns.append(Message("tool", text, tool_call_id=result.call_id or "", name=name))
+            name = flat_name(result.name, result.namespace) if result.name else ""
+            read = read_content("tool", result.output)
+            turns.append(msgspec.structs.replace(read, tool_call_id=result.call_id or "", name=name))
         elif kind in ("additional_tools", "tool_search_output"):
             turns += toolbox.add(convert(item.get("tools") or [], list[ResponsesTool], f"{where}.tools"))
         elif not _is_of_hosted_tool(kind):

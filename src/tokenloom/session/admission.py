@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from tokenloom.core.errors import ContextLengthError, InvalidRequestError
+from tokenloom.core.pictures import Picture
 from tokenloom.core.protocol import Constraint, EngineInfo, EngineRequest, Sampling, ThinkingBudget
 from tokenloom.core.sampling_params import SamplingParams
 
@@ -55,6 +56,7 @@ class RequestBuilder:
         constraint: Constraint | None = None,
         thinking_budget: ThinkingBudget | None = None,
         resume_points: Iterable[int] = (),
+        pictures: tuple[Picture, ...] = (),
     ) -> list[EngineRequest]:
         """One engine request for each of `params.n` replies, with ids `request_id/0`, `request_id/1` and so on."""
         params, info = self._params, self._info
@@ -77,6 +79,7 @@ class RequestBuilder:
             constraint=constraint,
             thinking_budget=thinking_budget,
             resume_points=tuple(resume_points),
+            pictures=pictures,
         )
         return [
             msgspec.structs.replace(

@@ -8,10 +8,11 @@ from numpy.typing import NDArray
 from tokenloom.core.errors import InvalidRequestError, ModelError
 from tokenloom.core.protocol import PoolingInfo
 from tokenloom.core.sampling_params import PoolingParams, SamplingParams
+from tokenloom.session.pictures import PicturePrompt
 from tokenloom.session.reply import Reply
 from tokenloom.session.session import Request, Session
 
-Text = str | Sequence[int]
+Text = str | Sequence[int] | PicturePrompt
 
 
 class PoolingTask:
@@ -34,7 +35,7 @@ class PoolingTask:
 
     def embedding_request(self, texts: Sequence[Text], add_special_tokens: bool = True) -> Request:
         # An empty text gets no special tokens, so that it is refused whatever the tokeniser.
-        prompts = [self._token_ids(text, add_special_tokens and text != "") for text in texts]
+        prompts = [self._prompt(text, add_special_tokens and text != "") for text in texts]
         return Request(prompts, SamplingParams(max_tokens=0, detokenize=False), pools=True)
 
     def score_request(self, queries: Sequence[str], documents: Sequence[str]) -> Request:
@@ -66,7 +67,14 @@ class PoolingTask:
     def replies_of_pairs(self, replies: Sequence[Reply]) -> list[list[Reply]]:
         return [[reply] for reply in replies] if self._info.scores else [[replies[at] for at in p] for p in self._pairs]
 
-    def _token_ids(self, text: Text, add_special_tokens: bool) -> Sequence[int]:
+    def _prompt(self, text: Text, add_special_tokens: bool) -> Text:
+        if not isinstance(text, PicturePrompt):
+            return self._token_ids(text, add_special_tokens)
+        if self._params.truncate_prompt_tokens is not None:
+            raise InvalidRequestError("A prompt with pictures is not truncated for pooling.", "truncate_prompt_tokens")
+        return text
+
+    def _token_ids(self, text: str | Sequence[int], add_special_tokens: bool) -> Sequence[int]:
         """Truncation keeps the tokens that the tokeniser adds around a text: many models pool at its end token."""
         kept, session = self._params.truncate_prompt_tokens, self._session
         if kept is None:

@@ -15,8 +15,11 @@ from tokenloom.core.errors import ContextLengthError, EngineDeadError, InvalidRe
 from tokenloom.core.options import EngineOptions
 from tokenloom.core.protocol import Constraint, EngineClient, RequestEvent, ThinkingBudget
 from tokenloom.core.sampling_params import SamplingParams
+from tokenloom.media.limits import max_pictures
+from tokenloom.media.sources import PictureSources
 from tokenloom.session.admission import RequestBuilder, truncated
 from tokenloom.session.defaults import NEUTRAL_SAMPLING, RequestDefaults
+from tokenloom.session.pictures import PicturePrompt, PromptPictures, pictures_within
 from tokenloom.session.reply import Reply
 from tokenloom.text.conversation import Chat
 from tokenloom.text.detokenizer import Delta, Detokenizer
@@ -25,7 +28,7 @@ from tokenloom.text.frontend import Encoded, Frontend
 if TYPE_CHECKING:
     from tokenloom.text.constraints import GrammarCompiler
 
-Prompt = str | Sequence[int] | Chat
+Prompt = str | Sequence[int] | Chat | PicturePrompt
 Listener = Callable[[Reply, Delta], None]
 
 _TOKENISED_TO_TRUNCATE = 2**19  # a prompt is tokenised whole before it is cut, which takes time and memory
@@ -53,6 +56,7 @@ class Session:
     def __init__(self, frontend: Frontend, engine: EngineClient) -> None:
         self.frontend = frontend
         self.engine = engine
+        self.pictures = PromptPictures(frontend, engine.info)
         self._defaults = RequestDefaults.of(frontend.options)
         self._running: dict[str, tuple[Reply, Listener | None]] = {}
         self._numbers = itertools.count()
@@ -63,7 +67,7 @@ class Session:
         """Load a model. With one rank, its engine runs in this process unless `separate_process` is set."""
         from tokenloom.workers.start import start_engine
 
-        RequestDefaults.of(options)  # a fault in them shows before the weights load
+        check_options(options)
         frontend = Frontend(options)
         _ = frontend.tokenizer  # before the weights, so that a fault in it shows at once
         return cls(frontend, start_engine(options, separate_process=separate_process))
@@ -102,12 +106,15 @@ class Session:
         kept = truncated(whole.token_ids, params, context)
         if len(kept) == len(whole.token_ids):
             return whole
-        return msgspec.structs.replace(whole, token_ids=kept, resume_points=())
+        start = 0 if params.truncation_side == "right" else len(whole.token_ids) - len(kept)
+        return Encoded(kept, whole.syntax, pictures=pictures_within(whole.pictures, start, start + len(kept)))
 
     def _tokenise(self, prompt: Prompt, add_special_tokens: bool, max_tokens: int) -> Encoded:
         if isinstance(prompt, Chat):
-            chat = self._defaults.fill_chat(prompt)
-            return self.frontend.encode_chat(chat, max_tokens, find_resume_points=self.engine.info.keeps_states)
+            return self.pictures.encode_chat(self._defaults.fill_chat(prompt), max_tokens)
+        if isinstance(prompt, PicturePrompt):
+            encoded = self._tokenise(prompt.prompt, add_special_tokens, max_tokens)
+            return self.pictures.expand(encoded, prompt.sources, prompt.processor_kwargs)
         if isinstance(prompt, str):
             return Encoded(self.frontend.encode(prompt, max_tokens, add_special_tokens))
         return Encoded(prompt)
@@ -141,6 +148,7 @@ class Session:
                 constraint=constraint,
                 thinking_budget=self._thinking_budget(params, encoded),
                 resume_points=encoded.resume_points,
+                pictures=encoded.pictures,
             )
             detokenizer = functools.partial(
                 Detokenizer, tokenizer, params, syntax=encoded.syntax, parse=request.parse, stream=request.stream
@@ -240,6 +248,13 @@ class Session:
             finally:
                 with contextlib.suppress(EngineDeadError):
                     self.cancel([reply for reply, _ in self._running.values()])
+
+
+def check_options(options: EngineOptions) -> None:
+    """Reads the options that a session will, so that a fault in them shows before the weights load."""
+    RequestDefaults.of(options)
+    max_pictures(options)
+    PictureSources(options)
 
 
 @contextlib.contextmanager

@@ -25,7 +25,9 @@ def adapt_messages(messages: list[Message], notes: list[str], can: Abilities, sy
     rest = _link_results(messages[leading:], syntax.history_id)
     if can.calls and not can.parallel_calls:
         rest = _one_call_a_turn(rest)
-    turns = [[Message("system" if can.system else "user", "\n\n".join(instructions))]] if instructions else []
+    media = [part for message in messages[:leading] for part in message.media]
+    opening = Message("system" if can.system else "user", "\n\n".join(instructions), media=media)
+    turns = [[opening]] if instructions else []
     awaits_result = False
     for index, original in enumerate(rest, 1):
         message = _adapt_message(original, can, syntax, awaits_result)
@@ -48,9 +50,9 @@ def adapt_messages(messages: list[Message], notes: list[str], can: Abilities, sy
 
 def _adapt_message(message: Message, can: Abilities, syntax: CallSyntax, awaits_result: bool) -> Message:
     if message.role == "system" and not can.late_system:
-        return Message("user", message.content)
+        return Message("user", message.content, media=message.media)
     if message.role == "tool" and not (can.results and (awaits_result or can.lone_results)):
-        return Message("user", f"<tool_response>\n{message.content}\n</tool_response>")
+        return Message("user", f"<tool_response>\n{message.content}\n</tool_response>", media=message.media)
     if message.tool_calls and not can.calls:
         prefix = syntax.name_prefix  # with one, as in Kimi's format, the id stands in place of the name
         calls = syntax.write(
@@ -79,7 +81,8 @@ def _joined(turn: list[Message]) -> Message:
         return turn[0]
     content = "\n\n".join(message.content for message in turn if message.content)
     reasoning = "\n\n".join(message.reasoning for message in turn if message.reasoning)
-    return replace(turn[0], content=content, reasoning=reasoning, tool_calls=turn[-1].tool_calls)
+    media = [part for message in turn for part in message.media]
+    return replace(turn[0], content=content, reasoning=reasoning, tool_calls=turn[-1].tool_calls, media=media)
 
 
 class _OpenCalls:

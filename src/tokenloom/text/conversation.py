@@ -1,12 +1,13 @@
 """A conversation, in the one form that every API's messages are translated to."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, Literal
 
 import msgspec
 
 from tokenloom.core.errors import InvalidRequestError
 from tokenloom.text.formats import to_json
+from tokenloom.text.media_parts import MEDIA_MARK, MediaPart
 
 
 class ToolCall(msgspec.Struct):
@@ -22,6 +23,19 @@ class Message(msgspec.Struct):
     tool_calls: list[ToolCall] = []
     tool_call_id: str = ""
     name: str = ""
+    media: list[MediaPart] = []  # one for each MEDIA_MARK in the content
+
+    def with_only(self, kinds: Collection[str], reason: str) -> "Message":
+        """Refuses media of other kinds. A tool's becomes a notice instead, lest an error end an agent's run."""
+        if not (unread := [part.kind for part in self.media if part.kind not in kinds]):
+            return self
+        if self.role != "tool":
+            raise InvalidRequestError(f"Content of type {unread[0]} is not supported: {reason}.", "content")
+        first, *texts = self.content.split(MEDIA_MARK)
+        marks = [MEDIA_MARK if part.kind in kinds else f"[{part.name} left out: {reason}]" for part in self.media]
+        content = first + "".join(mark + text for mark, text in zip(marks, texts, strict=True))
+        kept = [part for part in self.media if part.kind in kinds]
+        return msgspec.structs.replace(self, content=content, media=kept)
 
 
 class Tool(msgspec.Struct):
@@ -52,12 +66,15 @@ class Chat(msgspec.Struct, kw_only=True):
     reasoning_effort: str | None = None
     documents: list[dict[str, Any]] = []  # for retrieval-augmented generation, each with a "text" and often a "title"
     template_kwargs: dict[str, Any] = {}
+    processor_kwargs: dict[str, Any] = {}  # for the model's image processor
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
     def __post_init__(self) -> None:
         if not self.messages:
             raise InvalidRequestError("The conversation is empty: it needs at least one message.", "messages")
+        if self.continue_final_message and self.messages[-1].media:
+            raise InvalidRequestError("A message that the model continues can hold only text.", "messages")
         names = {tool.name for tool in self.all_tools}
         if "" in names:
             raise InvalidRequestError("Each tool needs a name.", "tools")

@@ -8,10 +8,12 @@ import msgspec
 
 from tokenloom.core.errors import ContextLengthError, InvalidRequestError, ModelError
 from tokenloom.core.options import EngineOptions
+from tokenloom.core.pictures import Picture
 from tokenloom.loading import hub
 from tokenloom.text.conversation import Chat
 from tokenloom.text.formats import Formats, check_format_names, detect_formats
 from tokenloom.text.jinja import run_template
+from tokenloom.text.media_parts import MediaPart, PictureTokens
 from tokenloom.text.parser import ReasoningState, ReplySyntax
 from tokenloom.text.response_template import with_response_template
 from tokenloom.text.sandbox import OverBudgetError
@@ -27,6 +29,8 @@ class Encoded(msgspec.Struct, frozen=True):
     token_ids: Sequence[int]
     syntax: ReplySyntax | None = None  # what a reply to a chat may hold
     resume_points: tuple[int, ...] = ()
+    picture_parts: Sequence[MediaPart] = ()  # a chat's pictures, while each is still one token
+    pictures: tuple[Picture, ...] = ()
 
 
 class ReasoningMarkers(msgspec.Struct, frozen=True):
@@ -44,6 +48,7 @@ class Frontend:
         check_format_names(options.tool_call_parser, options.reasoning_parser)
         self.options = options
         self._own_template = options.chat_template and read_template_option(options.chat_template)
+        self._with_pictures = functools.cache(ChatTemplate.with_pictures)
 
     def load(self) -> None:
         """Load the tokeniser and the templates now, so that the first request does not wait for them."""
@@ -97,20 +102,25 @@ class Frontend:
         tokenizer = self.require_tokenizer()
         return {name: ChatTemplate(source, tokenizer, self._formats[name]) for name, source in self._sources.items()}
 
-    def encode_chat(self, chat: Chat, max_tokens: int, find_resume_points: bool = False) -> Encoded:
+    def encode_chat(
+        self, chat: Chat, max_tokens: int, find_resume_points: bool = False, picture_tokens: PictureTokens | None = None
+    ) -> Encoded:
         template = (chat.tools and self._templates.get("tool_use")) or self._templates.get("default")
         if template is None:
             raise InvalidRequestError(
                 "This model has no chat template. Give one with --chat-template, or send a plain prompt.", "messages"
             )
+        if picture_tokens is not None:
+            template = self._with_pictures(template, picture_tokens)
         rendered = template.render(chat, find_resume_points)
         state, prefill = _start_of_reply(chat, rendered.text, template.formats)
         syntax = ReplySyntax(template.formats, state, chat.callable_tools, chat.parallel_tool_calls, prefill)
         if not rendered.resume_offsets:
-            return Encoded(self.encode(rendered.text, max_tokens, add_special_tokens=False), syntax)
+            token_ids = self.encode(rendered.text, max_tokens, add_special_tokens=False)
+            return Encoded(token_ids, syntax, picture_parts=rendered.pictures)
         self._refuse_huge(rendered.text, max_tokens)
         token_ids, points = self.require_tokenizer().encode_with_points(rendered.text, rendered.resume_offsets)
-        return Encoded(token_ids, syntax, tuple(sorted(set(points) - {0})))
+        return Encoded(token_ids, syntax, tuple(sorted(set(points) - {0})), rendered.pictures)
 
     def render_pair(self, query: str, document: str) -> tuple[str, bool]:
         """A reranker's prompt, and whether a template wrote it. Without one for such pairs, the texts are joined."""

@@ -6,6 +6,7 @@ import msgspec
 
 from tokenloom.core.errors import InvalidRequestError
 from tokenloom.text.conversation import Message, Tool, ToolCall
+from tokenloom.text.media_parts import MEDIA_MARK, PICTURE_KINDS, MediaPart
 
 T = TypeVar("T")
 Content = str | list[dict[str, Any] | str] | None
@@ -18,6 +19,7 @@ _TEXT_KEYS = {
     "summary_text": "text",
     "refusal": "refusal",
 }
+_UNTYPED_KINDS = (*PICTURE_KINDS, "audio_url", "input_audio", "video_url", "image_embeds")  # vLLM needs no "type"
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 
 
@@ -68,17 +70,19 @@ def convert(value: Any, shape: type[T], name: str = "") -> T:
 def read_message(message: ChatMessage) -> Message:
     role = read_role(message.role)
     if message.audio:
-        raise InvalidRequestError("A message's audio is not supported: this model reads only text.", "audio")
+        raise InvalidRequestError("A message's audio is not supported: Tokenloom reads no audio.", "audio")
     if message.tools:
         raise InvalidRequestError("A message's tools are not supported: list them in the request's tools.", "tools")
     calls = message.tool_calls or ([ChatToolCall(message.function_call)] if message.function_call else [])
+    read = read_content(role, message.content)
     return Message(
         role,
-        content_text(message.content, is_tool_result=role == "tool") or message.refusal or "",
+        read.content or message.refusal or "",
         message.reasoning or message.reasoning_content or "",
         [ToolCall(call.id or "", call.function.name, call.function.arguments) for call in calls],
         message.tool_call_id or "",
         message.name or "",
+        read.media,
     )
 
 
@@ -96,30 +100,41 @@ def read_tool(tool: ChatTool) -> Tool:
     return tool.function
 
 
-def content_text(content: Content, *, is_tool_result: bool = False) -> str:
-    """A content's text. A user's media is refused; a tool's becomes a notice, lest an error end an agent's run."""
+def read_content(role: str, content: Content) -> Message:
+    """Keeps media of every kind, since only the session knows what the model reads."""
+    message = Message(role)
+    message.content = _joined_parts(content, message)
+    return message
+
+
+def content_text(content: Content) -> str:
+    """A content that can hold nothing but text."""
+    return read_content("assistant", content).with_only((), "only text can stand here").content
+
+
+def _joined_parts(content: Content, message: Message) -> str:
     if content is None or isinstance(content, str):
         return content or ""
-    return "\n".join(_part_text(part, is_tool_result) for part in content)
+    return "\n".join(_part_text(part, message) for part in content)
 
 
-def _part_text(part: dict[str, Any] | str, is_tool_result: bool) -> str:
+def _part_text(part: dict[str, Any] | str, message: Message) -> str:
+    """Media is added to the message, and leaves its mark."""
     if isinstance(part, str):
         return part
-    kind = str(part.get("type", "text"))
+    kind = str(part.get("type") or next((name for name in _UNTYPED_KINDS if part.get(name) is not None), "text"))
     if kind in _TEXT_KEYS:
         return convert(part.get(_TEXT_KEYS[kind]), str, f"The {_TEXT_KEYS[kind]} of a content part")
-    source = part.get("source")
+    source, is_tool_result = part.get("source"), message.role == "tool"
     if isinstance(citations := part.get("citations"), dict) and citations.get("enabled") and not is_tool_result:
         raise InvalidRequestError(f"citations are not supported: leave them out of the {kind}.", "citations")
     if kind == "document" and isinstance(source, dict) and source.get("type") in ("text", "content"):
         body = source.get("data" if source["type"] == "text" else "content")
         parts = convert([body] if isinstance(body, str) else body, list[dict[str, Any] | str], "A document's source")
-        text = content_text(parts, is_tool_result=is_tool_result)
+        text = _joined_parts(parts, message)
         return "\n".join([*(str(part[key]) for key in ("title", "context") if part.get(key)), text])
     if kind == "search_result":
-        found = content_text(convert(part.get("content"), list[dict[str, Any] | str], "The content of a search result"))
-        return f"{part.get('title', '')} ({part.get('source', '')})\n{found}"
-    if is_tool_result:
-        return f"[{kind.removeprefix('input_').removesuffix('_url')} left out: this model reads only text]"
-    raise InvalidRequestError(f"Content of type {kind} is not supported: this model reads only text.", "content")
+        found = convert(part.get("content"), list[dict[str, Any] | str], "The content of a search result")
+        return f"{part.get('title', '')} ({part.get('source', '')})\n{_joined_parts(found, message)}"
+    message.media.append(MediaPart(kind, part))
+    return MEDIA_MARK

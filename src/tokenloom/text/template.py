@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+import copy
 import json
 import logging
 import re
@@ -18,8 +19,9 @@ from tokenloom.text.conversation import Chat, Message, Tool, ToolCall
 from tokenloom.text.formats import Formats
 from tokenloom.text.jinja import TemplateRefusalError, run_template
 from tokenloom.text.json_input import read_json
+from tokenloom.text.media_parts import MediaPart, PictureTokens, without_separators
 from tokenloom.text.sandbox import OverBudgetError
-from tokenloom.text.template_abilities import Abilities, InputForm, find_abilities
+from tokenloom.text.template_abilities import Abilities, InputForm, find_abilities, find_picture_form
 from tokenloom.text.tiktoken_file import TIKTOKEN_FILE
 from tokenloom.text.tokenizer import Tokenizer
 
@@ -70,6 +72,7 @@ def model_templates(tokenizer: Tokenizer) -> dict[str, str]:
 class Rendered(msgspec.Struct, frozen=True):
     text: str  # for `Tokenizer.encode`, where control tokens that the messages spell out stay text
     resume_offsets: list[int]  # where later prompts are likely to part from this one
+    pictures: list[MediaPart]  # in the text's order
 
 
 class ChatTemplate:
@@ -80,15 +83,8 @@ class ChatTemplate:
         self._source = source
         self._named_tokens = tokenizer.named_tokens
         self._sorts_tools = tokenizer.file == TIKTOKEN_FILE  # as Kimi's own tokeniser class does before it renders
-        markup = {text for text in tokenizer.added_ids if _TAG.fullmatch(text) and text in "".join(formats.markup)}
-        control = markup | {
-            text
-            for text, token_id in tokenizer.added_ids.items()
-            if token_id in tokenizer.special_ids or (_TAG.fullmatch(text) and text in source)
-        }
-        self._escape = tokenizer.escaper(control)
-        # An operator may explain the tags for calls and reasoning, and the model's own turns may hold them.
-        self._escape_trusted = tokenizer.escaper(control if formats.has_frames else control - markup)
+        self._tokenizer = tokenizer
+        self._escape, self._escape_trusted = self._escapers()
         try:
             self._can = find_abilities(self._apply, formats.calls[0].trigger)
         except OverBudgetError:  # each request will say so
@@ -98,6 +94,26 @@ class ChatTemplate:
                 "The chat template writes tool calls in a form that the parser does not read, so calls may come back "
                 "as text. --tool-call-parser chooses another parser."
             )
+
+    def with_pictures(self, tokens: PictureTokens) -> "ChatTemplate":
+        """This template, for a model that takes pictures."""
+        template = copy.copy(self)
+        template._escape, template._escape_trusted = self._escapers(tokens.placeholder)
+        with contextlib.suppress(OverBudgetError):  # each request will say so
+            form = find_picture_form(self._apply, self._can.form, tokens)
+            template._can = msgspec.structs.replace(self._can, form=form)
+        return template
+
+    def _escapers(self, placeholder: str = "") -> tuple[Callable[[str], str], Callable[[str], str]]:
+        """One for any text, and one for the operator's and the model's, which may hold tags of calls and reasoning."""
+        tokenizer, formats = self._tokenizer, self.formats
+        markup = {text for text in tokenizer.added_ids if _TAG.fullmatch(text) and text in "".join(formats.markup)}
+        control = markup | {
+            text
+            for text, token_id in tokenizer.added_ids.items()
+            if token_id in tokenizer.special_ids or (_TAG.fullmatch(text) and text in self._source + placeholder)
+        }
+        return tokenizer.escaper(control), tokenizer.escaper(control if formats.has_frames else control - markup)
 
     def render(self, chat: Chat, find_resume_offsets: bool) -> Rendered:
         tools = [
@@ -130,7 +146,7 @@ class ChatTemplate:
                     raise InvalidRequestError(message, "messages") from None
                 else:
                     offsets = self._resume_offsets(text, messages, shown, given) if find_resume_offsets else []
-                    return Rendered(text, offsets)
+                    return Rendered(text, offsets, [picture for message in messages for picture in message.media])
         raise InvalidRequestError(f"The model's chat template refused this conversation: {reason}", "messages")
 
     def _variables(self, chat: Chat) -> dict[str, Any]:
@@ -186,8 +202,9 @@ class ChatTemplate:
             ToolCall(*_escaped([call.id, call.name, _arguments_object(call.arguments)], self._escape))
             for call in message.tool_calls
         ]
-        rest = map(self._escape, (message.tool_call_id, message.name))
-        return Message(message.role, escape(message.content), self._escape(message.reasoning), calls, *rest)
+        content = escape(without_separators(message.content) if message.media else message.content)
+        reasoning, call_id, name = map(self._escape, (message.reasoning, message.tool_call_id, message.name))
+        return Message(message.role, content, reasoning, calls, call_id, name, message.media)
 
     def _apply(self, form: InputForm, messages: list[Message], tools: list[Tool], /, **variables: Any) -> str:
         listed = [{"type": "function", "function": tool.definition()} for tool in tools]

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from tokenloom.text.conversation import Message, Tool, ToolCall
 from tokenloom.text.formats import to_json
 from tokenloom.text.jinja import TemplateRefusalError
+from tokenloom.text.media_parts import MEDIA_MARK, MediaPart, PictureTokens
 
 
 class InputForm(msgspec.Struct, frozen=True):
@@ -18,14 +19,19 @@ class InputForm(msgspec.Struct, frozen=True):
     reasoning_part: bool = False  # reasoning is a part of the content, and no field
     arguments_text: bool = False  # a call's arguments are JSON text, and no object
     tool_list: bool = False  # `tools` must be a list, even without tools
+    picture_roles: frozenset[str] = frozenset()  # whose pictures the template writes, given as parts
+    gathering_roles: frozenset[str] = frozenset()  # those of them whose texts it puts together, apart from the pictures
+    placeholder: str = ""  # what the other roles' text gets for a picture
 
     def message(self, message: Message) -> dict[str, Any]:
         """A message as the template reads it. Templates test for a key's presence, so empty fields are left out."""
-        content: str | list[dict[str, str]] = message.content
-        parts = [{"type": "text", "text": message.content}]
+        text = message.content.replace(MEDIA_MARK, self.placeholder)
+        has_picture_parts = bool(message.media) and message.role in self.picture_roles
+        parts = self._parts_with_pictures(message) if has_picture_parts else [{"type": "text", "text": text}]
+        content: str | list[dict[str, str]] = text
         if message.reasoning and self.reasoning_part:
             content = [{"type": "thinking", "thinking": message.reasoning}, *parts]
-        elif message.role in self.parts_roles:
+        elif has_picture_parts or message.role in self.parts_roles:
             content = parts
         calls = [
             {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
@@ -39,6 +45,13 @@ class InputForm(msgspec.Struct, frozen=True):
             "name": message.name,
         }
         return {"role": message.role, "content": content} | {key: value for key, value in optional.items() if value}
+
+    def _parts_with_pictures(self, message: Message) -> list[dict[str, str]]:
+        texts = message.content.split(MEDIA_MARK)
+        if message.role in self.gathering_roles:  # texts that came to touch could spell a control token between them
+            texts = ["\n".join(filter(None, texts)), *[""] * len(message.media)]
+        parts = [part for text in texts for part in ({"type": "text", "text": text}, {"type": "image"})][:-1]
+        return [part for part in parts if part.get("text") != ""]
 
 
 class Abilities(msgspec.Struct, frozen=True, kw_only=True):
@@ -123,6 +136,26 @@ class _Prober:
         self.try_form({"reasoning_part": True}, _REASONED, "@b")
         if self.form != before and any(self.shows(_REASONED, f"{q}type{q}: {q}thinking{q}") for q in "'\""):
             self.form = before
+
+
+def find_picture_form(render: Render, form: InputForm, tokens: PictureTokens) -> InputForm:
+    """`form`, with the roles in which the template itself writes a picture's token."""
+    prober = _Prober(render)
+    form = replace(form, placeholder=tokens.placeholder)
+    for before, message, after in [
+        ([], _USER, []),
+        ([], _SYSTEM, [_USER]),
+        ([_USER], _ANSWER, [_AGAIN]),
+        ([_USER, _CALL], _RESULTS[0], []),
+    ]:
+        pictured = replace(message, content=f"@p{MEDIA_MARK}@q", media=[MediaPart("image", {})])
+        messages = [*before, pictured, *after]
+        prober.form = replace(form, picture_roles=form.picture_roles | {message.role})
+        if prober.shows(messages, "@p", tokens.token, "@q"):
+            form = prober.form
+        elif prober.shows(messages, tokens.token) and prober.shows(messages, "@p", "@q"):
+            form = replace(prober.form, gathering_roles=form.gathering_roles | {message.role})
+    return form
 
 
 def find_abilities(render: Render, trigger: str) -> Abilities:
