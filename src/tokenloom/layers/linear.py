@@ -7,8 +7,9 @@ from torch import Tensor
 
 from tokenloom.kernels.matrix import Format, Matrix
 from tokenloom.kernels.op import Cost
-from tokenloom.kernels.ops.linear import LinearCase
+from tokenloom.kernels.ops.linear import LinearCase, scale_and_add
 from tokenloom.layers.base import Layer, Site, Slice, StepSize
+from tokenloom.layers.lora import AdapterSlots, LinearLora, Part
 from tokenloom.layers.matmul import Matmul
 from tokenloom.layers.norm import RMSNorm
 from tokenloom.layers.pieces import MatrixPiece, Piece, TensorPiece
@@ -48,6 +49,7 @@ class Linear(Layer):
         # Of the ranks whose products are summed, only the first adds the bias.
         self.bias = site.parameter(self._rows) if bias and self._inputs.own.start == 0 else None
         self._gated, self._multiplier, self._quantize = gated, float(multiplier), quantize
+        self._lora: LinearLora | None = None
 
     def allocate(self, format: Format | None) -> None:
         """Makes the weight, in that format as far as this rank's cuts allow, and chooses the kernels."""
@@ -57,18 +59,39 @@ class Linear(Layer):
         self._bind(self._site.matrix(format, self._rows, len(columns)))
 
     def _bind(self, matrix: Matrix) -> None:
-        site, has_bias = self._site, self.bias is not None
         self.matrix = self.register_matrix("weight", matrix)
-        case = LinearCase(
-            rows=self._rows, columns=len(self._inputs), bias=has_bias, gated=self._gated, dtype=site.dtype
-        )
-        self._matmul = Matmul(site.kernels, case, matrix.format, self._multiplier)
+        self._matmul = self._choose_kernels(self._gated, self._multiplier)
+
+    def _choose_kernels(self, gated: bool, multiplier: float) -> Matmul:
+        site, has_bias = self._site, self.bias is not None
+        case = LinearCase(rows=self._rows, columns=len(self._inputs), bias=has_bias, gated=gated, dtype=site.dtype)
+        return Matmul(site.kernels, case, self.matrix.format, multiplier)
+
+    def take_adapters(self, name: str, slots: AdapterSlots) -> LinearLora:
+        """Makes room for LoRA adapters. From then on it must get all of a step's rows, in their order."""
+        rows: dict[str, list[Slice]] = {}
+        for part, own in zip(self.part_names(name), self._outputs, strict=True):
+            rows.setdefault(part, []).append(own)
+        parts = [Part([part], slices) for part, slices in rows.items()]
+        self._lora = LinearLora(self._site, slots, parts, self._inputs, self._gated)
+        if self._gated:  # the gate comes after the adapters' terms
+            self._matmul = self._choose_kernels(gated=False, multiplier=1.0)
+        return self._lora
 
     def forward(self, x: Tensor, norm: RMSNorm | None = None, residual: Tensor | None = None) -> Tensor:
-        return self._matmul[x.shape[0]](x, self.matrix, self.bias, norm, residual)
+        product = self._matmul[x.shape[0]]
+        if self._lora is None:
+            return product(x, self.matrix, self.bias, norm, residual)
+        x = x if norm is None else norm.forward(x)
+        if not self._gated:
+            return self._lora.add(x, product(x, self.matrix, self.bias, None, residual), self._multiplier)
+        gated = self._lora.add(x, product(x, self.matrix, self.bias, None, None))
+        return scale_and_add(gated, self._multiplier, residual)
 
     def forward_through(self, following: "Linear", x: Tensor, norm: RMSNorm | None, residual: Tensor | None) -> Tensor:
         """`following` applied to this layer's result, which may pass between them already quantised."""
+        if self._lora is not None or following._lora is not None:
+            return following.forward(self.forward(x, norm), residual=residual)
         between = self._matmul.feed(following._matmul, x, self.matrix, self.bias, norm)
         return following._matmul[x.shape[0]](between, following.matrix, following.bias, None, residual)
 

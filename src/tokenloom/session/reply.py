@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenloom.core.protocol import EngineRequest, FinishReason, RequestEvent, TokenLogprobs
+from tokenloom.session.adapters import Adapter
 from tokenloom.text.detokenizer import Delta, Detokenizer
 from tokenloom.text.parser import Kind
 
@@ -28,9 +29,12 @@ class Part(msgspec.Struct):
 class Reply:
     """One generated sequence: its engine request, and the tokens, text and calls that have come so far."""
 
-    def __init__(self, index: int, request: EngineRequest, detokenizer: Detokenizer) -> None:
+    def __init__(
+        self, index: int, request: EngineRequest, detokenizer: Detokenizer, adapter: Adapter | None = None
+    ) -> None:
         self.index = index  # among the replies to one request: prompt by prompt, `n` each
         self.request = request
+        self.adapter = adapter  # held, so that it stays loaded
         self.parts: list[Part] = []
         self.token_ids: list[int] = []
         self.logprobs: list[TokenLogprobs] = []
