@@ -16,6 +16,7 @@ from tokenloom.layers.base import Site, StepSize
 from tokenloom.layers.caching import CachingLayer, require_positive_sizes
 from tokenloom.layers.linear import Linear
 from tokenloom.layers.norm import RMSNorm, ZeroCentredNorm
+from tokenloom.layers.rotary import rotary_rows
 
 # Queries are scored so many at a time, since each has a score for every token of its context.
 _ROWS_AT_ONCE = 256
@@ -79,7 +80,7 @@ class Indexer(CachingLayer):
         turning, still = x.tensor_split([self._table.shape[2]], 2)
         if interleaved:
             turning = torch.cat([turning[..., 0::2], turning[..., 1::2]], 2)
-        cos, sin = self._table.index_select(0, positions).chunk(2, 1)
+        cos, sin = rotary_rows(self._table, positions).chunk(2, 1)
         turned = (turning * cos).addcmul_(turning.roll(turning.shape[2] // 2, 2), sin)
         return torch.cat([turned.to(x.dtype), still], 2)
 
@@ -129,7 +130,12 @@ class BlockIndexer(Indexer):
         own_keys.index_copy_(0, metadata.slot_mapping, key)
         members = (metadata.positions[:, None] - torch.arange(self.shape.block, device=q.device)).clamp_(min=0)
         mean = own_keys[metadata.locate(metadata.slots[:, None], members)].mean(1)
-        block_key = self._rotated(self.k_layernorm.forward(mean)[:, None], members[:, -1])
+        of_tokens, of_blocks = metadata.rotary_rows, members[:, -1]
+        if metadata.multi_axis is not None and metadata.multi_axis.of_blocks is not None:
+            of_tokens, of_blocks = metadata.multi_axis.of_tokens, metadata.multi_axis.of_blocks
+        elif metadata.rotary_positions is not None:
+            of_blocks = (of_tokens - (self.shape.block - 1)).clamp_(min=0)
+        block_key = self._rotated(self.k_layernorm.forward(mean)[:, None], of_blocks)
         block_keys.index_copy_(0, metadata.slot_mapping, block_key[:, 0])
         q = self.q_layernorm.forward(q.reshape(-1, size)).view(len(q), -1, size)
-        return self._rotated(q, metadata.positions), None, block_keys
+        return self._rotated(q, of_tokens), None, block_keys

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from tokenloom.kernels.batch import AttentionMetadata, Batch
+from tokenloom.kernels.batch import AttentionMetadata, Batch, MultiAxisPositions
 from tokenloom.kernels.cache import PagedCache
 from tokenloom.kernels.op import Cost
 from tokenloom.kernels.ops.attention import (
@@ -18,8 +18,10 @@ from tokenloom.kernels.ops.attention import (
 )
 from tokenloom.kernels.ops.group_norm import GROUP_RMS_NORM, GroupNormCase
 from tokenloom.layers.base import Site, StepSize
+from tokenloom.layers.bidirectional import attend_both_ways
 from tokenloom.layers.cache_scales import CacheScales
 from tokenloom.layers.caching import CachingLayer
+from tokenloom.layers.rotary import rotary_rows
 
 # An unfused step ahead of the fused QK-norm and rotary, for what the attention kernels do not do themselves. It takes
 # qkv [tokens, heads + 2 * kv heads, head size], which it may change in place, and returns it.
@@ -62,9 +64,24 @@ class PagedAttention(CachingLayer):
         if batch.prefill:
             chunks = batch.prefill[self.cache_group]
             tokens = chunks.positions.shape[0]
-            q = self._rotate[tokens](self._transformed(qkv[-tokens:], chunks), self.cache, chunks, rotation)
+            q = self._rotate_and_cache(self._transformed(qkv[-tokens:], chunks), chunks, rotation)
             outputs.append(self._prefill[tokens](q, self.cache, chunks, scale, sinks))
+            if chunks.bidirectional:
+                attend_both_ways(outputs[-1], q, self.cache, chunks, scale)
         return outputs if scales is None else [output.mul_(scales.value) for output in outputs]
+
+    def _rotate_and_cache(self, qkv: Tensor, metadata: AttentionMetadata, rotation: Rotation) -> Tensor:
+        """With multi-axis positions, the kernel gets a table with a row for each token. A drafter's heads may have
+        another size than the axes were shared out for; it then goes by the first axis."""
+        axes, table = metadata.multi_axis, rotation.table
+        if axes is not None and table.shape[2] == 2 * axes.of_tokens.shape[1]:
+            key = (MultiAxisPositions, id(table))
+            if key not in metadata.derived:
+                rows = torch.arange(len(qkv), dtype=torch.int32, device=qkv.device)
+                metadata.derived[key] = rotary_rows(table, axes.of_tokens), replace(metadata, rotary_positions=rows)
+            table, metadata = metadata.derived[key]
+            rotation = rotation._replace(table=table)
+        return self._rotate[len(qkv)](qkv, self.cache, metadata, rotation)
 
     def _transformed(self, qkv: Tensor, metadata: AttentionMetadata) -> Tensor:
         for transform in self.transforms:

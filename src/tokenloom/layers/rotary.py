@@ -35,6 +35,13 @@ def identity_rotary_table(site: Site, head_size: int) -> Tensor:
     return shared_rotary_table(site, min(_IDENTITY_SIZE, head_size // 2 * 2), still)
 
 
+def rotary_rows(table: Tensor, positions: Tensor) -> Tensor:
+    """The table's row for each token, by its position, or by one for each pair of channels: [tokens, pairs]."""
+    if positions.ndim == 1:
+        return table.index_select(0, positions)
+    return table.gather(0, positions.repeat(1, 2)[:, None].expand(-1, 2, -1))
+
+
 def _frequencies(size: int, rope: Mapping[str, Any], context: int) -> tuple[Tensor, float]:
     """Radians a position for each pair of channels, and a gain on the result."""
     plain = 1.0 / rope["rope_theta"] ** (torch.arange(0, size, 2).float() / size)

@@ -113,7 +113,7 @@ class _BlockSparseCore(PagedAttention):
         for rows, groups in phases_of(batch):
             metadata = groups[self.cache_group]
             tokens = len(metadata.positions)
-            q = self._rotate[tokens](qkv[rows], self.cache, metadata, self.rotation)
+            q = self._rotate_and_cache(qkv[rows], metadata, self.rotation)
             chosen = indexer.choose(index_qk[rows], groups[indexer.cache_group])
             if chosen is None:
                 outputs.append(self._prefill[tokens](q, self.cache, metadata, *self._scores))

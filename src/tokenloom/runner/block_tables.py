@@ -25,6 +25,12 @@ class BlockTables:
         self._transfers = transfers
         shape = len(paging.table_windows), slots, paging.pages_for(max_length)
         self._tables = torch.zeros(shape, dtype=torch.int32, device=transfers.device)
+        # With multi-axis rotary, for each slot: a decoded token's rotary position less its position.
+        self.rotary_offsets: Tensor | None = None
+
+    def keep_rotary_offsets(self) -> None:
+        """Before warm-up, since kernels are compiled either with rotary positions of their own or without."""
+        self.rotary_offsets = self._tables.new_zeros(self._tables.shape[1])
 
     def update(self, updates: Sequence[BlockTableUpdate]) -> None:
         if not updates:
@@ -40,8 +46,10 @@ class BlockTables:
         self._tables.view(-1).index_copy_(0, where, what.int())
 
     def decode_metadata(self, slots: Tensor, positions: Tensor, query_len: int = 1) -> list[DecodeMetadata]:
+        offsets = self.rotary_offsets
+        rotary = None if offsets is None else offsets.index_select(0, slots).add_(positions)
         return [
-            DecodeMetadata(positions, slots, table, self.paging.page_size, window, query_len)
+            DecodeMetadata(positions, slots, table, self.paging.page_size, window, query_len, rotary_positions=rotary)
             for table, window in zip(self._tables, self.paging.table_windows, strict=True)
         ]
 
@@ -55,8 +63,11 @@ class BlockTables:
         positions = upload(np.concatenate([np.arange(chunk.start, chunk.end) for chunk in chunks]), np.int32)
         slots = upload(np.repeat([span.slot for span in spans], [span.length for span in spans]))
         tiles = upload(query_tiles(spans), np.int32)
+        rotary = None if self.rotary_offsets is None else positions  # `PictureSteps` knows better
         metadata = [
-            PrefillMetadata(positions, slots, table, self.paging.page_size, window, spans, tiles)
+            PrefillMetadata(
+                positions, slots, table, self.paging.page_size, window, spans, tiles, rotary_positions=rotary
+            )
             for table, window in zip(self._tables, self.paging.table_windows, strict=True)
         ]
         if self.paging.state_interval:

@@ -25,10 +25,10 @@ def _first_softmax_step(
     return m_new, l_i * tl.exp2(m_i - m_new) + p, p[:, None] * value.to(q.dtype).to(tl.float32)
 
 
-@triton.jit(do_not_specialize=["table_width", "block_table"])
+@triton.jit(do_not_specialize=["table_width", "block_table", "rotary_positions"])
 def _attend_to_split(
     qkv: tl.tensor, cache: tl.tensor, out: tl.tensor, split_out: tl.tensor, split_lse: tl.tensor,
-    plan: tl.tensor, block_table: tl.tensor, sinks: tl.tensor,
+    plan: tl.tensor, block_table: tl.tensor, sinks: tl.tensor, rotary_positions: tl.tensor,
     table: tl.tensor, query_norm: tl.tensor, key_norm: tl.tensor, eps: tl.tensor,
     scale: tl.tensor, table_width: tl.tensor,
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, ROTARY: tl.constexpr, PAGE: tl.constexpr,
@@ -55,8 +55,11 @@ def _attend_to_split(
     token, head = row // GROUP, kv_head * GROUP + row % GROUP
     new = tl.minimum(tl.arange(0, NEW), QUERY_LEN - 1)
     d = tl.arange(0, BLOCK)[None, :]
-    query_own, query_other = rotation_factors(table, query_norm, past + token, SIZE, ROTARY, BLOCK)
-    key_own, key_other = rotation_factors(table, key_norm, past + new, SIZE, ROTARY, BLOCK)
+    turned = past  # behind a picture, rotary positions lag behind those in the cache
+    if rotary_positions is not None:
+        turned = tl.load(rotary_positions + request * QUERY_LEN)
+    query_own, query_other = rotation_factors(table, query_norm, turned + token, SIZE, ROTARY, BLOCK)
+    key_own, key_other = rotation_factors(table, key_norm, turned + new, SIZE, ROTARY, BLOCK)
     new_entry = cache + locate(pages, past + new, PAGE)[:, None] * (2 * KV_HEADS * SIZE) + d
     position = begin + tl.arange(0, KEYS)
     keys, values = load_keys_and_values(
@@ -132,8 +135,8 @@ def decode_attention(
     split_out = qkv.new_empty(len(plan.splits), query_len * heads, size, dtype=torch.float32)
     split_lse = qkv.new_empty(len(plan.splits), query_len * heads, dtype=torch.float32)
     _attend_to_split[(kv_heads * blocks(query_len * group, rows), len(plan.splits))](
-        qkv, cache, out, split_out, split_lse, plan.splits, metadata.block_table, sinks, *rotation,
-        scale, metadata.block_table.stride(0),
+        qkv, cache, out, split_out, split_lse, plan.splits, metadata.block_table, sinks, metadata.rotary_positions,
+        *rotation, scale, metadata.block_table.stride(0),
         GROUP=group, KV_HEADS=kv_heads, SIZE=size, ROTARY=rotation.table.shape[2], PAGE=metadata.page_size,
         QUERY_LEN=query_len, WINDOW=metadata.window or 0, KEYS=tile.keys,
         ROWS=rows, NEW=1 if query_len == 1 else 16, BLOCK=padded(size),
