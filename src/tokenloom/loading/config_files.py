@@ -13,7 +13,13 @@ from tokenloom.loading.pooling import causal_architecture, read_pooling
 
 _OF_THE_WHOLE = ("architectures", "quantization_config", "tie_word_embeddings", "eos_token_id", "dtype", "torch_dtype")
 # Model types whose text model has another's config. Qwen2.5-VL was published with its text settings at the top level.
-_READ_AS = {"kimi_k2": "deepseek_v3", "qwen2_5_vl": "qwen2_5_vl_text", "mistral3_text": "mistral"}
+_READ_AS = {
+    "kimi_k2": "deepseek_v3",
+    "qwen2_5_vl": "qwen2_5_vl_text",
+    "mistral3_text": "mistral",
+    "idefics3_text": "llama",
+    "smolvlm_text": "llama",
+}
 _QUANTIZATION_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
 
 
@@ -25,7 +31,7 @@ class ConfigFiles:
 
     def __init__(self, options: EngineOptions, *, config_only: bool = False) -> None:
         folder = hub.locate(options.model, options.revision, presets=config_only or options.load_format == "dummy")
-        self.options, self.model = options, options.model
+        self.options, self.model, self.folder = options, options.model, folder
         self.whole = hub.read_config(options.model, folder)
         overrides = _flat(options.hf_overrides or {})
         self.overridden = list(overrides)

@@ -23,6 +23,7 @@ _TOWERS = (
     "embed_audio.",
     "multi_modal_projector.",
     "mm_projector.",
+    "connector.",
 )
 
 

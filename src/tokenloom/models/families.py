@@ -18,6 +18,8 @@ _BUILT_IN = {
     "Mistral3ForConditionalGeneration": "llama:mistral",
     "Qwen2_5_VLForConditionalGeneration": "llama:qwen2",
     "Qwen3VLForConditionalGeneration": "llama:qwen3",
+    "Idefics3ForConditionalGeneration": "llama:smolvlm",
+    "SmolVLMForConditionalGeneration": "llama:smolvlm",
     "SmolLM3ForCausalLM": "llama:smollm3",
     "Phi3ForCausalLM": "phi3:phi3",
     "Olmo2ForCausalLM": "olmo2:olmo2",

@@ -6,6 +6,7 @@ Qwen2.5-VL's and Qwen3-VL's text models are among them: text has one position on
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from tokenloom.core.errors import ModelError
 from tokenloom.layers.attention import Attention, AttentionShape
 from tokenloom.layers.base import Site
 from tokenloom.layers.mlp import GatedMLP
@@ -43,6 +44,14 @@ def smollm3(site: Site, config: Config) -> Decoder:
     return Decoder(
         site, config, _blocks(site, config, shape, windows=True, mlp_bias=config.mlp_bias, unrotated=unrotated)
     )
+
+
+def smolvlm(site: Site, config: Config) -> Decoder:
+    """SmolVLM and Idefics3 wrap whichever text model their config names."""
+    families = {"llama": llama, "mistral": mistral, "qwen2": qwen2, "qwen3": qwen3, "smollm3": smollm3}
+    if config.model_type not in families:
+        raise ModelError(f"A text model of the type {config.model_type} is not supported in this family.")
+    return families[config.model_type](site, config)
 
 
 def granite(site: Site, config: Config) -> Decoder:
