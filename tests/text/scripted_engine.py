@@ -38,7 +38,8 @@ def admits(matcher: Matcher, token_ids: list[int]) -> bool:
 
 def logprobs_of(token_id: int, top: int) -> TokenLogprobs:
     """The token is always the likeliest, and every other is impossible."""
-    top_ids = [token_id, *range(100, 100 + top)][:top]
+    others = (id_ % VOCAB_SIZE for id_ in range(100, 101 + top))
+    top_ids = [token_id, *(id_ for id_ in others if id_ != token_id)][:top]
     return TokenLogprobs(-token_id / 1000, 1, tuple(top_ids), (-token_id / 1000, *[float("-inf")] * top)[:top])
 
 
