@@ -103,6 +103,17 @@ def test_a_batch_files_damaged_picture_fails_its_own_record(engine, seeing_folde
     assert errors[0] is errors[2] is None and "damaged" in errors[1]["message"]
 
 
+def test_a_batch_holds_only_so_many_bytes_of_pictures(engine, seeing_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("tokenloom.cli.batch._WINDOW_PICTURE_BYTES", 3 * len(SMALL))
+    held, poll = [], engine.poll
+    monkeypatch.setattr(engine, "poll", lambda: held.append(len(engine.running)) or poll())
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_text((json.dumps({"messages": [{"role": "user", "content": [chat_part(SMALL)]}]}) + "\n") * 10)
+    flags = ["--input", source, "--output", target, "--max-tokens", 1]
+    assert not app(["generate", *map(str, [seeing_folder, *flags])], standalone_mode=False)
+    assert max(held) == 3 and len(target.read_text().splitlines()) == 10
+
+
 def test_the_chat_command_shows_its_pictures_with_the_first_message(engine, seeing_folder, path, monkeypatch):
     def chat(stdin, *names):
         monkeypatch.setattr(sys, "stdin", stdin)

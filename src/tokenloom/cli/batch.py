@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -25,6 +26,7 @@ from tokenloom.text.detokenizer import Delta
 logger = logging.getLogger(__name__)
 
 _WINDOW = 2048  # replies handed to the engine at a time: enough to fill any batch, and few enough to hold
+_WINDOW_PICTURE_BYTES = 2**31  # a short record may name large files
 
 
 def run_batch(model: str, settings: EngineSettings, sampling: Json, source: Path, target: Path | None) -> bool:
@@ -49,7 +51,8 @@ def run_batch(model: str, settings: EngineSettings, sampling: Json, source: Path
 def _answer(served: ServedModel, results: StreamedResults | ResultsFile, source: Path, done: int) -> int:
     """Returns the number of records that failed."""
     running: dict[Reply, tuple[Record, Exchange]] = {}
-    failures = 0
+    waiting = deque(results.pending)
+    failures = picture_bytes = 0
     pace = 0.1 if sys.stderr.isatty() else 10  # a log gets few lines
     bar = tqdm(total=done + len(results.pending), initial=done, unit="record", mininterval=pace)
 
@@ -62,22 +65,33 @@ def _answer(served: ServedModel, results: StreamedResults | ResultsFile, source:
         bar.update()
 
     def prepared() -> Iterator[list[Reply]]:
-        for record in results.pending:
+        nonlocal picture_bytes
+        while waiting and picture_bytes < _WINDOW_PICTURE_BYTES:
+            record = waiting.popleft()
             try:
                 exchange = DIALECTS[record.url](record.body, served)
             except (InvalidRequestError, ApiError) as error:
                 write_result(record, ApiError.of(error))
             else:
                 running.update(dict.fromkeys(exchange.replies, (record, exchange)))
+                picture_bytes += _picture_bytes(exchange)
                 yield exchange.replies
 
     def on_delta(reply: Reply, delta: Delta) -> None:
+        nonlocal picture_bytes
         if delta.finish_reason:
             record, exchange = running.pop(reply)
             if all(other.finish_reason for other in exchange.replies):
+                picture_bytes -= _picture_bytes(exchange)
                 error = next((other.error for other in exchange.replies if other.error), None)
                 write_result(record, ApiError.of_failed_reply(error) if error else exchange.whole())
 
     with bar:
-        served.session.run(prepared(), on_delta, _WINDOW)
+        while waiting:
+            served.session.run(prepared(), on_delta, _WINDOW)
     return failures
+
+
+def _picture_bytes(exchange: Exchange) -> int:
+    """Its replies share their pictures."""
+    return sum(len(picture.data) for picture in exchange.replies[0].request.pictures)
