@@ -28,6 +28,7 @@ from tokenloom.outputs import (
     RequestOutput,
     ScoringOutput,
 )
+from tokenloom.session.pictures import PicturePrompt, with_pictures
 from tokenloom.session.pooling import PoolingTask, Text
 from tokenloom.session.reply import Reply
 from tokenloom.session.session import Listener, Prompt, Request, Session
@@ -49,7 +50,6 @@ _LogprobsByReply = dict[Reply, list[dict[int, Logprob]]]
 _TRUNCATION = {"truncate_prompt_tokens", "truncation_side"}
 _UNSET: dict[str, Any] = {
     "lora_request": None,
-    "mm_processor_kwargs": {},
     "chat_template": None,
     "chat_template_content_format": "auto",
 }
@@ -91,14 +91,17 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
         **vllm_arguments: Any,
     ) -> list[RequestOutput]:
         """Continue each prompt: a text, token ids, or a dict with "prompt" or "prompt_token_ids" (and "cache_salt").
 
+        A dict's "multi_modal_data" holds its pictures, and its "mm_processor_kwargs" take the place of the call's.
         Results come in the prompts' order. If any prompt is refused, none runs.
         """
         params = SamplingParams() if sampling_params is None else sampling_params
-        return self._run(_read_prompts(prompts), _with_vllm_arguments(params, vllm_arguments), use_tqdm)
+        read = _read_prompts(prompts, self._processor_kwargs(mm_processor_kwargs))
+        return self._run(read, _with_vllm_arguments(params, vllm_arguments), use_tqdm)
 
     def chat(
         self,
@@ -111,6 +114,7 @@ class LLM:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
         **vllm_arguments: Any,
     ) -> list[RequestOutput]:
         """Answer one conversation or several, given as OpenAI messages. The text keeps any reasoning and calls."""
@@ -123,6 +127,7 @@ class LLM:
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
                 template_kwargs=dict(chat_template_kwargs or {}),
+                processor_kwargs=self._processor_kwargs(mm_processor_kwargs),
             )
             for conversation in (messages if is_several else [messages])
         ]
@@ -164,6 +169,12 @@ class LLM:
         replies = [reply for [reply] in self._complete([task.score_request(*texts)], use_tqdm)]
         scored = zip(task.replies_of_pairs(replies), task.scores(replies), strict=True)
         return [_pooling_result(own, ScoringOutput(score)) for own, score in scored]
+
+    def _processor_kwargs(self, given: Any) -> dict[str, Any]:
+        if given and not self.session.pictures.are_taken:
+            message = f"mm_processor_kwargs are not supported: {self.session.engine.info.no_pictures}."
+            raise InvalidRequestError(message, "mm_processor_kwargs")
+        return convert(given or {}, dict[str, Any], "mm_processor_kwargs")
 
     def _pooling_task(self, params: PoolingParams | None, truncate: int | None, scores: bool) -> PoolingTask:
         if not isinstance(params := params or PoolingParams(), PoolingParams):
@@ -243,9 +254,10 @@ class LLM:
 
 def request_output(prompt: Prompt, first: Reply, tokenizer: Tokenizer | None) -> RequestOutput:
     """A prompt's result, still without its replies. The first of them brings what is known of the prompt."""
+    given = prompt.prompt if isinstance(prompt, PicturePrompt) else prompt
     result = RequestOutput(
         request_id=first.request.id.partition("/")[0],
-        prompt=prompt if isinstance(prompt, str) else None,
+        prompt=given if isinstance(given, str) else None,
         prompt_token_ids=list(first.request.prompt_token_ids),
         outputs=[],
         num_cached_tokens=first.num_cached_tokens,
@@ -304,13 +316,13 @@ def _requests(prompts: list[tuple[Prompt, str]], params: list[SamplingParams]) -
         yield Request([prompts[at][0] for at in indexes], params[indexes[0]], salt, parse=False)
 
 
-def _read_prompts(prompts: Any) -> list[tuple[Prompt, str]]:
+def _read_prompts(prompts: Any, processor_kwargs: Any = None) -> list[tuple[Prompt, str]]:
     """One prompt, or several."""
     is_one = isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable)
     listed = [prompts] if is_one else list(prompts)
     if listed and not is_one and isinstance(listed[0], Integral):
         listed = [listed]
-    return [read_prompt(prompt) for prompt in listed]
+    return [read_prompt(prompt, processor_kwargs) for prompt in listed]
 
 
 def _pooling_result(replies: Sequence[Reply], outputs: Pooled) -> PoolingRequestOutput[Pooled]:
@@ -319,13 +331,12 @@ def _pooling_result(replies: Sequence[Reply], outputs: Pooled) -> PoolingRequest
     return PoolingRequestOutput(replies[-1].request.id.partition("/")[0], outputs, token_ids, cached)
 
 
-def read_prompt(prompt: Any) -> tuple[Prompt, str]:
+def read_prompt(prompt: Any, processor_kwargs: Any = None) -> tuple[Prompt, str]:
     """The prompt, and its cache salt."""
-    salt = ""
+    salt, media = "", None
     if isinstance(prompt, Mapping):
         salt = convert(prompt.get("cache_salt") or "", str, "cache_salt")
-        if prompt.get("multi_modal_data"):
-            raise InvalidRequestError("A prompt has multi_modal_data, but only text is supported.", "prompt")
+        media, processor_kwargs = prompt.get("multi_modal_data"), prompt.get("mm_processor_kwargs") or processor_kwargs
         for name in ("prompt_embeds", "token_type_ids", "encoder_prompt"):
             if prompt.get(name) is not None:
                 raise InvalidRequestError(f"A prompt has {name}, but only text and token ids are supported.", "prompt")
@@ -337,4 +348,4 @@ def read_prompt(prompt: Any) -> tuple[Prompt, str]:
             'A prompt is a text, token ids, or a dict with "prompt" or "prompt_token_ids". For messages, use chat().',
             "prompt",
         )
-    return prompt if isinstance(prompt, str) else list(prompt), salt
+    return with_pictures(prompt if isinstance(prompt, str) else list(prompt), media, processor_kwargs), salt

@@ -80,8 +80,7 @@ def serve(
     disable_log_stats: Annotated[bool, _in_panel("Monitoring", "Log no lines on load.", "--disable-log-stats")] = False,
 ) -> None:
     """Serve a model through OpenAI's and Anthropic's APIs."""
-    from tokenloom.session.defaults import RequestDefaults
-    from tokenloom.session.session import Session
+    from tokenloom.session.session import Session, check_options
     from tokenloom.text.frontend import Frontend
     from tokenloom.workers.start import start_engine
 
@@ -106,7 +105,7 @@ def serve(
         shutdown_timeout=shutdown_timeout,
         logs_load=not disable_log_stats,
     )
-    RequestDefaults.of(options)  # a fault in them shows before the weights load
+    check_options(options)
     frontend = Frontend(options)
 
     def load_front() -> None:

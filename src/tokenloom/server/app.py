@@ -106,13 +106,15 @@ def build_app(served: ServedModel, bridge: Bridge, options: HttpOptions) -> ASGI
 
 
 def _add_post_routes(app: _App, served: ServedModel, bridge: Bridge) -> None:
-    bodies = _BodyReader(served.limits)
+    bodies = _BodyReader(served.limits, served.limits.largest_body(served.session.pictures.are_taken))
 
     async def handle(request: Request, handler: Handler[T]) -> T:
         def work(body: bytes) -> T:
             if request.state.transport.is_closing():
                 raise ApiError(499, "The client left while its request waited.")
-            return handler(read_json(body), served)
+            data = read_json(body)
+            served.limits.check_text_bytes(data, len(body))
+            return handler(data, served)
 
         async with bodies.read(request) as body:
             with bridge.preparing():  # in a thread, since a long conversation takes a while to render and tokenise
@@ -175,8 +177,9 @@ def _add_model_routes(app: FastAPI, served: ServedModel) -> None:
 class _BodyReader:
     """Receives requests' bodies, within limits on each one's size and time, and on the bytes that all of them hold."""
 
-    def __init__(self, limits: ServerLimits) -> None:
+    def __init__(self, limits: ServerLimits, max_bytes: int) -> None:
         self._limits = limits
+        self._max_bytes = max_bytes
         self._held_bytes = 0
 
     @contextlib.asynccontextmanager
@@ -191,8 +194,8 @@ class _BodyReader:
 
     async def _receive(self, request: Request, chunks: list[bytes]) -> None:
         limits, size = self._limits, 0
-        too_large = f"The request's body is too large: the limit is {limits.body_bytes} bytes."
-        if int(request.headers.get("content-length", 0)) > limits.body_bytes:
+        too_large = f"The request's body is too large: the limit is {self._max_bytes} bytes."
+        if int(request.headers.get("content-length", 0)) > self._max_bytes:
             raise ApiError(413, too_large)
         if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
             raise ApiError(415, f"Content-Encoding {encoding} is not supported. Send the body uncompressed.")
@@ -202,7 +205,7 @@ class _BodyReader:
                     chunks.append(chunk)
                     size += len(chunk)
                     self._held_bytes += len(chunk)
-                    if size > limits.body_bytes:
+                    if size > self._max_bytes:
                         raise ApiError(413, too_large)
                     if self._held_bytes > limits.unread_body_bytes:
                         message = f"Over {limits.unread_body_bytes} bytes of requests are waiting. Try again shortly."
