@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import Any
 
 from tokenloom.core.errors import TokenloomError
+from tokenloom.core.lora_request import LoRARequest
 from tokenloom.core.sampling_params import PoolingParams, SamplingParams, StructuredOutputsParams
 from tokenloom.inputs import TextPrompt, TokensPrompt
 from tokenloom.outputs import CompletionOutput, RequestOutput
@@ -16,6 +17,7 @@ __all__ = [
     "AsyncLLMEngine",
     "CompletionOutput",
     "EngineArgs",
+    "LoRARequest",
     "PoolingParams",
     "RequestOutput",
     "SamplingParams",

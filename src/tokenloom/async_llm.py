@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Any, Self
 
 from tokenloom.core.errors import EngineDeadError, InvalidRequestError
+from tokenloom.core.lora_request import LoRARequest
 from tokenloom.core.options import engine_options
 from tokenloom.core.sampling_params import RequestOutputKind, SamplingParams
 from tokenloom.engine_args import EngineArgs
@@ -53,7 +54,12 @@ class AsyncLLM:
         return self._transformers_tokenizer
 
     async def generate(
-        self, prompt: PromptInput, sampling_params: SamplingParams | None = None, request_id: str | None = None
+        self,
+        prompt: PromptInput,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        *,
+        lora_request: LoRARequest | None = None,
     ) -> AsyncIterator[RequestOutput]:
         """One prompt's results as they grow, up to one that is `finished`. Leaving the loop cancels the request."""
         params = SamplingParams() if sampling_params is None else sampling_params
@@ -67,7 +73,11 @@ class AsyncLLM:
                 loop.call_soon_threadsafe(news.put_nowait, item)
 
         with self._poller.registered(request_id, tell) as submit:
-            replies = await asyncio.to_thread(self._session.prepare, Request([text], params, salt, parse=False))
+            adapter = (
+                None if lora_request is None else await asyncio.to_thread(self._session.adapters.resolve, lora_request)
+            )
+            request = Request([text], params, salt, parse=False, adapter=adapter)
+            replies = await asyncio.to_thread(self._session.prepare, request)
             submit(replies)
             outputs = [CompletionOutput(reply.index) for reply in replies]
             head = None

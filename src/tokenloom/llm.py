@@ -16,6 +16,7 @@ from tqdm.auto import tqdm
 
 from tokenloom.core.control import ResetPrefixCache
 from tokenloom.core.errors import EngineDeadError, InvalidRequestError
+from tokenloom.core.lora_request import LoRARequest
 from tokenloom.core.options import engine_options
 from tokenloom.core.protocol import TokenLogprobs
 from tokenloom.core.sampling_params import PoolingParams, SamplingParams
@@ -28,6 +29,7 @@ from tokenloom.outputs import (
     RequestOutput,
     ScoringOutput,
 )
+from tokenloom.session.adapters import Adapter
 from tokenloom.session.pictures import PicturePrompt, with_pictures
 from tokenloom.session.pooling import PoolingTask, Text
 from tokenloom.session.reply import Reply
@@ -45,11 +47,11 @@ logger = logging.getLogger(__name__)
 PromptInput = str | Sequence[int] | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Iterable[SamplingParams] | None
+LoRARequests = LoRARequest | Sequence[LoRARequest | None] | None
 _LogprobsByReply = dict[Reply, list[dict[int, Logprob]]]
 
 _TRUNCATION = {"truncate_prompt_tokens", "truncation_side"}
 _UNSET: dict[str, Any] = {
-    "lora_request": None,
     "chat_template": None,
     "chat_template_content_format": "auto",
 }
@@ -92,6 +94,7 @@ class LLM:
         *,
         use_tqdm: bool = True,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
+        lora_request: LoRARequests = None,
         **vllm_arguments: Any,
     ) -> list[RequestOutput]:
         """Continue each prompt: a text, token ids, or a dict with "prompt" or "prompt_token_ids" (and "cache_salt").
@@ -101,7 +104,7 @@ class LLM:
         """
         params = SamplingParams() if sampling_params is None else sampling_params
         read = _read_prompts(prompts, self._processor_kwargs(mm_processor_kwargs))
-        return self._run(read, _with_vllm_arguments(params, vllm_arguments), use_tqdm)
+        return self._run(read, _with_vllm_arguments(params, vllm_arguments), lora_request, use_tqdm)
 
     def chat(
         self,
@@ -109,6 +112,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        lora_request: LoRARequests = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         documents: Sequence[Mapping[str, Any]] | None = None,
         add_generation_prompt: bool = True,
@@ -132,7 +136,8 @@ class LLM:
             for conversation in (messages if is_several else [messages])
         ]
         params = SamplingParams(max_tokens=None) if sampling_params is None else sampling_params
-        return self._run([(chat, "") for chat in chats], _with_vllm_arguments(params, vllm_arguments), use_tqdm)
+        params = _with_vllm_arguments(params, vllm_arguments)
+        return self._run([(chat, "") for chat in chats], params, lora_request, use_tqdm)
 
     def embed(
         self,
@@ -141,12 +146,15 @@ class LLM:
         pooling_params: PoolingParams | None = None,
         truncate_prompt_tokens: int | None = None,
         use_tqdm: bool = True,
+        lora_request: LoRARequests = None,
     ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
         """Each prompt's embedding. Prompts are given as for `generate`."""
         task = self._pooling_task(pooling_params, truncate_prompt_tokens, scores=False)
+        listed = _read_prompts(prompts)
+        adapters = self.session.adapters.resolve_each(lora_request, len(listed))
         requests = [
-            msgspec.structs.replace(task.embedding_request([cast(Text, prompt)]), cache_salt=salt)
-            for prompt, salt in _read_prompts(prompts)
+            msgspec.structs.replace(task.embedding_request([cast(Text, prompt)]), cache_salt=salt, adapter=adapter)
+            for (prompt, salt), adapter in zip(listed, adapters, strict=True)
         ]
         replies = [reply for [reply] in self._complete(requests, use_tqdm)]
         vectors = task.embeddings(replies).tolist() if replies else []
@@ -161,12 +169,16 @@ class LLM:
         pooling_params: PoolingParams | None = None,
         truncate_prompt_tokens: int | None = None,
         use_tqdm: bool = True,
+        lora_request: LoRARequest | None = None,
     ) -> list[PoolingRequestOutput[ScoringOutput]]:
         """How relevant each document is: to the one query, or to the query at its own index."""
         task = self._pooling_task(pooling_params, truncate_prompt_tokens, scores=True)
         sides = {"queries": queries, "documents": documents}
         texts = [convert([side] if isinstance(side, str) else side, list[str], name) for name, side in sides.items()]
-        replies = [reply for [reply] in self._complete([task.score_request(*texts)], use_tqdm)]
+        request = msgspec.structs.replace(
+            task.score_request(*texts), adapter=self.session.adapters.resolve(lora_request)
+        )
+        replies = [reply for [reply] in self._complete([request], use_tqdm)]
         scored = zip(task.replies_of_pairs(replies), task.scores(replies), strict=True)
         return [_pooling_result(own, ScoringOutput(score)) for own, score in scored]
 
@@ -187,7 +199,9 @@ class LLM:
     def _transformers_tokenizer(self) -> Any:
         return transformers_tokenizer(self.session.frontend.require_tokenizer())
 
-    def _run(self, prompts: list[tuple[Prompt, str]], params: Any, use_tqdm: bool) -> list[RequestOutput]:
+    def _run(
+        self, prompts: list[tuple[Prompt, str]], params: Any, lora_request: LoRARequests, use_tqdm: bool
+    ) -> list[RequestOutput]:
         each = list(params) if isinstance(params, Iterable) else [params] * len(prompts)
         if not all(isinstance(own, SamplingParams) for own in each):
             raise InvalidRequestError("sampling_params must be a SamplingParams, or a list with one for each prompt.")
@@ -200,7 +214,8 @@ class LLM:
             if delta.logprobs:
                 logprobs[reply] += logprob_entries(delta.token_ids, delta.logprobs, self.session.frontend.tokenizer)
 
-        groups = self._complete(_requests(prompts, each), use_tqdm, list_logprobs)
+        adapters = self.session.adapters.resolve_each(lora_request, len(prompts))
+        groups = self._complete(_requests(prompts, each, adapters), use_tqdm, list_logprobs)
         return [self._result(prompt, replies, logprobs) for (prompt, _), replies in zip(prompts, groups, strict=True)]
 
     def _complete(
@@ -309,11 +324,14 @@ def _with_vllm_arguments(params: Any, arguments: dict[str, Any]) -> Any:
     return list(map(truncating, params)) if isinstance(params, Iterable) else truncating(params)
 
 
-def _requests(prompts: list[tuple[Prompt, str]], params: list[SamplingParams]) -> Iterator[Request]:
-    """Neighbours with the same parameters and salt form one request, so that its grammar and lists are read once."""
-    for (salt, _), run in itertools.groupby(range(len(prompts)), key=lambda at: (prompts[at][1], id(params[at]))):
+def _requests(
+    prompts: list[tuple[Prompt, str]], params: list[SamplingParams], adapters: list[Adapter | None]
+) -> Iterator[Request]:
+    """Neighbours with the same parameters, salt and adapter form one request, whose grammar and lists are read once."""
+    runs = itertools.groupby(range(len(prompts)), key=lambda at: (prompts[at][1], adapters[at], id(params[at])))
+    for (salt, adapter, _), run in runs:
         indexes = list(run)
-        yield Request([prompts[at][0] for at in indexes], params[indexes[0]], salt, parse=False)
+        yield Request([prompts[at][0] for at in indexes], params[indexes[0]], salt, parse=False, adapter=adapter)
 
 
 def _read_prompts(prompts: Any, processor_kwargs: Any = None) -> list[tuple[Prompt, str]]:

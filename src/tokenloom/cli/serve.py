@@ -62,6 +62,10 @@ def serve(
         int, typer.Option(min=0, help="Seconds that running requests get to finish after SIGTERM.")
     ] = 300,
     root_path: Annotated[str, typer.Option(help="A prefix that a proxy puts before every route.")] = "",
+    lora_modules: Annotated[list[str] | None, _in_panel("LoRA", "Adapters to serve, each as NAME=PATH.")] = None,
+    allow_runtime_lora_updating: Annotated[
+        bool, _in_panel("LoRA", "Let clients load and unload adapters.", "--allow-runtime-lora-updating")
+    ] = False,
     ssl_certfile: Annotated[str | None, _in_panel("TLS", "The certificate chain, in PEM.")] = None,
     ssl_keyfile: Annotated[str | None, _in_panel("TLS", "Its private key, if that is in another file.")] = None,
     ssl_ca_certs: Annotated[str | None, _in_panel("TLS", "The authorities that sign clients' certificates.")] = None,
@@ -80,6 +84,7 @@ def serve(
     disable_log_stats: Annotated[bool, _in_panel("Monitoring", "Log no lines on load.", "--disable-log-stats")] = False,
 ) -> None:
     """Serve a model through OpenAI's and Anthropic's APIs."""
+    from tokenloom.session.adapters import allows_updates, read_lora_modules
     from tokenloom.session.session import Session, check_options
     from tokenloom.text.frontend import Frontend
     from tokenloom.workers.start import start_engine
@@ -106,6 +111,9 @@ def serve(
         logs_load=not disable_log_stats,
     )
     check_options(options)
+    names = served_model_name or [model]
+    adapters = read_lora_modules(lora_modules, options, names)
+    updates_adapters = allows_updates(allow_runtime_lora_updating, options)
     frontend = Frontend(options)
 
     def load_front() -> None:
@@ -120,6 +128,8 @@ def serve(
         loading = background.submit(load_front)
         with Session(frontend, start_engine(options, separate_process=True)) as session:
             loading.result()
+            for adapter in adapters:
+                session.adapters.add(adapter)
             background.submit(session.load_grammars)  # if it fails, so does each request with a grammar
             from tokenloom.server.exchange import ServedModel
             from tokenloom.server.http_server import HttpServer
@@ -127,7 +137,7 @@ def serve(
             limits = ServerLimits(
                 queue=max_queued_requests, connections=max(ServerLimits().connections, 2 * max_queued_requests)
             )
-            served = ServedModel(session, served_model_name or [model], limits)
+            served = ServedModel(session, names, limits, updates_adapters)
             gc.freeze()  # a full collection would walk every imported module, and stall the streams
             sys.setswitchinterval(_GIL_SWITCH_SECONDS)
             HttpServer(served, http_options).serve_on(claimed)

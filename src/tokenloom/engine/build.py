@@ -31,6 +31,7 @@ from tokenloom.parallel.launch import RankInfo
 from tokenloom.parallel.reader import equations_of
 from tokenloom.parallel.world import World
 from tokenloom.runner import devices, memory
+from tokenloom.runner.adapters import Adapters
 from tokenloom.runner.cuda_graphs import CudaGraphs, GraphCapture
 from tokenloom.runner.graph_shapes import GraphShapes
 from tokenloom.runner.host_cache import HostCache
@@ -109,7 +110,7 @@ def _build(
 
     kv_store = _make_kv_store(options, site, model, draft_model)
     max_num_seqs, max_tokens = sizing.batch_limits(options, kv_store.layout, share, world)
-    runner = _make_runner(options, description, site, world, model, draft_model, kv_store, max_num_seqs)
+    runner = _make_runner(options, description, site, world, model, draft_model, kv_store, max_num_seqs, max_tokens)
     generates = not description.only_pools and not any(isinstance(module, NoHead) for module in model.modules())
     shapes = GraphShapes.of(runner, options.num_speculative_tokens, max_tokens)
     shapes = shapes if generates else replace(shapes, decode=[])
@@ -199,6 +200,7 @@ def _make_runner(
     draft_model: DraftModel | None,
     kv_store: KVStore,
     max_num_seqs: int,
+    max_tokens: int,
 ) -> ModelRunner:
     def executor_of(module: nn.Module, captures: list[str]) -> Executor:
         plan = compile_plan(equations_of(module), site.layout, captures)
@@ -208,10 +210,11 @@ def _make_runner(
     drafts = options.num_speculative_tokens
     slots = Slots(max_num_seqs, site.max_positions, drafts, kv_store.layout, Transfers(site.device))
     sampler = Sampler(max_num_seqs, description.config.vocab_size, site.dtype, site.kernels, slots.transfers)
+    adapters = Adapters(description, options, site, model, slots, max_tokens)
     executor = executor_of(model, draft_model.target_captures if draft_model else [])
     drafter = make_drafter(options, slots, draft_model, executor_of)
     pooler = None
     if description.pooling is not None:
         width = description.config.hidden_size
         pooler = Pooler(description.pooling, executor, slots, width, open_weights(options, site))
-    return ModelRunner(executor, kv_store, slots, sampler, drafter, pooler)
+    return ModelRunner(executor, kv_store, slots, sampler, drafter, pooler, adapters)

@@ -6,7 +6,7 @@ import random
 import torch
 from msgspec.structs import replace
 
-from tokenloom.core.control import Control, ResetPrefixCache
+from tokenloom.core.control import Control, LoadAdapter, ResetPrefixCache, UnloadAdapter
 from tokenloom.core.protocol import NAN_LOGITS, EngineInfo, EngineRequest, EngineStats, RequestEvent
 from tokenloom.engine.constraints import Constraints
 from tokenloom.engine.request_clock import RequestClock
@@ -69,6 +69,10 @@ class Engine:
         match command:
             case ResetPrefixCache():
                 self.scheduler.reset_prefix_cache()
+            case LoadAdapter(key, path):
+                self.runner.adapters.load(key, path)
+            case UnloadAdapter(key):
+                self.runner.adapters.unload(key)
 
     def reset(self) -> None:
         """Forget every request and every cached prefix."""

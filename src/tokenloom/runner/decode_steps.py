@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tokenloom.kernels.batch import Batch
 from tokenloom.parallel.executor import Executor
+from tokenloom.runner.adapters import Adapters
 from tokenloom.runner.cuda_graphs import GraphCapture
 from tokenloom.runner.forward_output import ForwardOutput
 from tokenloom.runner.slots import Slots
@@ -36,11 +37,12 @@ class _Launches:
 class DecodeSteps:
     """Call `prepare`, `forward` and, with a drafter, `verify`, in this order. Sampling comes before the last."""
 
-    def __init__(self, executor: Executor, slots: Slots, verifier: Verifier | None) -> None:
+    def __init__(self, executor: Executor, slots: Slots, verifier: Verifier | None, adapters: Adapters) -> None:
         self.buckets = decode_buckets(slots.count)
         self._executor = executor
         self._slots = slots
         self._verifier = verifier
+        self._adapters = adapters
         self._groups = executor.plan.layout.data_parallel
         self._graphs: dict[tuple[int, int], _Launches] = {}
         self._launches: _Launches
@@ -118,6 +120,7 @@ class DecodeSteps:
         token_ids, metadata = self._slots.decode_inputs(slots, query_len)
         mask = None if request_mask is None else request_mask[:, None].expand(-1, query_len).contiguous().view(-1)
         batch = Batch(token_ids, metadata, (), [len(token_ids)] * self._groups, mask)
-        hidden, aux = self._executor.body(batch)
-        logits = self._executor.head(hidden, batch)
+        with self._adapters.applied_to(batch):
+            hidden, aux = self._executor.body(batch)
+            logits = self._executor.head(hidden, batch)
         return ForwardOutput(batch, aux, logits, metadata[0].slots, metadata[0].positions, query_len)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from tokenloom.kernels.batch import Batch
 from tokenloom.parallel.executor import Executor
+from tokenloom.runner.adapters import Adapters
 from tokenloom.runner.cuda_graphs import GraphCapture
 from tokenloom.runner.decode_steps import DecodeSteps
 from tokenloom.runner.forward_output import ForwardOutput
@@ -37,6 +38,7 @@ class ModelRunner:
         sampler: Sampler,
         drafter: Drafter | None,
         pooler: Pooler | None,
+        adapters: Adapters,
     ) -> None:
         self.executor = executor
         self.kv_store = kv_store
@@ -44,10 +46,11 @@ class ModelRunner:
         self.sampler = sampler
         self.drafter = drafter
         self.pooler = pooler
+        self.adapters = adapters
         self.host_cache: HostCache | None = None
         self.device = slots.transfers.device
         self._verifier = None if drafter is None else Verifier(slots, kv_store, drafter)
-        self.decode_steps = DecodeSteps(executor, slots, self._verifier)
+        self.decode_steps = DecodeSteps(executor, slots, self._verifier, adapters)
         self._piecewise_steps: PiecewiseSteps | None = None
         self._transfers = slots.transfers
 
@@ -65,7 +68,7 @@ class ModelRunner:
         self.decode_steps.capture(graphs, decode_shapes)
 
     def drop_graphs(self) -> None:
-        self.decode_steps = DecodeSteps(self.executor, self.slots, self._verifier)
+        self.decode_steps = DecodeSteps(self.executor, self.slots, self._verifier, self.adapters)
         self._piecewise_steps = None
 
     def prepare(self, plan: StepPlan) -> None:
@@ -73,6 +76,7 @@ class ModelRunner:
         if self.host_cache is not None:
             self.host_cache.copy(plan)
         self.sampler.admit(plan.admitted)
+        self.adapters.admit(plan.admitted)
         self.slots.block_tables.update(plan.block_table_updates)
         if self.drafter is not None:
             self.drafter.admit(plan.admitted)
@@ -138,10 +142,11 @@ class ModelRunner:
             prompt_ids = upload(np.concatenate([chunk.token_ids for chunk in plan.chunks]), np.int32)
             batch.token_ids = torch.cat([token_ids, prompt_ids])
             positions = torch.cat([positions, batch.prefill[0].positions])
-        if self._piecewise_steps is not None and plan.num_tokens <= self._piecewise_steps.max_tokens:
-            hidden, aux = self._piecewise_steps.body(batch)
-        else:
-            hidden, aux = self.executor.body(batch)
+        with self.adapters.applied_to(batch):
+            if self._piecewise_steps is not None and plan.num_tokens <= self._piecewise_steps.max_tokens:
+                hidden, aux = self._piecewise_steps.body(batch)
+            else:
+                hidden, aux = self.executor.body(batch)
 
         sampled_tokens, pooled_chunks, first = list(range(decodes)), [], decodes
         for chunk in plan.chunks:
@@ -151,14 +156,16 @@ class ModelRunner:
             if chunk.pools:
                 pooled_chunks.append((chunk, first))
             if chunk.prompt_logprobs is not None and chunk.next_token_ids:
-                packed = self._prompt_logprobs(chunk, hidden[first:end], batch)
+                with self.adapters.applied_to_request(chunk.slot):
+                    packed = self._prompt_logprobs(chunk, hidden[first:end], batch)
                 step.prompt_logprobs.append((chunk, self._transfers.download(packed)))
             first = end
         if self.pooler is not None and (pooled := self.pooler.pool(pooled_chunks, hidden, batch)) is not None:
             step.pooled = self._transfers.download(pooled)
         indices = upload(sampled_tokens)
-        hidden, positions = hidden.index_select(0, indices), positions.index_select(0, indices)
-        logits = self.executor.head(hidden, batch) if sampled_tokens else hidden
+        with self.adapters.applied_to_rows(slots):
+            hidden, positions = hidden.index_select(0, indices), positions.index_select(0, indices)
+            logits = self.executor.head(hidden, batch) if sampled_tokens else hidden
         next_token_ids = None if self.drafter is None else upload(_next_token_ids(plan), np.int32)
         step.forward = ForwardOutput(batch, aux, logits, slots, positions, 1, indices, next_token_ids)
 

@@ -16,7 +16,7 @@ from starlette.types import ASGIApp
 
 from tokenloom import __version__
 from tokenloom.core.errors import TokenloomError
-from tokenloom.server import messages, tokens
+from tokenloom.server import adapters, messages, tokens
 from tokenloom.server.bridge import Bridge
 from tokenloom.server.delivery import Delivery, json_response
 from tokenloom.server.dialects import DIALECTS
@@ -37,6 +37,8 @@ _QUERIES: dict[str, tuple[Handler[Json], type]] = {
     "/v1/messages/count_tokens": (messages.count_tokens, messages.CountBody),
     "/tokenize": (tokens.tokenize, tokens.TokenizeBody),
     "/detokenize": (tokens.detokenize, tokens.DetokenizeBody),
+    "/v1/load_lora_adapter": (adapters.load_adapter, adapters.LoadBody),
+    "/v1/unload_lora_adapter": (adapters.unload_adapter, adapters.UnloadBody),
 }
 
 
@@ -155,6 +157,7 @@ def _add_model_routes(app: FastAPI, served: ServedModel) -> None:
             "created": created,
             "owned_by": "tokenloom",
             "max_model_len": context,
+            **served.lineage(name),
             "type": "model",
             "display_name": name,
             "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(created)),
@@ -166,8 +169,9 @@ def _add_model_routes(app: FastAPI, served: ServedModel) -> None:
 
     @app.get("/v1/models")
     async def models() -> Response:
-        page = {"has_more": False, "first_id": served.names[0], "last_id": served.names[-1]}
-        return json_response({"object": "list", "data": list(map(model_entry, served.names)), **page})
+        names = served.listed_names
+        page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
+        return json_response({"object": "list", "data": list(map(model_entry, names)), **page})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:

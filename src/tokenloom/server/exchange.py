@@ -15,6 +15,7 @@ from tokenloom.server.errors import ApiError
 from tokenloom.server.limits import ServerLimits, check_limit
 from tokenloom.server.logprobs import LogprobWriter
 from tokenloom.server.store import ResponseStore
+from tokenloom.session.adapters import Adapter
 from tokenloom.session.reply import Reply
 from tokenloom.session.session import Prompt, Request, Session
 from tokenloom.text.conversation import Chat
@@ -26,17 +27,43 @@ Deltas = Sequence[tuple[Reply, Delta]]
 class ServedModel:
     """A session with what the APIs add to it: the model's names, the limits and the stored responses."""
 
-    def __init__(self, session: Session, names: Sequence[str], limits: ServerLimits) -> None:
+    def __init__(
+        self, session: Session, names: Sequence[str], limits: ServerLimits, updates_adapters: bool = False
+    ) -> None:
         self.session = session
         self.names = names
         self.limits = limits
+        self.updates_adapters = updates_adapters  # whether clients may load and unload them
         self.store = ResponseStore(limits.stored_responses, limits.stored_bytes)
 
+    @property
+    def listed_names(self) -> list[str]:
+        """The model's names, then its adapters'."""
+        return [*self.names, *self.session.adapters.names]
+
     def check_name(self, name: str | None) -> str:
-        if name and name not in self.names:
-            message = f"The model {name:.200} does not exist here. This server has {', '.join(self.names)}."
-            raise ApiError(404, message, "model_not_found", "model")
+        if name and name not in self.names and self.session.adapters.get(name) is None:
+            raise self._not_found(name)
         return name or self.names[0]
+
+    def adapter_of(self, name: str | None) -> Adapter | None:
+        """With adapters every dialect checks the name, or a misspelt one would get the base model unnoticed."""
+        adapters = self.session.adapters
+        if not adapters.is_enabled or not name or name in self.names:
+            return None
+        if (adapter := adapters.get(name)) is None:
+            raise self._not_found(name)
+        return adapter
+
+    def lineage(self, name: str) -> Json:
+        """vLLM's fields that say where a listed model comes from."""
+        if (adapter := self.session.adapters.get(name)) is None:
+            return {"root": self.session.frontend.options.model, "parent": None}
+        return {"root": adapter.request.path, "parent": adapter.request.base_model_name or self.names[0]}
+
+    def _not_found(self, name: str) -> ApiError:
+        message = f"The model {name:.200} does not exist here. This server has {', '.join(self.listed_names):.2000}."
+        return ApiError(404, message, "model_not_found", "model")
 
     def encode(
         self, prompt: Prompt, params: SamplingParams | None = None, add_special_tokens: bool = True
@@ -75,7 +102,7 @@ class ServedModel:
             check_limit("The number of prompt tokens times n", prompt_tokens, limits.prompt_tokens, "prompt")
             if params.prompt_logprobs is not None:
                 what = "The number of logprobs for the prompts (tokens times n, times one more than the likeliest)"
-                values = prompt_tokens * (params.prompt_logprobs + 1)
+                values = prompt_tokens * ((group[0].request.prompt_logprobs or 0) + 1)
                 check_limit(what, values, limits.prompt_logprobs, "prompt_logprobs")
         return replies
 
@@ -114,7 +141,9 @@ class Exchange(abc.ABC):
         self.model = model or served.names[0]
         self.stream = request.stream
         self.tokenizer = served.session.frontend.tokenizer
-        self.replies = served.prepare(msgspec.structs.replace(request, cache_salt=salt))
+        self.replies = served.prepare(
+            msgspec.structs.replace(request, cache_salt=salt, adapter=served.adapter_of(model))
+        )
 
     @property
     def scores_prompt(self) -> bool:

@@ -9,6 +9,7 @@ from types import FrameType
 
 import uvicorn
 
+from tokenloom.server.adapters import AdapterCollector
 from tokenloom.server.app import build_app
 from tokenloom.server.bridge import Bridge
 from tokenloom.server.connections import Acceptor
@@ -30,7 +31,8 @@ class HttpServer(uvicorn.Server):
         self._served = served
         self._shutdown_timeout = options.shutdown_timeout
         self._options = options
-        metrics = Metrics(served.session.engine, served.session.frontend.options, served.names[0])
+        session = served.session
+        metrics = Metrics(session.engine, session.frontend.options, served.names[0], AdapterCollector(session))
         self._bridge = Bridge(served.session, metrics, served.limits.queue, self._end_now)
         config = uvicorn.Config(
             build_app(served, self._bridge, options),

@@ -22,9 +22,10 @@ _EARLIER_NAMES = {
 
 
 class Metrics:
-    def __init__(self, engine: EngineClient, options: EngineOptions, model_name: str) -> None:
+    def __init__(self, engine: EngineClient, options: EngineOptions, model_name: str, adapters: Collector) -> None:
         own = CollectorRegistry()
         own.register(_EngineCollector(engine, options))
+        own.register(adapters)
         self._registry = CollectorRegistry()
         self._registry.register(_UnderBothNames(own, model_name))
         ProcessCollector(registry=self._registry)

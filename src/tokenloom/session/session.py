@@ -17,6 +17,7 @@ from tokenloom.core.protocol import Constraint, EngineClient, RequestEvent, Thin
 from tokenloom.core.sampling_params import SamplingParams
 from tokenloom.media.limits import max_pictures
 from tokenloom.media.sources import PictureSources
+from tokenloom.session.adapters import Adapter, AdapterRegistry
 from tokenloom.session.admission import RequestBuilder, truncated
 from tokenloom.session.defaults import NEUTRAL_SAMPLING, RequestDefaults
 from tokenloom.session.pictures import PicturePrompt, PromptPictures, pictures_within
@@ -44,7 +45,7 @@ class Request(msgspec.Struct, frozen=True):
     parse: bool = True  # split a chat's replies into reasoning, text and calls
     stream: bool = False  # its deltas are sent as they come
     pools: bool = False  # for an embedding or a score of each prompt
-    adapter: str = ""  # the key of a loaded LoRA adapter
+    adapter: Adapter | None = None
 
 
 class Session:
@@ -58,6 +59,7 @@ class Session:
         self.engine = engine
         self.pictures = PromptPictures(frontend, engine.info)
         self._defaults = RequestDefaults.of(frontend.options)
+        self.adapters = AdapterRegistry(engine, frontend.options)
         self._running: dict[str, tuple[Reply, Listener | None]] = {}
         self._numbers = itertools.count()
         self._has_vocabulary = False
@@ -87,6 +89,10 @@ class Session:
     def num_unfinished(self) -> int:
         """The number of replies that are queued or running."""
         return len(self._running)
+
+    @property
+    def unfinished(self) -> list[Reply]:
+        return [reply for reply, _ in self._running.values()]
 
     def default_params(self) -> SamplingParams:
         model = msgspec.structs.asdict(self.engine.info.default_sampling)
@@ -130,9 +136,8 @@ class Session:
             raise InvalidRequestError("This model runs for embeddings or scores, and generates no text.")
         params, indexes = self._defaults.fill_params(request.params), itertools.count()
         bad_words = self.frontend.bad_word_ids(params.bad_words) if params.bad_words else []
-        builder = RequestBuilder(
-            params, self.engine.info, request.cache_salt, bad_words, request.pools, request.adapter
-        )
+        adapter_key = request.adapter.key if request.adapter else ""
+        builder = RequestBuilder(params, self.engine.info, request.cache_salt, bad_words, request.pools, adapter_key)
         tokenizer = self.frontend.require_tokenizer() if params.stop else self.frontend.tokenizer
         constraint, has_plain_constraint = None, False
         for prompt in request.prompts:
@@ -153,7 +158,7 @@ class Session:
             detokenizer = functools.partial(
                 Detokenizer, tokenizer, params, syntax=encoded.syntax, parse=request.parse, stream=request.stream
             )
-            yield [Reply(next(indexes), engine_request, detokenizer()) for engine_request in engine_requests]
+            yield [Reply(next(indexes), own, detokenizer(), request.adapter) for own in engine_requests]
 
     def _constraint(self, params: SamplingParams, prompt: Prompt, encoded: Encoded) -> Constraint | None:
         if not (params.structured_outputs or (isinstance(prompt, Chat) and prompt.constrains_calls)):
@@ -247,7 +252,7 @@ class Session:
                     self.deliver(self.engine.poll())
             finally:
                 with contextlib.suppress(EngineDeadError):
-                    self.cancel([reply for reply, _ in self._running.values()])
+                    self.cancel(self.unfinished)
 
 
 def check_options(options: EngineOptions) -> None:
