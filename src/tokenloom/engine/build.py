@@ -43,6 +43,7 @@ from tokenloom.runner.sampler import Sampler
 from tokenloom.runner.slots import Slots
 from tokenloom.runner.speculation.setup import load_draft_model, make_drafter, make_pacer
 from tokenloom.runner.transfer import Transfers
+from tokenloom.runner.vision import Vision
 from tokenloom.runner.warm_up import pooling_plan, warm_up, warm_up_plans
 from tokenloom.scheduler.scheduler import Scheduler, SchedulerConfig
 from tokenloom.scheduler.step_plan import StepPlan
@@ -80,7 +81,7 @@ def build_engine(
     world = World(rank_info, share.device if share.is_own_gpu else None)
     check_host_tier(options, world)
     try:
-        return _build(options, description, meta_model, world, share, graphs, timer)
+        return _build(options, files, description, meta_model, world, share, graphs, timer)
     except torch.OutOfMemoryError:
         raise NotEnoughMemoryError(
             f"{share.device} ran out of memory while loading {options.model}. Lower --max-num-batched-tokens, "
@@ -90,6 +91,7 @@ def build_engine(
 
 def _build(
     options: EngineOptions,
+    files: ConfigFiles,
     description: ModelDescription,
     meta_model: MetaModel,
     world: World,
@@ -102,6 +104,7 @@ def _build(
     site = site_for(
         description, options, Registry(detect_platform(device), options.kernels, options.batch_invariant), device, rank
     )
+    vision = Vision(files, description, site)
     model = load_model(description, site, options)
     draft_model = load_draft_model(description, site, options, model)
     if device.type == "cuda":
@@ -111,6 +114,7 @@ def _build(
     kv_store = _make_kv_store(options, site, model, draft_model)
     max_num_seqs, max_tokens = sizing.batch_limits(options, kv_store.layout, share, world)
     runner = _make_runner(options, description, site, world, model, draft_model, kv_store, max_num_seqs, max_tokens)
+    vision.before_warm_up(runner)
     generates = not description.only_pools and not any(isinstance(module, NoHead) for module in model.modules())
     shapes = GraphShapes.of(runner, options.num_speculative_tokens, max_tokens)
     shapes = shapes if generates else replace(shapes, decode=[])
@@ -128,7 +132,11 @@ def _build(
     timer.end("warm-up")
 
     graph_bytes = 0 if graphs is None else shapes.estimated_bytes(runner, description.config.hidden_size, site.dtype)
-    cache = sizing.size_cache(options, runner, site.max_positions, max_tokens, share, world, graph_bytes)
+    vision.load(runner, draft_model, world, share, max_tokens, graph_bytes)
+    if vision.info is not None:
+        timer.end("vision tower")
+    longest_chunk, held_back = vision.longest_chunk(max_tokens), graph_bytes + vision.held_back_bytes
+    cache = sizing.size_cache(options, runner, site.max_positions, longest_chunk, share, world, held_back)
     kv_store.allocate(cache.num_pages, cache.num_states)
     if host_tier := host_tier_config(options, kv_store.layout, meta_model, world):
         runner.host_cache = HostCache(kv_store, host_tier.num_pages, host_tier.num_states, device)
@@ -148,6 +156,8 @@ def _build(
         keeps_states=bool(cache.num_states),
         generates=generates,
         pooling=None if runner.pooler is None else runner.pooler.info,
+        pictures=vision.info,
+        no_pictures=vision.absence,
         start_up=timer.seconds,
     )
     config = SchedulerConfig(

@@ -13,6 +13,7 @@ from tokenloom.engine.request_clock import RequestClock
 from tokenloom.parallel.world import World
 from tokenloom.runner.model_runner import ModelRunner
 from tokenloom.runner.pending_step import PendingStep
+from tokenloom.runner.picture_queue import PictureQueue
 from tokenloom.scheduler.scheduler import Scheduler
 from tokenloom.scheduler.step_plan import StepPlan, StepShape
 
@@ -36,7 +37,9 @@ class Engine:
         self._peers = world.groups(
             [range(first, layout.world_size, layout.tensor_parallel) for first in range(layout.tensor_parallel)], "gloo"
         )
-        self.constraints = Constraints(info.vocab_size, world.groups(layout.partition(layout.tensor_parallel), "gloo"))
+        same_requests = world.groups(layout.partition(layout.tensor_parallel), "gloo")
+        self.constraints = Constraints(info.vocab_size, same_requests)
+        self.pictures = PictureQueue(runner.pictures, same_requests)
         self._seeds = random.Random(seed + world.rank_info.rank // layout.tensor_parallel)
         self._logs_errors = world.rank_info.rank % layout.tensor_parallel == 0
         self._others_decode = False  # as of the last step
@@ -45,23 +48,25 @@ class Engine:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self.scheduler.sequences or self.constraints.compiling) or self._pending is not None
+        has_requests = self.scheduler.sequences or self.constraints.compiling or self.pictures.held
+        return bool(has_requests) or self._pending is not None
 
     def stats(self) -> EngineStats:
         stats = self.scheduler.stats()
-        stats.waiting += len(self.constraints.compiling)
+        stats.waiting += len(self.constraints.compiling) + len(self.pictures.held)
         return stats
 
     def add(self, request: EngineRequest) -> None:
         if request.sampling.seed is None:  # it gets one now, so that it draws the same tokens after preemption
             request = replace(request, sampling=replace(request.sampling, seed=self._seeds.getrandbits(63)))
         self._clock.note_arrival(request.id)
-        if self.constraints.add(request):
+        if self.constraints.add(request) and self.pictures.add(request):
             self.scheduler.add(request)
 
     def cancel(self, request_id: str) -> None:
         self.scheduler.cancel(request_id)
         self._clock.forget(request_id)
+        self.pictures.remove(request_id)
         self.constraints.remove(request_id)
 
     def control(self, command: Control) -> None:
@@ -76,8 +81,9 @@ class Engine:
 
     def reset(self) -> None:
         """Forget every request and every cached prefix."""
-        for request_id in [*self.scheduler.sequences, *self.constraints.compiling]:
+        for request_id in [*self.scheduler.sequences, *self.constraints.compiling, *self.pictures.held]:
             self.constraints.remove(request_id)
+            self.pictures.remove(request_id)
         self.scheduler = Scheduler(self.scheduler.config, self.scheduler.pacer)
         self._clock = RequestClock()
         self._pending = None
@@ -85,14 +91,13 @@ class Engine:
     @torch.inference_mode()
     def step(self) -> list[RequestEvent]:
         """Launch one step, and return the events of the step before it."""
-        for request in self.constraints.take_compiled(is_idle=not self.scheduler.sequences):
-            self.scheduler.add(request)
+        unreadable = self._release_held_requests()
         plan = self.scheduler.plan_step(self._others_decode)
         self._clock.note_admissions(plan.admitted)
         shape = self._agree(plan)
         if not any(shape.group_tokens):
             self.runner.prepare(plan)
-            return self._commit()
+            return unreadable + self._commit()
 
         is_constrained = self.constraints.apply_to(plan.sample_rows)
         step = self.runner.forward(plan, shape, fetch_drafts=is_constrained)
@@ -103,7 +108,18 @@ class Engine:
         self.runner.sample(step, masks)
         events += self._commit()
         self._pending = step
-        return events
+        return unreadable + events
+
+    def _release_held_requests(self) -> list[RequestEvent]:
+        """A request waits for its grammar, then for its pictures. One whose picture cannot be read ends here."""
+        is_idle = not self.scheduler.sequences
+        compiled = [request for request in self.constraints.take_compiled(is_idle) if self.pictures.add(request)]
+        ready, unreadable = self.pictures.take_ready(is_idle and not compiled and self._pending is None)
+        for request in (*compiled, *ready):
+            self.scheduler.add(request)
+        for event in unreadable:
+            self.cancel(event.request_id)
+        return unreadable
 
     def _agree(self, plan: StepPlan) -> StepShape:
         """Drafts are verified only in steps without prompts, and only as many as every group has room for."""
@@ -123,6 +139,8 @@ class Engine:
             return []
         events = self.scheduler.commit(step.plan, step.output())
         self.constraints.observe(events)
+        if self.pictures.observe(events):
+            self.scheduler.reset_prefix_cache()
         self._clock.stamp(events)
         if (failed := sum(event.error == NAN_LOGITS for event in events)) and self._logs_errors:
             logger.error("%d of a step's requests failed. %s", failed, NAN_LOGITS)

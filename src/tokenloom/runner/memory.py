@@ -52,7 +52,7 @@ def affordable_pools(
     """How many pages and recurrent states. Call it after the largest step has run, so that its memory is taken."""
     device, free = share.device, share.free_bytes
     if device.type == "cpu":
-        budget = min(free / 2, max(_USUAL_CPU_CACHE_BYTES, one_request * layout.page_bytes))
+        budget = min((free - graph_bytes) / 2, max(_USUAL_CPU_CACHE_BYTES, one_request * layout.page_bytes))
     else:
         budget = gpu_budget(options, share) - graph_bytes
     states = state_bytes = 0

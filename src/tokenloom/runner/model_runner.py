@@ -16,6 +16,7 @@ from tokenloom.runner.host_cache import HostCache
 from tokenloom.runner.kv_store import KVStore
 from tokenloom.runner.logprobs import pack_logprobs
 from tokenloom.runner.pending_step import PendingStep
+from tokenloom.runner.pictures import PictureSteps
 from tokenloom.runner.piecewise_steps import PiecewiseSteps
 from tokenloom.runner.pooler import Pooler
 from tokenloom.runner.sampler import Sampler
@@ -48,6 +49,7 @@ class ModelRunner:
         self.pooler = pooler
         self.adapters = adapters
         self.host_cache: HostCache | None = None
+        self.pictures: PictureSteps | None = None
         self.device = slots.transfers.device
         self._verifier = None if drafter is None else Verifier(slots, kv_store, drafter)
         self.decode_steps = DecodeSteps(executor, slots, self._verifier, adapters)
@@ -78,6 +80,8 @@ class ModelRunner:
         self.sampler.admit(plan.admitted)
         self.adapters.admit(plan.admitted)
         self.slots.block_tables.update(plan.block_table_updates)
+        if self.pictures is not None:
+            self.pictures.admit(plan.admitted)
         if self.drafter is not None:
             self.drafter.admit(plan.admitted)
 
@@ -143,7 +147,9 @@ class ModelRunner:
             batch.token_ids = torch.cat([token_ids, prompt_ids])
             positions = torch.cat([positions, batch.prefill[0].positions])
         with self.adapters.applied_to(batch):
-            if self._piecewise_steps is not None and plan.num_tokens <= self._piecewise_steps.max_tokens:
+            if self.pictures is not None and self.pictures.fill(batch):
+                hidden, aux = self.pictures.executor.body(batch)
+            elif self._piecewise_steps is not None and plan.num_tokens <= self._piecewise_steps.max_tokens:
                 hidden, aux = self._piecewise_steps.body(batch)
             else:
                 hidden, aux = self.executor.body(batch)
