@@ -100,9 +100,9 @@ class ServedModel:
             replies += group
             prompt_tokens += len(group[0].request.prompt_token_ids) * params.n
             check_limit("The number of prompt tokens times n", prompt_tokens, limits.prompt_tokens, "prompt")
-            if params.prompt_logprobs is not None:
+            if (likeliest := group[0].request.prompt_logprobs) is not None:  # where -1 has become a count
                 what = "The number of logprobs for the prompts (tokens times n, times one more than the likeliest)"
-                values = prompt_tokens * ((group[0].request.prompt_logprobs or 0) + 1)
+                values = prompt_tokens * (likeliest + 1)
                 check_limit(what, values, limits.prompt_logprobs, "prompt_logprobs")
         return replies
 
