@@ -1,7 +1,6 @@
 """Room on the device for LoRA adapters, beside a linear layer or an embedding, and the terms that they add."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import NamedTuple, Protocol
 
@@ -14,14 +13,29 @@ from tokenloom.kernels.ops.activation import silu_and_mul
 from tokenloom.kernels.ops.lora import LORA, LoraCase
 from tokenloom.layers.base import Site
 
+_RANK_UNIT = 16  # the matrix instructions' depth
 
-@dataclass(frozen=True)
+
+def padded_rank(rank: int) -> int:
+    """For slots that lie side by side in one product. With whole instructions for each, its number changes no bit."""
+    return rank + -rank % _RANK_UNIT
+
+
 class AdapterSlots:
     """What all adapted layers of a model share. A slot holds one adapter; slot 0 is the base model."""
 
-    count: int
-    rank: int  # the highest
-    of_rows: Tensor  # [most tokens] int32: the slot of each row of the pass under way, which the runner writes
+    def __init__(self, count: int, rank: int, requests: int, rows: int, device: torch.device) -> None:
+        self.count = count
+        self.rank = rank  # the highest
+        # The runner writes these: the slot of each request's adapter, and of each row of the pass under way.
+        self.of_requests_on_host = [0] * requests
+        self.of_requests = torch.zeros(requests, dtype=torch.int32, device=device)
+        self.of_rows = self.of_requests.new_zeros(rows)
+        self._numbers = torch.arange(1, 1 + count, dtype=torch.int32, device=device)
+
+    def others_than(self, own: Tensor) -> Tensor:
+        """[rows, 1, count, 1]: marks the slots that are not a row's own."""
+        return (own[:, None] != self._numbers)[:, None, :, None]
 
 
 class Factors(NamedTuple):
@@ -52,7 +66,8 @@ class LoraTarget(Protocol):
     """A layer that has room for adapters."""
 
     @property
-    def device_tensors(self) -> list[Tensor]: ...
+    def device_tensors(self) -> list[Tensor]:
+        """Its slots. Filled with zeros, they are all empty."""
 
     def cut(self, adapter: dict[str, Factors]) -> list[Tensor]:
         """Takes its own modules out of `adapter`, and gives this rank's slices of them, or none, on the host."""

@@ -16,7 +16,8 @@ from tokenloom.quant.source import FLOATS, TensorSource, unwrapped
 
 _WRAPPERS = re.compile(r"^base_model\.model\.|\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _FACTOR = re.compile(r"(?P<module>.+)\.lora_(embedding_)?(?P<factor>[AB])(\.default)?(\.weight)?")
-_TOWER = re.compile(r"(model\.)?(\w*(visual|vision|audio|projector)\w*|connector)\.")
+_TOWER = re.compile(r"(model\.)?(\w*(visual|vision|audio|projector)\w*|connector)\b")
+_IN_TRUNK = ("layers.", "embed_tokens", "embeddings", "per_layer_")
 _INNER = ".base_layer"
 _TIED = {"lm_head.weight": ["model.embed_tokens.weight"], "model.embed_tokens.weight": ["lm_head.weight"]}
 _COMPARED_AT_ONCE = 2**22
@@ -29,7 +30,8 @@ class SavedAdapter:
     others: dict[str, Tensor]  # whole tensors of the model, such as the embedding that PEFT saves beside its factors
 
 
-def read_adapter(file: Path, warn: bool) -> SavedAdapter:
+def read_adapter(file: Path, trunk: str, warn: bool) -> SavedAdapter:
+    """`trunk` is the name of the module that holds the model's layers."""
     config = read_adapter_config(file.parent, warn)
     tensors = map_safetensors(file) if file.suffix == ".safetensors" else unpickle_tensors(file)
     pairs: dict[str, dict[str, Tensor]] = defaultdict(dict)
@@ -39,15 +41,16 @@ def read_adapter(file: Path, warn: bool) -> SavedAdapter:
         if match := _FACTOR.fullmatch(name):
             pairs[match["module"]][match["factor"]] = read()
         else:
-            others[_own_name(name.replace(_INNER, ""))] = read()
+            others[_own_name(name.replace(_INNER, ""), trunk)] = read()
     if not pairs:
         raise ModelError(f"{file.name} holds no lora_A or lora_B tensors.")
     factors = {}
     for module, pair in pairs.items():
         target = _target_of(module, config, has_inner=module + _INNER in pairs)
         found = _factors(target, pair, config, is_stack=".experts." in f".{target}" and target != module)
-        if found.a.any() and found.b.any():  # what training never reached, such as a vision tower, changes nothing
-            factors[_own_name(target.removesuffix(".weight"))] = found
+        name = _own_name(target.removesuffix(".weight"), trunk)
+        if not is_tower(name) or found.b.any():  # training on text leaves a tower's B at zero
+            factors[name] = found
     return SavedAdapter(config, factors, others)
 
 
@@ -55,10 +58,11 @@ def is_tower(name: str) -> bool:
     return _TOWER.match(name) is not None
 
 
-def _own_name(name: str) -> str:
+def _own_name(name: str, trunk: str) -> str:
     """An adapter may have been trained on the model without its head, or on one that has a vision tower around it."""
     name = unwrapped(name)
-    return f"model.{name}" if name.startswith(("layers.", "embed_tokens")) else name
+    inner = name.removeprefix("model.")
+    return f"{trunk}.{inner}" if inner.startswith(_IN_TRUNK) else name
 
 
 def _target_of(module: str, config: AdapterConfig, has_inner: bool) -> str:

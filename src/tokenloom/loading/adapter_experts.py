@@ -73,7 +73,7 @@ class ExpertsLora:
                 raise ModelError(f"it has the experts of {self._blocks[0]} both one by one and stacked.")
             for expert, own in enumerate(routed):
                 own[stack].append(Factors(stacked.a[expert], stacked.b[expert]))
-        shared = self._take_mlp(adapter, [names.shared, Names.shared], shape.shared_width)
+        shared = self._take_mlp(adapter, [names.shared, Names.shared] if shape.shared_width else [], shape.shared_width)
         if not any(any(expert) for expert in (*routed, shared)):
             return []
         return [tensor for bank in self._banks for tensor in self._cut_bank(bank, routed, shared)]

@@ -10,18 +10,16 @@ from tokenloom.kernels.matrix import Matrix
 from tokenloom.kernels.ops.activation import ACTIVATE, ActivationCase
 from tokenloom.kernels.ops.experts import GROUPED_LINEAR, Experts, GroupedCase
 from tokenloom.layers.base import Site
-from tokenloom.layers.lora import AdapterSlots
+from tokenloom.layers.lora import AdapterSlots, padded_rank
 from tokenloom.moe.bank import Bank
 from tokenloom.moe.pipeline import Pipeline, Prepared, Routed
-
-_RANK_UNIT = 16  # the matrix instructions' depth: with whole ones for a slot, its number changes no bit
 
 
 class StackLora:
     """The factors of one of a bank's two stacks."""
 
     def __init__(self, site: Site, slots: AdapterSlots, product: GroupedCase, rank: int) -> None:
-        self.rank, self._count = rank + -rank % _RANK_UNIT, slots.count
+        self.rank, self._count = padded_rank(rank), slots.count
         depth = slots.count * self.rank
         self.a = torch.zeros(product.experts, depth, product.columns, dtype=site.dtype, device=site.device)
         self.b = self.a.new_zeros(product.experts, product.rows, depth)
@@ -30,7 +28,7 @@ class StackLora:
         self._expand = site.kernels.bind(GROUPED_LINEAR, replace(plain, columns=depth))
 
     def term(self, x: Tensor, is_other: Tensor, order: Tensor, counts: Tensor) -> Tensor:
-        """[pairs, rows]. `is_other` [tokens, 1, slots, 1] marks the slots that are not a token's own."""
+        """[pairs, rows]. `is_other` is from `AdapterSlots.others_than`."""
         tokens = len(is_other)
         shrunk = self._shrink[tokens](Matrix(x), Matrix(self.a), None, order, counts, x.dtype)
         shrunk.view(tokens, -1, self._count, self.rank).masked_fill_(is_other, 0)
@@ -57,7 +55,6 @@ class AdaptedPipeline(Pipeline):
         case = bank.pipeline.case
         super().__init__(site.kernels, case, bank.quantizes_activations)
         self._slots = slots
-        self._numbers = torch.arange(1, 1 + slots.count, dtype=torch.int32, device=site.device)
         up, down = case.products()
         # The gate and the up projection may each have the highest rank.
         self.stacks = (
@@ -85,7 +82,7 @@ class AdaptedPipeline(Pipeline):
         case, count, is_quantized = self.case, routes.ids.shape[0], tokens.rows.format is not None
         if not count * case.experts * case.width:
             return super().run(tokens, routes, experts, residual, tally)
-        is_other = (self._slots.of_rows[:count, None] != self._numbers)[:, None, :, None]
+        is_other = self._slots.others_than(self._slots.of_rows[:count])
         groups = self._sort[count](routes.ids, case.experts, tally)
         up = self._ungated[is_quantized][count](tokens.rows, experts.up, experts.up_bias, *groups, case.dtype)
         hidden = self._gate[count](up.add_(self.stacks[0].term(tokens.plain, is_other, *groups)), experts.gate)

@@ -30,6 +30,7 @@ class AdapterTargets:
         self, model: nn.Module, site: Site, slots: AdapterSlots, only: Iterable[str] | None, adapts_head: bool
     ) -> None:
         self.layers: list[LoraTarget] = []
+        self.trunk = next(name for name, _ in model.named_children())  # all but the head
         self._site, self._slots, self._only = site, slots, None if only is None else set(only)
         self._known: set[str] = set()
         self._obstacles: dict[str, str] = {}  # by the name of a module, or of its block
@@ -43,6 +44,8 @@ class AdapterTargets:
                     parts = set(module.part_names(name))
                     if self._is_wanted([name, *parts], obstacle) and len(parts) <= MOST_PARTS:
                         self.layers.append(module.take_adapters(name, slots))
+                case Embedding() if hasattr(model.get_submodule(self.trunk), "embed_norm"):
+                    self._obstacles[name] = "PEFT adds its term behind this family's embedding norm"
                 case Embedding() if self._is_wanted([name], obstacle):
                     lora = EmbeddingLora(site, slots, name, module.vocabulary, module.weight.shape[1])
                     module.add_adapters = lora.add
@@ -57,8 +60,6 @@ class AdapterTargets:
     def why_not(self, module: str) -> str:
         """Why no layer has taken that module of an adapter."""
         obstacles = (why for name, why in self._obstacles.items() if f"{module}.".startswith(f"{name}."))
-        if module.endswith(".kv_b_proj"):
-            return "latent attention folds that matrix into its queries. Train without it, or merge the adapter"
         return next(obstacles, "this model has no such layer that takes adapters")
 
     def _adapt_moe(self, name: str, layer: MoE, obstacle: str | None) -> None:
