@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import sdpa_kernel
 
@@ -49,6 +50,10 @@ class Tower(nn.Module):
             self.model = AutoModel.from_config(config, dtype=dtype, attn_implementation="sdpa")
         for name in [name for name, _ in self.model.named_children() if name not in _PARTS]:
             delattr(self.model, name)
+        if hasattr(self.model, "visual"):
+            self.model.visual.patch_embed = _PatchEmbedding(self.model.visual.patch_embed.proj)
+        if config.model_type == "mistral3":  # transformers squeezes the result, and would lose a picture's only row
+            self.model.multi_modal_projector.register_forward_hook(lambda module, inputs, rows: rows[None])
         self.requires_grad_(False).eval()
         self.hidden_size, self.dtype = hidden_size, dtype
         self._config = config
@@ -108,6 +113,9 @@ class Tower(nn.Module):
         """[tokens, 1 + deepstack layers, hidden size], from what the image processor made of one picture."""
         if "image_position_ids" in inputs:
             inputs = self._without_padding(inputs["pixel_values"], inputs["image_position_ids"])
+        if self._config.model_type in ("idefics3", "smolvlm"):  # transformers drops a tile of zeros as padding
+            corners = inputs["pixel_values"][..., 0, 0, 0]
+            corners.masked_fill_(corners == 0, torch.finfo(self.dtype).tiny)
         device = next(self.parameters()).device
         with sdpa_kernel(ANY_LENGTH_BACKENDS):
             output = self.model.get_image_features(
@@ -128,6 +136,17 @@ class Tower(nn.Module):
             patches = grid.permute(0, 2, 1, 4, 3, 5).reshape(1, columns * rows // merged**2, -1)
             positions = positions.view(rows, columns, 2)[::merged, ::merged].reshape(1, -1, 2) // merged
         return {"pixel_values": patches, "image_position_ids": positions}
+
+
+class _PatchEmbedding(nn.Module):
+    """Qwen's convolution covers exactly one patch. As a GEMM it needs no cuDNN plan for each new size of picture."""
+
+    def __init__(self, convolution: nn.Conv3d) -> None:
+        super().__init__()
+        self.proj = convolution
+
+    def forward(self, patches: Tensor) -> Tensor:
+        return F.linear(patches, self.proj.weight.flatten(1), self.proj.bias)
 
 
 def _rows(features: Tensor | Sequence[Tensor]) -> Tensor:

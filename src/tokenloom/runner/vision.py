@@ -56,6 +56,8 @@ class Vision:
             self.absence = "this model reads only text"
         elif files.options.language_model_only:
             self.absence = "--language-model-only is set"
+        elif files.options.batch_invariant:
+            self.absence = "--batch-invariant is set, and a picture's bits would depend on the batch"
         elif not is_allowed:
             self.absence = "--limit-mm-per-prompt allows none"
         else:
