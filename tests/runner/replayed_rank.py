@@ -11,6 +11,8 @@ from tokenloom.core.protocol import EngineRequest, EngineStats, RequestEvent
 from tokenloom.engine.build import build_engine
 from tokenloom.loading.config_files import ConfigFiles
 from tokenloom.parallel.launch import enter_rank
+from tokenloom.workers.lockstep import Lockstep
+from tokenloom.workers.peers import Peers
 
 
 class Job(msgspec.Struct):
@@ -49,14 +51,16 @@ class RunAgain:
 
 
 def run_job(job, rank_info, graphs):
-    """Data-parallel groups take the requests in turn. All ranks take equally many steps."""
+    """Data-parallel groups take the requests in turn."""
     engine = build_engine(job.options, ConfigFiles(job.options), rank_info, graphs)
     group = rank_info.rank // job.options.tensor_parallel_size
     for request in job.requests[group :: job.options.data_parallel_size]:
         engine.add(request)
-    events = []
-    while any(engine.world.control.exchange(b"busy" if engine.is_busy else b"")):
-        events += engine.step()
+    events, lockstep, is_busy = [], Lockstep(Peers(engine.world), job.options.tensor_parallel_size), True
+    while is_busy:
+        plan = engine.plan()
+        sizes, is_busy, _ = lockstep.agree(plan, engine.is_busy, [])
+        events += engine.run(plan, sizes)
     replays = (graphs.full_replays, graphs.piecewise_batches) if graphs else (0, [])
     return Outcome(events, engine.scheduler.stats(), *replays)
 

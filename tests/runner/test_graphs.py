@@ -77,3 +77,6 @@ def test_two_ranks_warm_up_and_replay(tmp_path, name, drafting, layout):
         assert_padded_pieces_ran_beside_decodes(first)
     else:
         assert_matches(target, job, first.events + second.events)
+        assert len(first.piecewise_batches) == len(second.piecewise_batches)
+        assert first.piecewise_batches != second.piecewise_batches
+        assert_padded_pieces_ran_beside_decodes(first)

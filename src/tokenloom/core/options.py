@@ -78,6 +78,7 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True):
     enable_prefix_caching: Annotated[bool, _flag("Reuse the cache of earlier requests.")] = True
     kv_offloading_size: Annotated[Size | None, _flag("GiB of host memory for evicted pages, over all ranks.")] = None
     enforce_eager: Annotated[bool, _flag("Use no CUDA graphs.")] = False
+    piecewise_graphs: Annotated[bool, _flag("Use CUDA graphs for short steps with prompts too.")] = True
     kernels: Annotated[dict[str, str] | None, _flag('JSON that names an op\'s kernel: {"linear": "torch"}.')] = None
     count_expert_hits: Annotated[bool, _flag("Count the experts that steps read, for benchmarks.")] = False
     speculative_config: Annotated[SpeculativeConfig | None, _flag('JSON: {"method": "ngram"}, eagle3 or mtp.')] = None
@@ -89,6 +90,7 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True):
     expert_parallel_size: Annotated[Count | None, _flag("Sets of experts; each is cut over its share of ranks.")] = None
     moe_dispatcher: Annotated[Literal["auto", "static", "dynamic"], _flag("How tokens reach their experts.")] = "auto"
     step_timeout: Annotated[float, Meta(gt=0), _flag("Seconds of silence after which a rank counts as hung.")] = 120.0
+    startup_timeout: Annotated[float, Meta(gt=0), _flag("Seconds that start-up may make no progress.")] = 300.0
 
     enable_lora: Annotated[bool, _flag("Take LoRA adapters.")] = False
     max_loras: Annotated[Count, _flag("The most adapters in one step.")] = 4

@@ -27,10 +27,11 @@ from tokenloom.models.describe import describe_model
 from tokenloom.models.draft_model import DraftModel
 from tokenloom.parallel.compiler import compile_plan
 from tokenloom.parallel.executor import Executor
-from tokenloom.parallel.launch import RankInfo
+from tokenloom.parallel.launch import RankInfo, enter_phase
 from tokenloom.parallel.reader import equations_of
+from tokenloom.parallel.replicas import replica_options
 from tokenloom.parallel.world import World
-from tokenloom.runner import devices, memory
+from tokenloom.runner import agreement, devices, memory
 from tokenloom.runner.adapters import Adapters
 from tokenloom.runner.cuda_graphs import CudaGraphs, GraphCapture
 from tokenloom.runner.graph_shapes import GraphShapes
@@ -53,21 +54,26 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class _PhaseTimer:
+    """It also tells the watchdog."""
+
+    rank_info: RankInfo
     seconds: dict[str, float] = field(default_factory=dict)
+    _phase: str = "config"
     _last: float = field(default_factory=time.perf_counter)
 
-    def end(self, phase: str) -> None:
+    def begin(self, phase: str) -> None:
         now = time.perf_counter()
-        self.seconds[phase], self._last = now - self._last, now
+        self.seconds[self._phase], self._phase, self._last = now - self._last, phase, now
+        enter_phase(self.rank_info, phase)
 
 
 def build_engine(
     options: EngineOptions, files: ConfigFiles, rank_info: RankInfo, graphs: GraphCapture | None = None
 ) -> Engine:
     """`graphs` stands in for CUDA graphs. With it, a CPU warms up and captures as a GPU does."""
-    timer = _PhaseTimer()
+    timer = _PhaseTimer(rank_info)
     description = describe_model(files)
-    timer.end("config")
+    timer.begin("device")
     if (options.max_model_len or 0) > description.max_context:
         raise ConfigError(
             f"--max-model-len {options.max_model_len} is above the {description.max_context} positions of "
@@ -77,9 +83,18 @@ def build_engine(
     meta_model = MetaModel(description, options, share.device.type, rank_info.rank)
     meta_model.plan()  # a layout that cannot work fails before the weights load
     memory.check_weights_fit(options, meta_model.weight_bytes, share)
-    timer.end("device")
-    world = World(rank_info, share.device if share.is_own_gpu else None)
+    replica = replica_options(options, equations_of(meta_model.model))
+    if rank_info.world_size > 1:
+        timer.begin("joining")
+    world = World(rank_info, share.device if share.is_own_gpu else None, replica.world_size)
+    if replica is not options:
+        meta_model = MetaModel(description, replica, share.device.type, world.rank)
+    if rank_info.world_size > 1:
+        timer.begin("collectives")
+        agreement.connect_ranks(options, meta_model, world, share)
+    options = replica  # from here on, a rank knows only its own replica's layout
     check_host_tier(options, world)
+    timer.begin("weights")
     try:
         return _build(options, files, description, meta_model, world, share, graphs, timer)
     except torch.OutOfMemoryError:
@@ -100,7 +115,7 @@ def _build(
     timer: _PhaseTimer,
 ) -> Engine:
     """Each phase needs those before it: the cache gets the memory that warm-up leaves, and graphs hold its address."""
-    device, rank = share.device, world.rank_info.rank
+    device, rank = share.device, world.rank
     site = site_for(
         description, options, Registry(detect_platform(device), options.kernels, options.batch_invariant), device, rank
     )
@@ -109,32 +124,35 @@ def _build(
     draft_model = load_draft_model(description, site, options, model)
     if device.type == "cuda":
         torch.cuda.empty_cache()  # what the weights passed through would count against the cache
-    timer.end("weights")
+    agreement.agree_on_exchanges([model, draft_model], world)
+    timer.begin("warm-up")
 
     kv_store = _make_kv_store(options, site, model, draft_model)
     max_num_seqs, max_tokens = sizing.batch_limits(options, kv_store.layout, share, world)
     runner = _make_runner(options, description, site, world, model, draft_model, kv_store, max_num_seqs, max_tokens)
     vision.before_warm_up(runner)
     generates = not description.only_pools and not any(isinstance(module, NoHead) for module in model.modules())
-    shapes = GraphShapes.of(runner, options.num_speculative_tokens, max_tokens)
+    shapes = GraphShapes.of(runner, options, max_tokens)
     shapes = shapes if generates else replace(shapes, decode=[])
     if graphs is None and share.is_own_gpu and not options.enforce_eager:
         shapes, graphs = shapes.capturable(runner.executor, site.kernels), CudaGraphs()
+    shapes = shapes.agreed(world.control)
     site.kernels.check_overrides_apply()
     if device.type == "cuda" or graphs is not None:
         max_length = site.max_positions - options.num_speculative_tokens
-        plans = warm_up_plans(max_tokens, max_num_seqs, max_length, site.kernels.turning_points())
+        plans = warm_up_plans(max_tokens, max_num_seqs, max_length, agreement.turning_points(site, world))
         if runner.pooler is not None:
             plans = [*(plans if generates else ()), *map(pooling_plan, plans)]
         if device.type == "cuda" and site.kernels.platform.has_triton:
             _compile_if_cold(runner, site.kernels, plans, None if graphs is None else shapes, world)
         warm_up(runner, plans)
-    timer.end("warm-up")
 
     graph_bytes = 0 if graphs is None else shapes.estimated_bytes(runner, description.config.hidden_size, site.dtype)
+    timer.begin("vision tower")
     vision.load(runner, draft_model, world, share, max_tokens, graph_bytes)
-    if vision.info is not None:
-        timer.end("vision tower")
+    timer.begin("graphs")
+    if vision.info is None:
+        del timer.seconds["vision tower"]
     longest_chunk, held_back = vision.longest_chunk(max_tokens), graph_bytes + vision.held_back_bytes
     cache = sizing.size_cache(options, runner, site.max_positions, longest_chunk, share, world, held_back)
     kv_store.allocate(cache.num_pages, cache.num_states)
@@ -142,8 +160,8 @@ def _build(
         runner.host_cache = HostCache(kv_store, host_tier.num_pages, host_tier.num_states, device)
     if graphs is not None:
         runner.capture_graphs(graphs, shapes.decode, shapes.piecewise)
-    timer.end("graphs")
-    if rank == 0:
+    timer.begin("serving")
+    if world.rank_info.rank == 0:
         dtype, size = str(site.dtype).removeprefix("torch."), cache.bytes / memory.GIB
         logger.info("%s on %s in %s: context %d, cache %.1f GiB.", options.model, device, dtype, cache.context, size)
 

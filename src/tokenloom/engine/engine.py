@@ -2,6 +2,7 @@
 
 import logging
 import random
+from collections.abc import Sequence
 
 import torch
 from msgspec.structs import replace
@@ -15,7 +16,7 @@ from tokenloom.runner.model_runner import ModelRunner
 from tokenloom.runner.pending_step import PendingStep
 from tokenloom.runner.picture_queue import PictureQueue
 from tokenloom.scheduler.scheduler import Scheduler
-from tokenloom.scheduler.step_plan import StepPlan, StepShape
+from tokenloom.scheduler.step_plan import PlanSize, StepPlan, StepShape
 
 logger = logging.getLogger(__name__)
 
@@ -33,10 +34,6 @@ class Engine:
         self.runner = runner
         self.world = world
         layout = runner.executor.plan.layout
-        # One rank of each data-parallel group, on the CPU.
-        self._peers = world.groups(
-            [range(first, layout.world_size, layout.tensor_parallel) for first in range(layout.tensor_parallel)], "gloo"
-        )
         same_requests = world.groups(layout.partition(layout.tensor_parallel), "gloo")
         self.constraints = Constraints(info.vocab_size, same_requests)
         self.pictures = PictureQueue(runner.pictures, same_requests)
@@ -45,6 +42,7 @@ class Engine:
         self._others_decode = False  # as of the last step
         self._clock = RequestClock()
         self._pending: PendingStep | None = None
+        self._unreadable: list[RequestEvent] = []  # of the step that is planned
 
     @property
     def is_busy(self) -> bool:
@@ -88,13 +86,22 @@ class Engine:
         self._clock = RequestClock()
         self._pending = None
 
-    @torch.inference_mode()
     def step(self) -> list[RequestEvent]:
-        """Launch one step, and return the events of the step before it."""
-        unreadable = self._release_held_requests()
+        """For a rank alone. Several ranks compare their plans between the two halves."""
+        plan = self.plan()
+        return self.run(plan, [plan.size])
+
+    def plan(self) -> StepPlan:
+        self._unreadable = self._release_held_requests()
         plan = self.scheduler.plan_step(self._others_decode)
         self._clock.note_admissions(plan.admitted)
-        shape = self._agree(plan)
+        plan.has_pictures = any(self.scheduler.sequences[chunk.request_id].request.pictures for chunk in plan.chunks)
+        return plan
+
+    @torch.inference_mode()
+    def run(self, plan: StepPlan, sizes: Sequence[PlanSize]) -> list[RequestEvent]:
+        """Launch one step, and return the events of the step before it. `sizes` has each data-parallel group's."""
+        shape, unreadable = self._agree(sizes), self._unreadable
         if not any(shape.group_tokens):
             self.runner.prepare(plan)
             return unreadable + self._commit()
@@ -121,16 +128,14 @@ class Engine:
             self.cancel(event.request_id)
         return unreadable
 
-    def _agree(self, plan: StepPlan) -> StepShape:
+    def _agree(self, sizes: Sequence[PlanSize]) -> StepShape:
         """Drafts are verified only in steps without prompts, and only as many as every group has room for."""
-        sizes = [[plan.num_tokens, len(plan.chunks), len(plan.decodes), plan.max_query_len]]
-        if self._peers.size > 1:
-            sizes = self._peers.all_gather(torch.tensor(sizes)).tolist()
-        query_lens = [query_len for _, _, decodes, query_len in sizes if decodes]
-        has_prefill = any(chunks for _, chunks, _, _ in sizes)
-        self._others_decode = self._peers.size > 1 and bool(query_lens)
+        query_lens = [size.max_query_len for size in sizes if size.decodes]
+        has_prefill = any(size.chunks for size in sizes)
+        self._others_decode = len(sizes) > 1 and bool(query_lens)
         query_len = 1 if has_prefill else min(query_lens, default=1)
-        return StepShape([tokens for tokens, _, _, _ in sizes], has_prefill, query_len)
+        is_eager = len(sizes) > 1 and any(size.has_pictures for size in sizes)
+        return StepShape([size.tokens for size in sizes], has_prefill, query_len, is_eager)
 
     def _commit(self) -> list[RequestEvent]:
         """Waits for the pending step, if there is one, and hands its results to the scheduler."""

@@ -41,8 +41,8 @@ class CachingLayer(Layer):
         raise NotImplementedError
 
     def _attend_unpadded(self, batch: Batch, attn_output: Tensor, *projected: Tensor) -> None:
-        tokens = batch.token_ids.shape[0]
-        attn_output[:tokens] = self.attend(batch, *(x[:tokens] for x in projected))
+        if tokens := batch.token_ids.shape[0]:  # an idle data-parallel group has none
+            attn_output[:tokens] = self.attend(batch, *(x[:tokens] for x in projected))
 
     def _attend(self, batch: Batch, *projected: Tensor) -> list[Tensor]:
         """The results of the tokens that decode, then of the prefill chunks; either may be missing."""

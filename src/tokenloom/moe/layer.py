@@ -8,12 +8,13 @@ from torch import Tensor
 
 from tokenloom.core.errors import ModelError
 from tokenloom.kernels.batch import Batch
-from tokenloom.kernels.matrix import Format, stored_bytes
+from tokenloom.kernels.matrix import Format, Matrix, stored_bytes
 from tokenloom.kernels.op import Cost
 from tokenloom.kernels.ops.experts import expected_hits
 from tokenloom.kernels.ops.routing import ROUTE, ROUTER_LOGITS, Held, RouteCase, RouterCase
 from tokenloom.kernels.registry import TOKEN_BUCKETS, bucket_index
 from tokenloom.layers.base import Layer, Site, Slice, StepSize
+from tokenloom.layers.lora import LinearLora
 from tokenloom.layers.norm import RMSNorm
 from tokenloom.moe.bank import Bank
 from tokenloom.moe.exchange import exchange, rows_sent
@@ -62,6 +63,7 @@ class MoE(Layer):
         columns = shape.router_size or shape.hidden_size
         self.router = site.parameter(logits, columns)
         self.router_bias = site.parameter(logits, zeroed=True) if shape.router_bias else None
+        self.router_lora: LinearLora | None = None
         self.correction = site.parameter(routing.experts, dtype=torch.float32) if shape.corrected else None
         self._router_case = RouterCase(rows=logits, columns=columns, bias=shape.router_bias, dtype=site.dtype)
         self._logits = site.kernels.bind(ROUTER_LOGITS, self._router_case)
@@ -77,6 +79,7 @@ class MoE(Layer):
         is_joined = not shared or shared_format == routed_format
         self.bank = Bank(site, shape, own, shared if is_joined else 0, self._channels, routed_format)
         self.shared_bank = None if is_joined else Bank(site, shape, none, shared, self._channels, shared_format)
+        self.sends_quantized = True  # under dynamic dispatch, at the sizes at which it quantises
         self._tallies: tuple[Tensor, ...] = ()
         if site.count_expert_hits:
             size = len(TOKEN_BUCKETS), self.bank.count + 1
@@ -95,14 +98,22 @@ class MoE(Layer):
         if tokens:
             logits, x = self.router_logits(x, None)
             routes = self.route(logits, Held(range(routing.experts)), None)
-        return exchange(self._prepare(x, sum(batch.group_tokens)), routes, self._holdings, group, self._serve)
+        rows = self._prepare(x, sum(batch.group_tokens)) if self.sends_quantized else Prepared(Matrix(x))
+        return exchange(rows, routes, self._holdings, group, self._serve)
+
+    def quantized_sizes(self) -> list[bool]:
+        """Whether it quantises its input, for a token and for each bucket of an expert's share of the tokens."""
+        sizes = (1, *(-(-share * self._routing.experts // self._routing.top_k) for share in TOKEN_BUCKETS))
+        return [self.bank.quantizes_activations(tokens) for tokens in sizes]
 
     def router_logits(self, x: Tensor, norm: RMSNorm | None) -> tuple[Tensor, Tensor]:
         """The router's logits, and the experts' input."""
         tokens = x.shape[0]
         if norm is not None and self._normed_logits.is_wanted(tokens):
-            return self._normed_logits[tokens](x, self.router, self.router_bias, norm.weight, norm.eps)
-        return self._logits[tokens](x if norm is None else norm.forward(x), self.router, self.router_bias)
+            logits, x = self._normed_logits[tokens](x, self.router, self.router_bias, norm.weight, norm.eps)
+        else:
+            logits, x = self._logits[tokens](x if norm is None else norm.forward(x), self.router, self.router_bias)
+        return logits if self.router_lora is None else self.router_lora.add(x, logits), x
 
     def route(self, logits: Tensor, held: Held, token_mask: Tensor | None) -> Routed:
         """Each token's experts, numbered as among `held`, and their weights."""

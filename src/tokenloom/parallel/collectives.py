@@ -1,8 +1,9 @@
 """The collectives, over the first dimension, for ranks that may hold unequal numbers of rows."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
+import msgspec
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -75,6 +76,10 @@ class Communicator:
             return [b""] * self.size
         mine = torch.frombuffer(bytearray(message + b"\0"), dtype=torch.uint8)[:-1]  # frombuffer refuses no bytes
         return [part.numpy().tobytes() for part in self.all_gather(mine, lengths).split(lengths)]
+
+    def gather_values(self, value: object) -> list[Any]:
+        """Every rank's value, as MessagePack's plain types. For groups on the CPU."""
+        return [msgspec.msgpack.decode(message) for message in self.exchange(msgspec.msgpack.encode(value))]
 
 
 # torch 2.13 renamed these two.

@@ -84,6 +84,7 @@ class Executor:
     def __init__(self, plan: Plan, model: nn.Module, world: World, hidden_size: int, dtype: torch.dtype) -> None:
         self.plan = plan
         self.model = model
+        self.group = world.rank // plan.layout.tensor_parallel  # the data-parallel one, within the replica
         self._world = world
         self._specs = dict(stages_of(equations_of(model)))
         self._idle_output = lambda like: like.new_empty(0, hidden_size, dtype=dtype)
@@ -106,7 +107,8 @@ class Executor:
 
         On any layout each is [tokens, hidden size], with all tokens of this rank's attention group.
         """
-        shard_bytes = sum(batch.group_tokens) * self._row_bytes / self.plan.layout.world_size
+        # A step waits for the rank with the longest shard.
+        shard_bytes = -(-max(batch.group_tokens) // self.plan.layout.tensor_parallel) * self._row_bytes
         # A padded batch may be in a CUDA graph, where nothing can wait for the counts of an exchange.
         dynamic = batch.token_mask is None and self.plan.dispatches_dynamically(shard_bytes)
         program = self._dynamic_body if dynamic else self._body
@@ -209,7 +211,7 @@ class Executor:
         return lambda values: setattr(values, name, transfer(getattr(values, name), values))
 
     def _transfer(self, move: Move) -> Callable[[Tensor, _Values], Tensor]:
-        rank = self._world.rank_info.rank
+        rank = self._world.rank
         first = rank - rank % move.ranks
         peers = slice(first, first + move.ranks)
         if move.collective is Collective.SLICE:

@@ -1,5 +1,6 @@
 """Starts and watches the processes of one host's ranks. Light to import: the parent needs no torch."""
 
+import faulthandler
 import os
 import shutil
 import signal
@@ -15,6 +16,7 @@ from typing import Any
 import msgspec
 
 _RANK_VARIABLE = "TOKENLOOM_RANK"
+STACK_SIGNAL = signal.SIGUSR1  # makes a rank write its threads' stacks to its `stack_file`
 
 
 class RankInfo(msgspec.Struct, frozen=True):
@@ -49,7 +51,24 @@ def enter_rank() -> RankInfo:
         os._exit(1)
 
     threading.Thread(target=exit_with_parent, daemon=True).start()
+    if rank_info.folder is not None:
+        stacks = os.open(stack_file(Path(rank_info.folder), rank_info.rank), os.O_WRONLY | os.O_CREAT)
+        faulthandler.register(STACK_SIGNAL, stacks)
     return rank_info
+
+
+def enter_phase(rank_info: RankInfo, phase: str) -> None:
+    """Tells the parent's watchdog, if there is one, what this rank does from now on."""
+    if rank_info.folder is not None:
+        phase_file(Path(rank_info.folder), rank_info.rank).write_text(phase)
+
+
+def phase_file(folder: Path, rank: int) -> Path:
+    return folder / f"phase-{rank}"
+
+
+def stack_file(folder: Path, rank: int) -> Path:
+    return folder / f"stack-{rank}"
 
 
 def start_module(
@@ -82,6 +101,10 @@ class RankProcesses:
                 nccl_interface = os.environ.get("NCCL_SOCKET_IFNAME") or loopback
                 variables |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": nccl_interface}
             self._processes[rank_info.rank] = start_module(module, arguments, variables, stdin=subprocess.DEVNULL)
+
+    def pids(self) -> dict[int, int]:
+        """Of the ranks that still run."""
+        return {rank: process.pid for rank, process in self._processes.items() if process.poll() is None}
 
     def exit_codes(self) -> dict[int, int]:
         """The exit code of each rank that has ended."""

@@ -177,7 +177,7 @@ class Plan:
     rows_saved: float = 0.0  # by `dynamic`: in each MoE layer, for each token of a rank's shard
 
     def dispatches_dynamically(self, shard_bytes: float) -> bool:
-        """Whether to run `dynamic`, for an eager step whose hidden state has that many bytes for each rank."""
+        """Whether to run `dynamic`, for an eager step in whose longest shard the hidden state has that many bytes."""
         named = self.layout.dispatcher == "dynamic"
         return self.dynamic is not None and (named or exchange_pays(self.rows_saved * shard_bytes))
 

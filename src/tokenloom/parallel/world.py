@@ -10,7 +10,7 @@ import torch.distributed as dist
 from tokenloom.parallel.collectives import Communicator
 from tokenloom.parallel.launch import RankInfo
 
-# Ranks load at their own pace; a hung step is for the caller's shorter watchdog to find.
+# Ranks load at their own pace; a hang is for their parent's watchdog to find.
 _TIMEOUT = timedelta(hours=1)
 
 
@@ -18,10 +18,15 @@ class World:
     """All ranks of an engine. `control` joins them on the CPU; `groups` makes communicators for tensors.
 
     Those use NCCL where the rank has a GPU of its own, and Gloo otherwise: NCCL refuses two ranks on one card.
+
+    The ranks may form several replicas. A model and its layout know only their own, and `rank` counts within it.
+    Replicas step at their own pace, so `control` serves only start-up and commands, which all ranks take part in.
     """
 
-    def __init__(self, rank_info: RankInfo, own_gpu: torch.device | None = None) -> None:
+    def __init__(self, rank_info: RankInfo, own_gpu: torch.device | None = None, replica_size: int = 0) -> None:
         self.rank_info = rank_info
+        self.replica_size = replica_size or rank_info.world_size
+        self.rank = rank_info.rank % self.replica_size
         self._own_gpu = own_gpu
         self._made: dict[object, Communicator] = {}
         self.control = Communicator()
@@ -31,16 +36,17 @@ class World:
             self.control = Communicator(dist.group.WORLD)
 
     def groups(self, partition: Sequence[Sequence[int]], backend: str | None = None) -> Communicator:
-        """This rank's group among disjoint ones. Every rank must ask for the same partitions in the same order."""
+        """This rank's group among its replica's. Every rank must ask for the same partitions in the same order."""
         backend = backend or ("gloo" if self._own_gpu is None else "nccl")
         # Without it, NCCL may pick the card by LOCAL_RANK, which every rank inherits from one parent.
         device_id = self._own_gpu if backend == "nccl" else None
         key = (backend, tuple(tuple(ranks) for ranks in partition))
         if key not in self._made:
             self._made[key] = Communicator()
-            for ranks in partition:
+            firsts = range(0, self.rank_info.world_size, self.replica_size)
+            for ranks in ([first + rank for rank in own] for first in firsts for own in partition):
                 if len(ranks) > 1:
-                    group = dist.new_group(list(ranks), _TIMEOUT, backend, device_id=device_id)
+                    group = dist.new_group(ranks, _TIMEOUT, backend, device_id=device_id)
                     if self.rank_info.rank in ranks:
                         self._made[key] = Communicator(group)
         return self._made[key]

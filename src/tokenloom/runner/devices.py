@@ -18,6 +18,7 @@ class DeviceShare(NamedTuple):
 
     device: torch.device
     ranks: int
+    outside_at_start: int | None = None  # with NCCL: what the card held then, outside PyTorch's allocator
 
     @property
     def is_own_gpu(self) -> bool:
@@ -26,6 +27,18 @@ class DeviceShare(NamedTuple):
     @property
     def free_bytes(self) -> int:
         return free_bytes(self.device) // self.ranks
+
+    @property
+    def communicator_bytes(self) -> int:
+        """What NCCL has taken so far. It allocates by itself, and for each kind of collective at its first use."""
+        if self.outside_at_start is None:
+            return 0
+        return max(0, _outside_allocator(self.device) - self.outside_at_start)
+
+
+def _outside_allocator(device: torch.device) -> int:
+    free, total = torch.cuda.mem_get_info(device)
+    return total - free - torch.cuda.memory_reserved(device)
 
 
 def choose_device(asked: str, rank_info: RankInfo) -> torch.device:
@@ -53,7 +66,10 @@ def claim_device(asked: str, rank_info: RankInfo) -> DeviceShare:
         torch.cuda.set_device(device)
         if problem := missing_build_tool():
             raise ConfigError(problem)
-    return DeviceShare(device, rank_info.local_size if device.type == "cpu" or ":" in asked else 1)
+    share = DeviceShare(device, rank_info.local_size if device.type == "cpu" or ":" in asked else 1)
+    if share.is_own_gpu and rank_info.world_size > 1:
+        return share._replace(outside_at_start=_outside_allocator(device))
+    return share
 
 
 def free_bytes(device: torch.device) -> int:

@@ -37,7 +37,7 @@ def check_weights_fit(options: EngineOptions, needed: int, share: DeviceShare) -
 def gpu_budget(options: EngineOptions, share: DeviceShare) -> float:
     """The bytes that --gpu-memory-utilization still allows, as far as they are free."""
     allowed = options.gpu_memory_utilization * torch.cuda.mem_get_info(share.device)[1] / share.ranks
-    taken = torch.cuda.memory_reserved(share.device) + _CUDA_CONTEXT_BYTES
+    taken = torch.cuda.memory_reserved(share.device) + _CUDA_CONTEXT_BYTES + share.communicator_bytes
     return min(allowed - taken, share.free_bytes - _CUDA_SLACK_BYTES)
 
 

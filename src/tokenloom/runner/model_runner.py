@@ -149,7 +149,7 @@ class ModelRunner:
         with self.adapters.applied_to(batch):
             if self.pictures is not None and self.pictures.fill(batch):
                 hidden, aux = self.pictures.executor.body(batch)
-            elif self._piecewise_steps is not None and plan.num_tokens <= self._piecewise_steps.max_tokens:
+            elif self._piecewise_steps is not None and self._piecewise_steps.takes(step.shape):
                 hidden, aux = self._piecewise_steps.body(batch)
             else:
                 hidden, aux = self.executor.body(batch)

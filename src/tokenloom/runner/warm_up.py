@@ -35,8 +35,12 @@ def warm_up(runner: ModelRunner, plans: list[StepPlan]) -> None:
     """The block tables are still blank, so every key goes to the null page."""
     groups, words = runner.executor.plan.layout.data_parallel, -(-runner.sampler.vocab_size // 32)
     # Sampling has one set of kernels with masks, and one without.
-    for plan, is_masked in [(plans[0], True), *((plan, False) for plan in plans)]:
-        step = runner.forward(plan, StepShape([plan.num_tokens] * groups, has_prefill=True))
+    steps = [(plan, [plan.num_tokens] * groups, at == 0) for at, plan in enumerate([plans[0], *plans])]
+    if groups > 1:  # a prompt in one group alone: shards are uneven, and experts get fewer tokens than there are groups
+        is_first = runner.executor.group == 0
+        steps += [(plan if is_first else StepPlan(), [plan.num_tokens] + [0] * (groups - 1), False) for plan in plans]
+    for plan, group_tokens, is_masked in steps:
+        step = runner.forward(plan, StepShape(group_tokens, has_prefill=True))
         runner.sample(step, np.full((len(plan.sample_rows), words), -1) if is_masked else None)
         step.output()
         runner.slots.positions.zero_()

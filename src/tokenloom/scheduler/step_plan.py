@@ -76,6 +76,16 @@ class Copies:
         return bool(self.urgent_stores or self.loads or self.stores)
 
 
+class PlanSize(NamedTuple):
+    """What data-parallel groups that share collectives must know of each other's plans."""
+
+    tokens: int
+    chunks: int
+    decodes: int
+    max_query_len: int
+    has_pictures: bool
+
+
 @dataclass
 class StepPlan:
     """One step's work. The batch holds the decodes first, then the chunks."""
@@ -89,11 +99,16 @@ class StepPlan:
     max_query_len: int = 1  # of each decode: its last token, and the drafts that it has room for
     page_copies: Copies | None = None
     state_copies: Copies | None = None
+    has_pictures: bool = False  # in the prompt of any of its chunks
 
     @property
     def num_tokens(self) -> int:
         """Without drafts."""
         return len(self.decodes) + sum(len(chunk.token_ids) for chunk in self.chunks)
+
+    @property
+    def size(self) -> PlanSize:
+        return PlanSize(self.num_tokens, len(self.chunks), len(self.decodes), self.max_query_len, self.has_pictures)
 
 
 class StepShape(NamedTuple):
@@ -102,6 +117,7 @@ class StepShape(NamedTuple):
     group_tokens: Sequence[int]  # each group's `StepPlan.num_tokens`
     has_prefill: bool  # in any group
     query_len: int = 1  # of each decode; 1 beside prompts
+    is_eager: bool = False  # some group may have to run outside graphs, so all must
 
 
 class StepOutput(NamedTuple):

@@ -1,5 +1,6 @@
 """What travels between a front end and its ranks, as MessagePack. Nothing is ever pickled."""
 
+import time
 from pathlib import Path
 
 import msgspec
@@ -12,6 +13,7 @@ class Submit(msgspec.Struct, tag=True):
     request: EngineRequest
     group: int
     same_constraint: bool = False  # as the last that travelled: a request's replies share one, which may be large
+    same_pictures: bool = False  # as the request before, for the same reason
 
 
 class Cancel(msgspec.Struct, tag=True):
@@ -36,14 +38,23 @@ class Stop(msgspec.Struct, tag=True):
 Command = Submit | Cancel | SetVocabulary | Obey | Stop
 
 
-class Ready(msgspec.Struct, tag=True):
-    info: EngineInfo
+class GroupLink(msgspec.Struct):
+    """Where the front end finds a data-parallel group."""
+
+    reports: str
+    commands: str  # empty for a group in the same replica as the one before
     stats: EngineStats
 
 
-class Update(msgspec.Struct, tag=True):
-    """Sent after every step, and twice a second when idle, so it is also the ranks' heartbeat."""
+class Ready(msgspec.Struct, tag=True):
+    info: EngineInfo
+    groups: list[GroupLink]  # none for a parent that is not the front end
 
+
+class Update(msgspec.Struct, tag=True):
+    """A group sends it after every step, and twice a second when idle, so it is also its ranks' heartbeat."""
+
+    group: int
     events: list[RequestEvent]
     stats: EngineStats
 
@@ -56,6 +67,7 @@ class Failure(msgspec.Struct):
 
     kind: str
     message: str
+    when: float = msgspec.field(default_factory=time.monotonic)  # the first failure is the cause of the others
 
 
 class Answer(msgspec.Struct):
@@ -69,7 +81,6 @@ class RankFolder:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.options = folder / "options"
-        self.commands = f"ipc://{folder}/in"
         self.reports = f"ipc://{folder}/out"
         self.answers = f"ipc://{folder}/answers"
 

@@ -5,6 +5,9 @@ import logging
 import os
 import threading
 import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NoReturn
 
 import msgspec
 import zmq
@@ -14,13 +17,15 @@ from tokenloom.core.control import Control
 from tokenloom.core.errors import EngineDeadError, TokenloomError
 from tokenloom.core.logs import current_log_format
 from tokenloom.core.options import EngineOptions
-from tokenloom.core.protocol import Constraint, EngineRequest, RequestEvent, Vocabulary
+from tokenloom.core.pictures import Picture
+from tokenloom.core.protocol import Constraint, EngineRequest, EngineStats, RequestEvent, Vocabulary
 from tokenloom.parallel.launch import RankInfo, RankProcesses, describe_exit
 from tokenloom.workers.messages import (
     Answer,
     Cancel,
     Command,
     Failure,
+    GroupLink,
     Obey,
     RankFolder,
     Ready,
@@ -31,75 +36,102 @@ from tokenloom.workers.messages import (
     Update,
 )
 from tokenloom.workers.router import Router
+from tokenloom.workers.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
 
 _POLL_MS = 200
 _STOP_SECONDS = 5.0
+_CAUSE_SECONDS = 0.1  # when one rank is killed, its peers fail too; by then the true cause shows
+
+
+@dataclass
+class _Replica:
+    commands: zmq.Socket[bytes]
+    last_constraint: Constraint | None = None
+    last_pictures: tuple[Picture, ...] = ()
 
 
 class RemoteEngine:
     """Starts all ranks on this host or, given a rank by torchrun, that one rank."""
 
     def __init__(self, options: EngineOptions, rank_info: RankInfo | None = None) -> None:
-        self._timeout = options.step_timeout
         self._router = Router(options.data_parallel_size)
-        self._lock = threading.Lock()  # for the router and the command socket
+        self._lock = threading.Lock()  # for the router and the command sockets
         self._control_lock = threading.Lock()  # for the answers' socket
+        self._watch_lock = threading.Lock()  # for the watchdog and the processes
         self._control_numbers = itertools.count()
-        self._last_constraint: Constraint | None = None
         self._dead: TokenloomError | None = None
         self._decode = msgspec.msgpack.Decoder(Report).decode
         self._ranks = RankProcesses()
+        self._watchdog = Watchdog(self._ranks, options)
         self._rank_folder = RankFolder(self._ranks.folder)
         self._rank_folder.options.write_bytes(msgspec.msgpack.encode(options))
         self._context = zmq.Context()
-        self._commands, self._reports = self._context.socket(zmq.PUSH), self._context.socket(zmq.PULL)
-        self._commands.sndhwm = 0
-        self._commands.connect(
-            self._rank_folder.commands
-        )  # connected, it queues rather than blocks when the rank is gone
+        self._context.sndhwm, self._context.ipv6 = 0, True
+        self._reports, self._answers = self._context.socket(zmq.PULL), self._context.socket(zmq.PULL)
         self._reports.bind(self._rank_folder.reports)
-        self._answers = self._context.socket(zmq.PULL)
         self._answers.bind(self._rank_folder.answers)
+        # Only so is the death of a replica on another host seen at once.
+        self._disconnections = rank_info and self._reports.get_monitor_socket(zmq.EVENT_DISCONNECTED)
         try:
             arguments = [os.fspath(self._ranks.folder), str(logger.getEffectiveLevel()), current_log_format()]
             rank_infos = [rank_info] if rank_info else self._ranks.local_rank_infos(options.world_size)
             self._ranks.start("tokenloom.workers.worker", arguments, rank_infos)
             while not self._reports.poll(_POLL_MS):
-                self._check_alive(starting=True)
+                self._check_alive(self._watchdog.check_start_up, starting=True)
         except BaseException:
             self._ranks.stop()
             self._context.destroy(linger=0)
             raise
         ready = self._decode(self._reports.recv())
         assert isinstance(ready, Ready)
-        self.info, self.stats = ready.info, ready.stats
-        self._silence = 0.0
+        self.info = ready.info
+        self._replicas: list[_Replica] = []
+        self._replica_of_group = [self._connect(link) for link in ready.groups]
+        self._group_stats = [link.stats for link in ready.groups] or [EngineStats()]
+        self.stats = _total(self._group_stats)
+        for group in range(len(self._group_stats)):
+            self._watchdog.note_heartbeat(group)
+        self._next_check = 0.0
+
+    def _connect(self, link: GroupLink) -> _Replica:
+        self._reports.connect(link.reports)
+        if link.commands:
+            self._replicas.append(_Replica(self._context.socket(zmq.PUSH)))
+            self._replicas[-1].commands.connect(link.commands)  # so it queues, and never blocks, when a rank is gone
+        return self._replicas[-1]
 
     def submit(self, request: EngineRequest) -> None:
         with self._lock:
             group = self._router.place(request)
-            if request.constraint is not None and request.constraint == self._last_constraint:
-                self._send(Submit(msgspec.structs.replace(request, constraint=None), group, same_constraint=True))
-            else:
-                self._last_constraint = request.constraint or self._last_constraint
-                self._send(Submit(request, group))
+            replica = self._replica_of_group[group]
+            same_constraint = request.constraint is not None and request.constraint == replica.last_constraint
+            same_pictures = bool(request.pictures) and request.pictures == replica.last_pictures
+            replica.last_constraint = request.constraint or replica.last_constraint
+            replica.last_pictures = request.pictures
+            if same_constraint:
+                request = msgspec.structs.replace(request, constraint=None)
+            if same_pictures:
+                request = msgspec.structs.replace(request, pictures=())
+            self._send(Submit(request, group, same_constraint, same_pictures), [replica])
 
     def cancel(self, request_id: str) -> None:
         with self._lock:
             self._router.note_progress(request_id, ended=True)
-            self._send(Cancel(request_id))
+            self._send(Cancel(request_id), self._replicas)
 
     def set_vocabulary(self, vocabulary: Vocabulary) -> None:
         with self._lock:
-            self._send(SetVocabulary(vocabulary))
+            self._send(SetVocabulary(vocabulary), self._replicas)
 
     def control(self, command: Control) -> None:
         with self._control_lock:
             number = next(self._control_numbers)
+            with self._watch_lock:
+                self._watchdog.note_command()
             with self._lock:
-                self._send(Obey(command, number))
+                self._send(Obey(command, number), self._replicas)
             while (answer := self._next_answer()).number != number:
                 pass  # its sender was interrupted
         if answer.failure is not None:
@@ -108,26 +140,34 @@ class RemoteEngine:
     def _next_answer(self) -> Answer:
         while self._dead is None:
             if self._answers.poll(_POLL_MS):
+                with self._watch_lock:
+                    self._watchdog.note_command()
                 return msgspec.msgpack.decode(self._answers.recv(), type=Answer)
-            self._check_alive(starting=False)
+            self._check_alive(self._watchdog.check_command)
         raise self._dead
 
     def poll(self) -> list[RequestEvent]:
         if self._dead is not None:
             raise self._dead
-        if not self._reports.poll(_POLL_MS):
-            # Counted in waits, not by the clock, so that a caller's own pause is not taken for a hang.
-            if not self._control_lock.locked():  # loading weights may take longer than any step
-                self._silence += _POLL_MS / 1000
-            self._check_alive(starting=False)
-            return []
-        self._silence = 0.0
         events: list[RequestEvent] = []
-        while self._reports.poll(0):
+        heard: set[int] = set()
+        while self._reports.poll(0 if heard else _POLL_MS):
             update = self._decode(self._reports.recv())
             assert isinstance(update, Update)
             events += update.events
-            self.stats = update.stats
+            self._group_stats[update.group] = update.stats
+            heard.add(update.group)
+        self.stats = _total(self._group_stats)
+        with self._watch_lock:
+            for group in heard:
+                self._watchdog.note_heartbeat(group)
+        if time.monotonic() > self._next_check:  # also while one replica talks, since another may be dead
+            self._next_check = time.monotonic() + _POLL_MS / 2000
+            self._check_alive(self._watchdog.check_steps)
+            if self._disconnections and self._disconnections.poll(0):
+                time.sleep(_CAUSE_SECONDS)
+                self._check_alive(lambda: None)
+                self._give_up(EngineDeadError("A rank of another host or process is gone: see its log."))
         with self._lock:
             for event in events:
                 self._router.note_progress(event.request_id, ended=event.finish_reason is not None)
@@ -146,39 +186,51 @@ class RemoteEngine:
 
     def close(self) -> None:
         with self._lock:
-            self._send(Stop())
+            self._send(Stop(), self._replicas)
             self._dead = self._dead or EngineDeadError("The engine is closed.")
         self._ranks.stop(_STOP_SECONDS)
         with self._control_lock:
-            self._context.destroy(linger=0)
+            self._context.destroy(linger=_POLL_MS if self._disconnections else 0)  # other hosts must get the order
 
-    def _send(self, command: Command) -> None:
+    def _send(self, command: Command, replicas: list[_Replica]) -> None:
         if self._dead is None:
-            self._commands.send(msgspec.msgpack.encode(command))
+            message = msgspec.msgpack.encode(command)
+            for replica in replicas:
+                replica.commands.send(message)
 
-    def _check_alive(self, starting: bool) -> None:
-        if self._ranks.exit_codes():
-            time.sleep(0.1)  # when one rank is killed, its peers fail too; let the true cause show
-            self._dead = self._cause(self._ranks.exit_codes(), starting)
-        elif not starting and self._silence > self._timeout:
-            self._dead = EngineDeadError(
-                f"A rank hangs: no step has ended for {self._timeout:g} s, so the engine was stopped. "
-                "If steps really take that long, raise --step-timeout."
-            )
-        else:
-            return
+    def _check_alive(self, find_hang: Callable[[], str | None], starting: bool = False) -> None:
+        with self._watch_lock:
+            if self._dead is not None:
+                raise self._dead
+            if self._ranks.exit_codes():
+                time.sleep(_CAUSE_SECONDS)
+                self._give_up(self._cause(self._ranks.exit_codes(), starting))
+            if hang := find_hang():
+                self._watchdog.log_stacks()
+                self._give_up(EngineDeadError(hang))
+
+    def _give_up(self, error: TokenloomError) -> NoReturn:
+        self._dead = error
         self._ranks.stop()
-        raise self._dead
+        raise error
 
     def _cause(self, exit_codes: dict[int, int], starting: bool) -> TokenloomError:
-        paths = {rank: self._rank_folder.failure(rank) for rank in exit_codes}
-        for rank, path in paths.items():
-            if not path.exists():
-                return EngineDeadError(f"{describe_exit(rank, exit_codes[rank])}, so the engine has stopped.")
-        rank = min(paths, key=lambda rank: paths[rank].stat().st_mtime_ns)
-        failure = msgspec.msgpack.decode(paths[rank].read_bytes(), type=Failure)
+        for rank, code in exit_codes.items():
+            if not self._rank_folder.failure(rank).exists():
+                return EngineDeadError(f"{describe_exit(rank, code)}, so the engine has stopped.")
+        failures = {
+            rank: msgspec.msgpack.decode(self._rank_folder.failure(rank).read_bytes(), type=Failure)
+            for rank in exit_codes
+        }
+        rank, failure = min(failures.items(), key=lambda item: item[1].when)
         if starting and failure.kind:
             return getattr(errors, failure.kind, errors.ModelError)(failure.message)
         if not failure.kind:
             logger.error("%s", failure.message)
         return EngineDeadError(f"Rank {rank} failed, so the engine has stopped: {failure.message.splitlines()[-1]}")
+
+
+def _total(stats: list[EngineStats]) -> EngineStats:
+    return (
+        stats[0] if len(stats) == 1 else EngineStats(*map(sum, zip(*map(msgspec.structs.astuple, stats), strict=True)))
+    )

@@ -11,7 +11,7 @@ from tokenloom.core.errors import TokenloomError
 from tokenloom.core.logs import LogFormat, log_to_stderr
 from tokenloom.core.options import EngineOptions
 from tokenloom.loading.config_files import ConfigFiles
-from tokenloom.parallel.launch import enter_rank
+from tokenloom.parallel.launch import enter_phase, enter_rank
 from tokenloom.workers.messages import Failure, RankFolder
 
 
@@ -20,6 +20,7 @@ def main() -> None:
     log_to_stderr(int(sys.argv[2]), msgspec.convert(sys.argv[3], LogFormat))
     try:
         options = msgspec.msgpack.decode(rank_folder.options.read_bytes(), type=EngineOptions)
+        enter_phase(rank_info, "config")
         files = ConfigFiles(options)  # first, so that its work goes on while torch is imported
         from tokenloom.workers.rank_loop import serve
 
