@@ -6,10 +6,11 @@ import functools
 import os
 import threading
 import weakref
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, Self
 
+from tokenloom.core.control import PauseMode
 from tokenloom.core.errors import EngineDeadError, InvalidRequestError
 from tokenloom.core.lora_request import LoRARequest
 from tokenloom.core.options import engine_options
@@ -19,6 +20,8 @@ from tokenloom.llm import PromptInput, logprob_entries, read_prompt, request_out
 from tokenloom.outputs import CompletionOutput, RequestOutput
 from tokenloom.session.reply import Reply
 from tokenloom.session.session import Request, Session
+from tokenloom.session.training import Training
+from tokenloom.session.weight_sources import WeightSource
 from tokenloom.text.detokenizer import Delta
 
 __all__ = ["AsyncLLM"]
@@ -32,6 +35,7 @@ class AsyncLLM:
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         self._session = Session.start(engine_options(model, **settings), separate_process=True)
+        self._training = Training(self._session.engine, self._session.frontend.options, may_wait=True)
         self._poller = _Poller(self._session)
         self._finalizer = weakref.finalize(self, self._poller.close)
 
@@ -78,6 +82,7 @@ class AsyncLLM:
             )
             request = Request([text], params, salt, parse=False, adapter=adapter)
             replies = await asyncio.to_thread(self._session.prepare, request)
+            self._training.check_serving()
             submit(replies)
             outputs = [CompletionOutput(reply.index) for reply in replies]
             head = None
@@ -98,6 +103,35 @@ class AsyncLLM:
     async def abort(self, request_id: str) -> None:
         """End a request. Its unfinished replies get the finish reason "abort". An unknown id is ignored."""
         self._poller.abort(request_id)
+
+    async def pause_generation(
+        self, *, mode: PauseMode = "abort", wait_for_inflight_requests: bool = False, clear_cache: bool = True
+    ) -> None:
+        """New requests wait until `resume_generation`. Running ones are aborted, waited for or kept."""
+        await asyncio.to_thread(self._training.pause, "wait" if wait_for_inflight_requests else mode, clear_cache)
+
+    async def resume_generation(self) -> None:
+        await asyncio.to_thread(self._training.resume)
+
+    async def is_paused(self) -> bool:
+        return self._training.is_paused
+
+    async def reset_prefix_cache(self) -> bool:
+        await asyncio.to_thread(self._training.reset_prefix_cache)
+        return True
+
+    async def update_weights(self, source: WeightSource, *, partial: bool = False) -> None:
+        """As `LLM.update_weights`. Running requests wait, and go on under the new weights."""
+        await asyncio.to_thread(self._training.update_weights, source, partial)
+
+    async def sleep(self, level: int = 1, mode: PauseMode = "abort") -> None:
+        await asyncio.to_thread(self._training.sleep, level, mode)
+
+    async def wake_up(self, tags: Iterable[str] | None = None) -> None:
+        await asyncio.to_thread(self._training.wake_up, tags)
+
+    async def is_sleeping(self) -> bool:
+        return bool(self._training.asleep)
 
     @functools.cached_property
     def _transformers_tokenizer(self) -> Any:

@@ -14,7 +14,6 @@ from typing import Any, Self, cast
 import msgspec
 from tqdm.auto import tqdm
 
-from tokenloom.core.control import ResetPrefixCache
 from tokenloom.core.errors import EngineDeadError, InvalidRequestError
 from tokenloom.core.lora_request import LoRARequest
 from tokenloom.core.options import engine_options
@@ -34,6 +33,8 @@ from tokenloom.session.pictures import PicturePrompt, with_pictures
 from tokenloom.session.pooling import PoolingTask, Text
 from tokenloom.session.reply import Reply
 from tokenloom.session.session import Listener, Prompt, Request, Session
+from tokenloom.session.training import Training
+from tokenloom.session.weight_sources import WeightSource
 from tokenloom.text.conversation import Chat
 from tokenloom.text.detokenizer import Delta
 from tokenloom.text.messages import ChatMessage, ChatTool, convert, read_message, read_tool
@@ -64,6 +65,7 @@ class LLM:
         self.session = Session.start(engine_options(model, **settings))  # for Tokenloom's own tools; it may change
         self._finalizer = weakref.finalize(self, self.session.close)
         self._lock = threading.Lock()
+        self._training = Training(self.session.engine, self.session.frontend.options, may_wait=False)
 
     def __enter__(self) -> Self:
         return self
@@ -84,8 +86,32 @@ class LLM:
         return self.session.default_params()
 
     def reset_prefix_cache(self) -> bool:
-        self.session.engine.control(ResetPrefixCache())
+        """Forget every cached prefix."""
+        with self._lock:
+            self._training.reset_prefix_cache()
         return True
+
+    def update_weights(self, source: WeightSource, *, partial: bool = False) -> None:
+        """Replace the weights by a folder's, or by (name, tensor) pairs under transformers' names.
+
+        Pairs may come over several calls, and nothing is generated until all have. With `partial`, the tensors that
+        this call does not bring stay as they are.
+        """
+        with self._lock:
+            self._training.update_weights(source, partial)
+
+    def sleep(self, level: int = 1) -> None:
+        """Free the device's memory. Level 1 keeps the weights in host memory; after level 2 they need an update."""
+        with self._lock:
+            self._training.sleep(level)
+
+    def wake_up(self, tags: Iterable[str] | None = None) -> None:
+        """Take back the memory of "weights", of "kv_cache", or by default of both."""
+        with self._lock:
+            self._training.wake_up(tags)
+
+    def is_sleeping(self) -> bool:
+        return bool(self._training.asleep)
 
     def generate(
         self,
@@ -242,6 +268,7 @@ class LLM:
                 if delta.finish_reason:
                     bar.update()
 
+            self._training.check_serving()
             self.session.run(groups, on_delta)
         return groups
 

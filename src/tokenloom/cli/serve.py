@@ -62,6 +62,10 @@ def serve(
         int, typer.Option(min=0, help="Seconds that running requests get to finish after SIGTERM.")
     ] = 300,
     root_path: Annotated[str, typer.Option(help="A prefix that a proxy puts before every route.")] = "",
+    enable_training_routes: Annotated[
+        bool,
+        typer.Option("--enable-training-routes", envvar="VLLM_SERVER_DEV_MODE", help="Let clients pause and update."),
+    ] = False,
     lora_modules: Annotated[list[str] | None, _in_panel("LoRA", "Adapters to serve, each as NAME=PATH.")] = None,
     allow_runtime_lora_updating: Annotated[
         bool, _in_panel("LoRA", "Let clients load and unload adapters.", "--allow-runtime-lora-updating")
@@ -108,6 +112,7 @@ def serve(
         cors=Cors(origins, methods or ["*"], headers or ["*"], allow_credentials) if origins else None,
         root_path=f"/{root_path.strip('/')}".rstrip("/"),
         shutdown_timeout=shutdown_timeout,
+        training_routes=enable_training_routes,
         logs_load=not disable_log_stats,
     )
     check_options(options)

@@ -21,6 +21,10 @@ class EngineDeadError(TokenloomError):
     """A rank died or hung, and the engine can take no more requests."""
 
 
+class EngineUnavailableError(TokenloomError):
+    """The engine lives but cannot do this now: it sleeps, or its weights are not a whole model."""
+
+
 class InvalidRequestError(TokenloomError, ValueError):
     """One request is wrong; the engine is unharmed."""
 

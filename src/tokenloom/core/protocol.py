@@ -14,6 +14,7 @@ NAN_LOGITS = (
     "The model's logits are NaN or infinite, so no token can be chosen. Its weights or its config may be damaged; "
     "in float16, activations may have overflowed, which --dtype bfloat16 avoids."
 )
+NEEDS_WEIGHTS = "Nothing is served until a whole update has come."
 
 
 class Sampling(msgspec.Struct, frozen=True, kw_only=True):

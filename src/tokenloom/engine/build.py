@@ -5,6 +5,7 @@ import secrets
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 from torch import nn
@@ -13,8 +14,13 @@ from tokenloom.core.errors import ConfigError, NotEnoughMemoryError
 from tokenloom.core.options import EngineOptions
 from tokenloom.core.protocol import EngineInfo
 from tokenloom.engine import sizing
+from tokenloom.engine.commands import Commands
 from tokenloom.engine.engine import Engine
 from tokenloom.engine.host_tier import check_host_tier, host_tier_config
+from tokenloom.engine.sleeper import Sleeper
+from tokenloom.engine.trainer_link import TrainerLink
+from tokenloom.engine.updater import Updater
+from tokenloom.engine.weights import EngineWeights
 from tokenloom.kernels.registry import Registry, detect_platform
 from tokenloom.layers.base import Site
 from tokenloom.layers.caching import CachingLayer
@@ -158,8 +164,7 @@ def _build(
     kv_store.allocate(cache.num_pages, cache.num_states)
     if host_tier := host_tier_config(options, kv_store.layout, meta_model, world):
         runner.host_cache = HostCache(kv_store, host_tier.num_pages, host_tier.num_states, device)
-    if graphs is not None:
-        runner.capture_graphs(graphs, shapes.decode, shapes.piecewise)
+    _capture_graphs(runner, graphs, shapes)
     timer.begin("serving")
     if world.rank_info.rank == 0:
         dtype, size = str(site.dtype).removeprefix("torch."), cache.bytes / memory.GIB
@@ -191,7 +196,17 @@ def _build(
     )
     pacer = make_pacer(options, runner.decode_steps.buckets, max_tokens, meta_model, draft_model, world.control)
     seed = sizing.least(secrets.randbits(62) if options.seed is None else options.seed % 2**62, world)
-    return Engine(info, Scheduler(config, pacer), runner, world, seed)
+    sleeper = Sleeper(runner, draft_model, partial(_capture_graphs, runner, graphs, shapes), world.control)
+    weights = EngineWeights(options, description, site, runner, draft_model)
+    updater = Updater(weights, TrainerLink(options, world.rank_info, device), world.control)
+    return Engine(info, Scheduler(config, pacer), runner, Commands(sleeper, updater), world, seed)
+
+
+def _capture_graphs(runner: ModelRunner, graphs: GraphCapture | None, shapes: GraphShapes) -> None:
+    if graphs is not None:  # a pool of CUDA graphs ends with the last of them, so each capture takes a new one
+        runner.capture_graphs(
+            CudaGraphs() if isinstance(graphs, CudaGraphs) else graphs, shapes.decode, shapes.piecewise
+        )
 
 
 def _compile_if_cold(
@@ -237,7 +252,8 @@ def _make_runner(
 
     drafts = options.num_speculative_tokens
     slots = Slots(max_num_seqs, site.max_positions, drafts, kv_store.layout, Transfers(site.device))
-    sampler = Sampler(max_num_seqs, description.config.vocab_size, site.dtype, site.kernels, slots.transfers)
+    vocab_size, mode = description.config.vocab_size, options.logprobs_mode
+    sampler = Sampler(max_num_seqs, vocab_size, site.dtype, site.kernels, slots.transfers, mode)
     adapters = Adapters(description, options, site, model, slots, max_tokens)
     executor = executor_of(model, draft_model.target_captures if draft_model else [])
     drafter = make_drafter(options, slots, draft_model, executor_of)

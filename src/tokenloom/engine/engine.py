@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import torch
 from msgspec.structs import replace
 
-from tokenloom.core.control import Control, LoadAdapter, ResetPrefixCache, UnloadAdapter
-from tokenloom.core.protocol import NAN_LOGITS, EngineInfo, EngineRequest, EngineStats, RequestEvent
+from tokenloom.core.control import Control
+from tokenloom.core.protocol import NAN_LOGITS, EngineInfo, EngineRequest, EngineStats, FinishReason, RequestEvent
+from tokenloom.engine.commands import Commands
 from tokenloom.engine.constraints import Constraints
 from tokenloom.engine.request_clock import RequestClock
 from tokenloom.parallel.world import World
@@ -28,11 +29,14 @@ class Engine:
     they make the same plans.
     """
 
-    def __init__(self, info: EngineInfo, scheduler: Scheduler, runner: ModelRunner, world: World, seed: int) -> None:
+    def __init__(
+        self, info: EngineInfo, scheduler: Scheduler, runner: ModelRunner, commands: Commands, world: World, seed: int
+    ) -> None:
         self.info = info
         self.scheduler = scheduler
         self.runner = runner
         self.world = world
+        self._commands = commands
         layout = runner.executor.plan.layout
         same_requests = world.groups(layout.partition(layout.tensor_parallel), "gloo")
         self.constraints = Constraints(info.vocab_size, same_requests)
@@ -42,46 +46,61 @@ class Engine:
         self._others_decode = False  # as of the last step
         self._clock = RequestClock()
         self._pending: PendingStep | None = None
-        self._unreadable: list[RequestEvent] = []  # of the step that is planned
+        self._parked: dict[str, EngineRequest] = {}  # they came during a pause
+        self._unsent: list[RequestEvent] = []  # they arose between two steps
 
     @property
     def is_busy(self) -> bool:
         has_requests = self.scheduler.sequences or self.constraints.compiling or self.pictures.held
-        return bool(has_requests) or self._pending is not None
+        return bool(self._unsent or self._pending or (has_requests and not self._commands.holds_steps))
 
     def stats(self) -> EngineStats:
         stats = self.scheduler.stats()
-        stats.waiting += len(self.constraints.compiling) + len(self.pictures.held)
+        stats.waiting += len(self.constraints.compiling) + len(self.pictures.held) + len(self._parked)
         return stats
 
     def add(self, request: EngineRequest) -> None:
         if request.sampling.seed is None:  # it gets one now, so that it draws the same tokens after preemption
             request = replace(request, sampling=replace(request.sampling, seed=self._seeds.getrandbits(63)))
         self._clock.note_arrival(request.id)
+        if self._commands.pause is None:
+            self._queue(request)
+        else:
+            self._parked[request.id] = request
+
+    def _queue(self, request: EngineRequest) -> None:
         if self.constraints.add(request) and self.pictures.add(request):
             self.scheduler.add(request)
 
     def cancel(self, request_id: str) -> None:
         self.scheduler.cancel(request_id)
+        self._parked.pop(request_id, None)
         self._clock.forget(request_id)
         self.pictures.remove(request_id)
         self.constraints.remove(request_id)
 
     def control(self, command: Control) -> None:
         """All ranks call it between the same two steps."""
-        match command:
-            case ResetPrefixCache():
-                self.scheduler.reset_prefix_cache()
-            case LoadAdapter(key, path):
-                self.runner.adapters.load(key, path)
-            case UnloadAdapter(key):
-                self.runner.adapters.unload(key)
+        with torch.inference_mode():
+            self._unsent += self._commit()
+            self._commands.obey(command, self)
+        while self._parked and self._commands.pause is None:
+            self._queue(self._parked.pop(next(iter(self._parked))))
+
+    def end_requests(self, reason: FinishReason, error: str | None = None) -> None:
+        for request_id in self._request_ids():
+            self.cancel(request_id)
+            self._unsent.append(RequestEvent(request_id, [], finish_reason=reason, error=error))
+
+    def _request_ids(self) -> list[str]:
+        return [*self.scheduler.sequences, *self.constraints.compiling, *self.pictures.held, *self._parked]
 
     def reset(self) -> None:
         """Forget every request and every cached prefix."""
-        for request_id in [*self.scheduler.sequences, *self.constraints.compiling, *self.pictures.held]:
+        for request_id in self._request_ids():
             self.constraints.remove(request_id)
             self.pictures.remove(request_id)
+        self._parked, self._unsent = {}, []
         self.scheduler = Scheduler(self.scheduler.config, self.scheduler.pacer)
         self._clock = RequestClock()
         self._pending = None
@@ -92,7 +111,11 @@ class Engine:
         return self.run(plan, [plan.size])
 
     def plan(self) -> StepPlan:
-        self._unreadable = self._release_held_requests()
+        if self._commands.holds_steps:
+            return StepPlan()
+        if (refusal := self._commands.refusal) is not None:
+            self.end_requests("error", refusal)
+        self._release_held_requests()
         plan = self.scheduler.plan_step(self._others_decode)
         self._clock.note_admissions(plan.admitted)
         plan.has_pictures = any(self.scheduler.sequences[chunk.request_id].request.pictures for chunk in plan.chunks)
@@ -101,10 +124,10 @@ class Engine:
     @torch.inference_mode()
     def run(self, plan: StepPlan, sizes: Sequence[PlanSize]) -> list[RequestEvent]:
         """Launch one step, and return the events of the step before it. `sizes` has each data-parallel group's."""
-        shape, unreadable = self._agree(sizes), self._unreadable
+        shape, unsent, self._unsent = self._agree(sizes), self._unsent, []
         if not any(shape.group_tokens):
             self.runner.prepare(plan)
-            return unreadable + self._commit()
+            return unsent + self._commit()
 
         is_constrained = self.constraints.apply_to(plan.sample_rows)
         step = self.runner.forward(plan, shape, fetch_drafts=is_constrained)
@@ -115,9 +138,9 @@ class Engine:
         self.runner.sample(step, masks)
         events += self._commit()
         self._pending = step
-        return unreadable + events
+        return unsent + events
 
-    def _release_held_requests(self) -> list[RequestEvent]:
+    def _release_held_requests(self) -> None:
         """A request waits for its grammar, then for its pictures. One whose picture cannot be read ends here."""
         is_idle = not self.scheduler.sequences
         compiled = [request for request in self.constraints.take_compiled(is_idle) if self.pictures.add(request)]
@@ -126,7 +149,7 @@ class Engine:
             self.scheduler.add(request)
         for event in unreadable:
             self.cancel(event.request_id)
-        return unreadable
+        self._unsent += unreadable
 
     def _agree(self, sizes: Sequence[PlanSize]) -> StepShape:
         """Drafts are verified only in steps without prompts, and only as many as every group has room for."""

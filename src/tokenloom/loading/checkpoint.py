@@ -86,13 +86,17 @@ class Checkpoint(TensorSource):
         mean: float = 0.0,
         std: float = 0.02,
     ) -> Tensor:
-        tensor, (shape, index) = self._tensor(name), _shape_and_index(dimensions)
+        self.check(name, *dimensions, dtypes=dtypes)
+        return _move(self._tensor(name)[_shape_and_index(dimensions)[1]], self._device)
+
+    def check(self, name: str, *dimensions: Slice | int, dtypes: Collection[torch.dtype] = FLOATS) -> None:
+        """Raises unless `read` would find that tensor as it expects."""
+        tensor, (shape, _) = self._tensor(name), _shape_and_index(dimensions)
         if tensor.dtype not in dtypes:
             wanted = "no quantisation for it" if dtypes is FLOATS else " or ".join(map(_dtype_name, dtypes))
             raise ModelError(f"{name} is stored as {_dtype_name(tensor.dtype)}, but the config names {wanted}.")
         if list(tensor.shape) != shape:
             raise ModelError(f"{name} has the shape {list(tensor.shape)}, and the config calls for {shape}.")
-        return _move(tensor[index], self._device)
 
     def _tensor(self, name: str) -> Tensor:
         if name not in self:
@@ -113,7 +117,7 @@ def _shape_and_index(dimensions: Sequence[Slice | int]) -> tuple[list[int], tupl
 
 def _move(mapped: Tensor, device: torch.device) -> Tensor:
     """All cores fill pinned memory with one piece while the one before travels. A plain copy uses one core."""
-    if device.type != "cuda" or not mapped.ndim or not mapped.numel():
+    if device.type != "cuda" or mapped.is_cuda or not mapped.ndim or not mapped.numel():
         return mapped.to(device)
     moved = torch.empty(mapped.shape, dtype=mapped.dtype, device=device)
     rows = max(1, _PIECE_BYTES // mapped[0].nbytes)

@@ -45,7 +45,7 @@ def load_model(description: ModelDescription, site: Site, options: EngineOptions
             model.lm_head = NoHead()
     weight_map = load_weights(list(model.named_modules()), site.quantization, source, show_progress=site.rank == 0)
     if site.layout.world_size == 1:  # with several ranks, each leaves out what the others hold
-        others = _other_models(description)
+        others = other_models(description)
         if unused := [name for name in weight_map.unused() if not name.startswith(others)]:
             logger.warning(
                 "The config has no use for %d of the checkpoint's tensors, such as %s.", len(unused), unused[0]
@@ -53,7 +53,7 @@ def load_model(description: ModelDescription, site: Site, options: EngineOptions
     return model
 
 
-def _other_models(description: ModelDescription) -> tuple[str, ...]:
+def other_models(description: ModelDescription) -> tuple[str, ...]:
     """Where a checkpoint keeps its towers for pictures and sound, and its MTP layers."""
     first = description.config.num_hidden_layers
     predictors = range(first, first + (getattr(description.config, "num_nextn_predict_layers", 0) or 0))

@@ -3,15 +3,15 @@
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import torch
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
-from torch import nn
+from torch import Tensor, nn
 
-from tokenloom.kernels.matrix import Format
+from tokenloom.kernels.matrix import Format, Matrix
 from tokenloom.layers.base import Layer
 from tokenloom.layers.embedding import Head
 from tokenloom.layers.linear import Linear
@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 NamedModules = Sequence[tuple[str, nn.Module]]  # each under its name in the checkpoint
 
-_NEVER_NEEDED = re.compile(
+NEVER_NEEDED = re.compile(
     r"rotary_emb\.|ple_embedding\.(layer_multipliers|ngram_heads_)"  # tables that follow from the config
     r"|\.(input|output|q|prob)_(global_scale|scale|zero_point)$"  # activations are scaled as they come
     r"|\.(k|v|kv)_(scale|zero_point)$"  # for a KV cache in fp8
@@ -73,6 +73,39 @@ def _has_own_head(modules: NamedModules, name: str, head: Head, source: TensorSo
     return not torch.equal(*(source.read(key, embedding.vocabulary, embedding.weight.shape[1]) for key in saved))
 
 
+def tied_heads(modules: NamedModules) -> dict[nn.Module | None, str]:
+    """For each embedding that a head shares, the name of the head's matrix."""
+    return {module.tied_to: f"{name}.weight" for name, module in modules if isinstance(module, Head) and module.is_tied}
+
+
+def pieces_of(
+    name: str, module: nn.Module, tied: Mapping[nn.Module | None, str], source: TensorSource
+) -> Iterator[Piece]:
+    """A tied head has no pieces. Its name stands for the embedding, in a checkpoint that keeps only the head."""
+    if isinstance(module, MoE):
+        yield from ExpertLayout(module, name, source).pieces()
+    elif not isinstance(module, Bank):  # its MoE layer's pieces fill it
+        pieces = module.pieces(name) if isinstance(module, Layer) else whole_parameters(module, name)
+        if module in tied and tied[module] in source and not source.holds(f"{name}.weight"):
+            pieces = (replace(piece, name=tied[module]) for piece in pieces)
+        yield from pieces
+
+
+def read_piece(piece: MatrixPiece, source: TensorSource, scheme: Scheme | None) -> Matrix:
+    """In its target's format."""
+    format, dtype = piece.target.format, piece.target.values.dtype
+    matrix = read_matrix(source, scheme, piece.name, piece.dimensions, format, dtype, transposed=piece.transposed)
+    return matrix if piece.reorder_rows is None else matrix.map(piece.reorder_rows)
+
+
+def load_piece(piece: Piece, source: TensorSource, scheme: Scheme | None) -> None:
+    if not isinstance(piece, MatrixPiece):
+        part = source.read(piece.name, *piece.dimensions, mean=piece.mean, std=piece.std)
+        piece.target.copy_(part if piece.transform is None else piece.transform(part))
+    elif all(piece.dimensions):
+        copy_matrix(piece.target, read_piece(piece, source, scheme))
+
+
 class WeightMap:
     """One rank's map for modules that are allocated. The source's names choose among the ways to store a model.
 
@@ -82,26 +115,10 @@ class WeightMap:
     def __init__(self, modules: NamedModules, scheme: Scheme | None, source: TensorSource) -> None:
         self._scheme, self._source = scheme, source
         self.pieces: dict[str, list[Piece]] = defaultdict(list)
-        # A tied head has no pieces. Its name stands for the embedding, in a checkpoint that keeps only the head.
-        self._tied: dict[nn.Module | None, str] = {
-            module.tied_to: f"{name}.weight" for name, module in modules if isinstance(module, Head) and module.is_tied
-        }
+        self._tied = tied_heads(modules)
         for name, module in modules:
-            for piece in self._pieces_of(name, module):
+            for piece in pieces_of(name, module, self._tied, source):
                 self.pieces[piece.name].append(piece)
-
-    def _pieces_of(self, name: str, module: nn.Module) -> Iterator[Piece]:
-        match module:
-            case MoE():
-                yield from ExpertLayout(module, name, self._source).pieces()
-            case Bank():
-                return  # its MoE layer's pieces fill it
-            case Layer() if self._tied.get(module, "") in self._source and not self._source.holds(f"{name}.weight"):
-                yield from (replace(piece, name=self._tied[module]) for piece in module.pieces(name))
-            case Layer():
-                yield from module.pieces(name)
-            case _:
-                yield from whole_parameters(module, name)
 
     @torch.no_grad()
     def load(self, show_progress: bool = False) -> None:
@@ -112,26 +129,9 @@ class WeightMap:
         with Progress(*columns, console=console, transient=True, disable=not is_shown) as bar:
             task = bar.add_task("", total=sum(size for _, size in pieces))
             for piece, size in pieces:
-                self._load(piece)
+                load_piece(piece, self._source, self._scheme)
                 if is_shown:
                     bar.advance(task, size)
-
-    def _load(self, piece: Piece) -> None:
-        if not isinstance(piece, MatrixPiece):
-            part = self._source.read(piece.name, *piece.dimensions, mean=piece.mean, std=piece.std)
-            piece.target.copy_(part if piece.transform is None else piece.transform(part))
-        elif all(piece.dimensions):
-            target = piece.target
-            matrix = read_matrix(
-                self._source,
-                self._scheme,
-                piece.name,
-                piece.dimensions,
-                target.format,
-                target.values.dtype,
-                transposed=piece.transposed,
-            )
-            copy_matrix(target, matrix if piece.reorder_rows is None else matrix.map(piece.reorder_rows))
 
     def unused(self) -> list[str]:
         """The source's tensors that nothing on this rank is read from."""
@@ -139,7 +139,7 @@ class WeightMap:
         for name in self.pieces:
             if self._scheme is not None and (encoding := self._scheme.stored(name, self._source)) is not None:
                 used.update(encoding.tensor_names(name))
-        return sorted(name for name in self._source if name not in used and not _NEVER_NEEDED.search(name))
+        return sorted(name for name in self._source if name not in used and not NEVER_NEEDED.search(name))
 
 
 def load_weights(
@@ -158,6 +158,9 @@ def load_weights(
     return weight_map
 
 
+def targets_of(piece: Piece) -> list[Tensor]:
+    return list(piece.target.tensors.values()) if isinstance(piece, MatrixPiece) else [piece.target]
+
+
 def _size(piece: Piece) -> int:
-    targets = piece.target.tensors.values() if isinstance(piece, MatrixPiece) else [piece.target]
-    return sum(target.nbytes for target in targets)
+    return sum(target.nbytes for target in targets_of(piece))

@@ -26,8 +26,8 @@ class DraftModel(nn.Module):
 
     def load(self, source: TensorSource, parts: Mapping[str, nn.Module]) -> WeightMap:
         """Loads the parts that it does not share with the target, each from under its name."""
-        modules = [named for name, part in parts.items() for named in part.named_modules(prefix=name)]
-        return load_weights(modules, self._scheme, source)
+        self.own_modules = [named for name, part in parts.items() for named in part.named_modules(prefix=name)]
+        return load_weights(self.own_modules, self._scheme, source)
 
     def from_target(self, aux: Sequence[Tensor]) -> Tensor:
         """What it carries, from the residuals that the target captured."""

@@ -25,6 +25,7 @@ class KVStore:
 
     def allocate(self, pages: int, states: int) -> None:
         """Replaces the storage by that many pages and states, and the null one of each. Do it before graph capture."""
+        self.num_pages, self.num_states = pages, states
         layout, size, device = self.layout, self.layout.paging.page_size, self._device
         self.page_parts = [
             torch.empty(pages + 1, size * token_bytes, dtype=torch.uint8, device=device)

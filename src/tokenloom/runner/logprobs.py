@@ -1,4 +1,4 @@
-"""Log-probabilities, always of the raw logits."""
+"""Log-probabilities on their way to the host."""
 
 from collections.abc import Sequence
 

@@ -112,7 +112,7 @@ class ModelRunner:
             self._advance(step, forward, positions.new_empty(0))
             return
         allowed = None if masks is None else self._transfers.upload(masks, np.int32)
-        sampled = self.sampler.sample(rows, logits, slots, positions, allowed)
+        sampled, drawn_from = self.sampler.sample(rows, logits, slots, positions, allowed)
         token_ids = sampled.clamp(min=0)  # a request without a token runs one more step before it is ended
         verdicts = self._advance(step, forward, token_ids)
         step.token_ids = self._transfers.download(sampled.view(len(rows), -1))
@@ -121,7 +121,7 @@ class ModelRunner:
             if forward.query_len > 1:
                 self.sampler.uncount_rejected(rows, slots, token_ids, verdicts[0])
         if wanted := [row.logprobs for row in rows if row.logprobs is not None]:
-            logprobs = self.sampler.logprobs(logits, token_ids, max(wanted))
+            logprobs = self.sampler.logprobs(drawn_from, token_ids, max(wanted))
             step.logprobs = self._transfers.download(pack_logprobs(logprobs))
 
     def _advance(self, step: PendingStep, forward: ForwardOutput, token_ids: Tensor) -> Tensor | None:

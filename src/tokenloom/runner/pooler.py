@@ -35,6 +35,7 @@ class Pooler:
         if pooling.scores and not pooling.score_token_ids:
             self._layers.append(_score_layer(source, width))
         self._layers.to(device).requires_grad_(False)
+        self.has_weights = len(self._layers) > 0
         self.info = PoolingInfo(
             scores=pooling.scores,
             size=1 if pooling.scores else size,

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tokenloom.core.options import LogprobsMode
 from tokenloom.core.protocol import EngineRequest
 from tokenloom.kernels.ops.logprobs import LOGPROBS, Logprobs, LogprobsCase
 from tokenloom.kernels.ops.sampling import (
@@ -20,6 +21,7 @@ from tokenloom.kernels.ops.sampling import (
     SamplingTensors,
 )
 from tokenloom.kernels.registry import Registry
+from tokenloom.runner.processed_logits import processed_logits
 from tokenloom.runner.transfer import Transfers
 from tokenloom.scheduler.step_plan import Admission, SampleRow
 
@@ -31,11 +33,21 @@ def _needs_penalties(request: EngineRequest) -> bool:
     )
 
 
+def _interleaved(columns: Sequence[Tensor]) -> Tensor:
+    return torch.stack(list(columns), 1).flatten(0, 1) if len(columns) > 1 else columns[0]
+
+
 class Sampler:
     """Applies penalties, masks and filters, and draws. Each slot's settings and token counts stay on the device."""
 
     def __init__(
-        self, slots: int, vocab_size: int, dtype: torch.dtype, kernels: Registry, transfers: Transfers
+        self,
+        slots: int,
+        vocab_size: int,
+        dtype: torch.dtype,
+        kernels: Registry,
+        transfers: Transfers,
+        logprobs_mode: LogprobsMode = "raw_logprobs",
     ) -> None:
         device = transfers.device
         self.vocab_size = vocab_size
@@ -52,10 +64,21 @@ class Sampler:
         self._is_penalized = [False] * slots
         self._penalize = kernels.bind(PENALIZE, PenaltyCase(vocabulary=vocab_size, dtype=dtype))
         self._sample = kernels.bind(SAMPLE, SampleCase(vocabulary=vocab_size, dtype=dtype))
-        self._logprobs = kernels.bind(LOGPROBS, LogprobsCase(vocabulary=vocab_size, dtype=dtype))
+        is_processed = logprobs_mode == "processed_logprobs"
+        self._logprobs = {
+            own: kernels.bind(LOGPROBS, LogprobsCase(vocabulary=vocab_size, dtype=own))
+            for own in ((dtype, torch.float32) if is_processed else (dtype,))
+        }
+        self._process = processed_logits if is_processed else None
+        self._most_kept = [0] * slots
+
+    @property
+    def scratch(self) -> list[Tensor]:
+        """Large tensors whose rows are written anew for each request."""
+        return [self._penalties.counts, self._penalties.bias]
 
     def logprobs(self, logits: Tensor, token_ids: Tensor, top: int) -> Logprobs:
-        return self._logprobs[len(logits)](logits, token_ids, top)
+        return self._logprobs[logits.dtype][len(logits)](logits, token_ids, top)
 
     def admit(self, admitted: Sequence[Admission]) -> None:
         if not admitted:
@@ -68,6 +91,7 @@ class Sampler:
             if self._is_penalized[slot]:
                 self._reset_penalties(admission)
             temperature = 0.0 if s.top_k == 1 else s.temperature  # top-k keeps ties, and greedy does not
+            self._most_kept[slot] = min(s.top_k, self.vocab_size) or (self.vocab_size if s.top_p < 1 else 0)
             penalties = (self._is_penalized[slot], s.repetition_penalty, s.presence_penalty, s.frequency_penalty)
             settings.append(((temperature, s.top_k, s.top_p, s.min_p), penalties))
             seeds.append(s.seed or 0)
@@ -77,19 +101,36 @@ class Sampler:
 
     def sample(
         self, rows: Sequence[SampleRow], logits: Tensor, slots: Tensor, positions: Tensor, allowed: Tensor | None
-    ) -> Tensor:
-        """A token, or INVALID_TOKEN, for each row of logits: one for each of `rows`, and one after each draft."""
-        query_len = len(logits) // len(rows)
-        if not self._penalizes(rows):
-            return self._draw(logits, slots, positions, allowed, penalize=allowed is not None)
-        # A request's positions go in turn, since each is penalised for the tokens before it.
-        columns = []
+    ) -> tuple[Tensor, Tensor]:
+        """A token, or INVALID_TOKEN, for each row of logits: one for each of `rows`, and one after each draft.
+
+        The second result is the logits that their logprobs are taken from.
+        """
+        processes = self._process is not None and any(row.logprobs is not None for row in rows)
+        if self._penalizes(rows):
+            token_ids, penalized = self._draw_in_turn(len(logits) // len(rows), logits, slots, positions, allowed)
+        else:
+            token_ids, only = self._draw(logits, slots, positions, allowed, penalize=allowed is not None)
+            penalized = [only]
+        if not processes or self._process is None:
+            return token_ids, logits
+        most_kept = max(self._most_kept[row.slot] for row in rows if row.logprobs is not None)
+        filters = self._settings.filters[slots]
+        return token_ids, self._process(_interleaved(penalized), filters, token_ids.clamp(min=0), most_kept)
+
+    def _draw_in_turn(
+        self, query_len: int, logits: Tensor, slots: Tensor, positions: Tensor, allowed: Tensor | None
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Each of a request's positions is penalised for the tokens before it."""
+        columns, penalized = [], []
         for column in range(query_len):
             own_logits, own_slots, at = (x[column::query_len].contiguous() for x in (logits, slots, positions))
             masks = None if allowed is None else allowed[column::query_len].contiguous()
-            columns.append(self._draw(own_logits, own_slots, at, masks, penalize=True))
-            self._penalties.counts[own_slots, columns[-1]] += GENERATED
-        return torch.stack(columns, 1).view(-1) if query_len > 1 else columns[0]
+            token_ids, own_logits = self._draw(own_logits, own_slots, at, masks, penalize=True)
+            self._penalties.counts[own_slots, token_ids] += GENERATED
+            columns.append(token_ids)
+            penalized += [own_logits] if self._process is not None else []
+        return _interleaved(columns), penalized
 
     def uncount_rejected(self, rows: Sequence[SampleRow], slots: Tensor, token_ids: Tensor, accepted: Tensor) -> None:
         """Takes all but each row's first `accepted` tokens out of the penalties' counts."""
@@ -102,10 +143,12 @@ class Sampler:
     def _penalizes(self, rows: Sequence[SampleRow]) -> bool:
         return any(self._is_penalized[row.slot] for row in rows)
 
-    def _draw(self, logits: Tensor, slots: Tensor, positions: Tensor, allowed: Tensor | None, penalize: bool) -> Tensor:
+    def _draw(
+        self, logits: Tensor, slots: Tensor, positions: Tensor, allowed: Tensor | None, penalize: bool
+    ) -> tuple[Tensor, Tensor]:
         if penalize:
             logits = self._penalize[len(logits)](logits, slots, positions, self._penalties, allowed)
-        return self._sample[len(logits)](logits, slots, positions, self._settings)
+        return self._sample[len(logits)](logits, slots, positions, self._settings), logits
 
     def _reset_penalties(self, admission: Admission) -> None:
         """From all its tokens so far, since it may be coming back from preemption."""

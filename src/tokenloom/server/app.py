@@ -26,6 +26,7 @@ from tokenloom.server.exchange import Exchange, ServedModel
 from tokenloom.server.http_options import HttpOptions
 from tokenloom.server.limits import ServerLimits
 from tokenloom.server.middleware import error_response, with_middleware
+from tokenloom.server.training import add_training_routes
 from tokenloom.text.json_input import read_json
 
 T = TypeVar("T")
@@ -57,7 +58,9 @@ class _App(FastAPI):
 
 def build_app(served: ServedModel, bridge: Bridge, options: HttpOptions) -> ASGIApp:
     app = _App(options.root_path)
-    _add_post_routes(app, served, bridge)
+    bodies = _BodyReader(served.limits, served.limits.largest_body(served.session.pictures.are_taken))
+    _add_post_routes(app, served, bridge, bodies)
+    add_training_routes(app, bridge.training, served.session.frontend.options, options.training_routes, bodies.whole)
     _add_model_routes(app, served)
 
     @app.api_route("/health", methods=["HEAD"], include_in_schema=False)
@@ -107,9 +110,7 @@ def build_app(served: ServedModel, bridge: Bridge, options: HttpOptions) -> ASGI
     return with_middleware(app, options)
 
 
-def _add_post_routes(app: _App, served: ServedModel, bridge: Bridge) -> None:
-    bodies = _BodyReader(served.limits, served.limits.largest_body(served.session.pictures.are_taken))
-
+def _add_post_routes(app: _App, served: ServedModel, bridge: Bridge, bodies: "_BodyReader") -> None:
     async def handle(request: Request, handler: Handler[T]) -> T:
         def work(body: bytes) -> T:
             if request.state.transport.is_closing():
@@ -195,6 +196,10 @@ class _BodyReader:
             yield chunks[0]
         finally:
             self._held_bytes -= sum(map(len, chunks))
+
+    async def whole(self, request: Request) -> bytes:
+        async with self.read(request) as body:
+            return body
 
     async def _receive(self, request: Request, chunks: list[bytes]) -> None:
         limits, size = self._limits, 0

@@ -13,6 +13,7 @@ from tokenloom.server.errors import ApiError
 from tokenloom.server.metrics import Metrics
 from tokenloom.session.reply import Reply
 from tokenloom.session.session import Session
+from tokenloom.session.training import Training
 from tokenloom.text.detokenizer import Delta
 
 logger = logging.getLogger(__name__)
@@ -76,6 +77,7 @@ class Bridge:
     def __init__(self, session: Session, metrics: Metrics, queue_limit: int, on_death: Callable[[], None]) -> None:
         self.metrics = metrics
         self.death: EngineDeadError | None = None
+        self.training = Training(session.engine, session.frontend.options, may_wait=True)
         self._session = session
         self._queue_limit = queue_limit
         self._on_death = on_death
@@ -108,6 +110,7 @@ class Bridge:
     def generating(self, replies: list[Reply], stream: bool, arrival: float) -> Iterator[DeltaQueue]:
         """Submit the replies, and cancel those that have not ended when the block does."""
         self._check_room(len(replies))
+        self.training.check_serving()
         queue = DeltaQueue(len(replies), stream, self.metrics, arrival)
         self._queues.add(queue)
         try:

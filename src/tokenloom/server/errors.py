@@ -4,8 +4,14 @@ import http
 import logging
 from typing import Any
 
-from tokenloom.core.errors import ContextLengthError, EngineDeadError, InvalidRequestError, TokenloomError
-from tokenloom.core.protocol import NAN_LOGITS
+from tokenloom.core.errors import (
+    ContextLengthError,
+    EngineDeadError,
+    EngineUnavailableError,
+    InvalidRequestError,
+    TokenloomError,
+)
+from tokenloom.core.protocol import NAN_LOGITS, NEEDS_WEIGHTS
 
 logger = logging.getLogger(__name__)
 
@@ -39,12 +45,16 @@ class ApiError(TokenloomError):
             return cls(400, str(error), param=error.param)
         if isinstance(error, EngineDeadError):
             return cls(503, str(error), "engine_dead")
+        if isinstance(error, EngineUnavailableError):
+            return cls(503, str(error), "engine_unavailable")
         logger.error("A request failed unexpectedly.", exc_info=error)
         return cls(500, "The server failed unexpectedly. Its log has the details.")
 
     @classmethod
     def of_failed_reply(cls, message: str) -> "ApiError":
-        """For a reply whose finish reason is "error". Only NaN is the model's fault, and not the request's."""
+        """For a reply whose finish reason is "error". It is the request's fault, unless it is the weights'."""
+        if message.endswith(NEEDS_WEIGHTS):
+            return cls.of(EngineUnavailableError(message))
         return cls(500, message, "nan_logits") if message == NAN_LOGITS else cls(400, message)
 
     @property

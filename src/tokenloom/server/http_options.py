@@ -22,6 +22,7 @@ class HttpOptions(msgspec.Struct, frozen=True, kw_only=True):
     cors: Cors | None = None
     root_path: str = ""
     shutdown_timeout: int = 300
+    training_routes: bool = False
     logs_load: bool = True
     load_seconds: float = 10.0  # between the log's lines on load
 

@@ -81,19 +81,28 @@ class _EngineCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         stats = self._engine.stats
+        missed = stats.prompt_tokens - stats.cached_tokens + stats.host_cached_tokens
         for name, about, value in [
             ("num_requests_running", "Replies in the running batch.", stats.running),
             ("num_requests_waiting", "Replies in the queue.", stats.waiting),
             ("kv_cache_pages", "The cache's size in pages.", stats.total_pages),
             ("kv_cache_used_pages", "Pages that running replies hold.", stats.used_pages),
             ("kv_cache_usage_perc", "The same, from 0 to 1.", stats.used_pages / max(1, stats.total_pages)),
+            ("host_cache_pages", "The size of the cache's tier in host memory.", stats.total_host_pages),
+            ("host_cache_used_pages", "Pages that it holds.", stats.used_host_pages),
             ("prefix_cache_hit_rate", "Since the start.", stats.cached_tokens / max(1, stats.prompt_tokens)),
         ]:
             yield GaugeMetricFamily(f"tokenloom:{name}", about, value)
         for name, about, value in [
             ("prompt_tokens", "Prompt tokens, cached or not.", stats.prompt_tokens),
             ("prefix_cache_queries", "The same, as the hit rate's denominator.", stats.prompt_tokens),
-            ("prefix_cache_hits", "Prompt tokens that came from the cache.", stats.cached_tokens),
+            (
+                "prefix_cache_hits",
+                "Prompt tokens that came from either tier of the cache.",
+                stats.cached_tokens,
+            ),
+            ("external_prefix_cache_queries", "Prompt tokens that the device's cache did not have.", missed),
+            ("external_prefix_cache_hits", "Those that came back from host memory.", stats.host_cached_tokens),
             ("generation_tokens", "Tokens generated.", stats.generated_tokens),
             ("num_preemptions", "Times that a running reply gave up its pages.", stats.preemptions),
             ("spec_decode_num_drafts", "Steps in which a reply had a draft checked.", stats.draft_steps),

@@ -36,6 +36,7 @@ from tokenloom.workers.messages import (
     Update,
 )
 from tokenloom.workers.router import Router
+from tokenloom.workers.tensor_files import sendable
 from tokenloom.workers.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
@@ -126,12 +127,12 @@ class RemoteEngine:
             self._send(SetVocabulary(vocabulary), self._replicas)
 
     def control(self, command: Control) -> None:
-        with self._control_lock:
+        with self._control_lock, sendable(command, self._ranks.folder) as sent:
             number = next(self._control_numbers)
             with self._watch_lock:
                 self._watchdog.note_command()
             with self._lock:
-                self._send(Obey(command, number), self._replicas)
+                self._send(Obey(sent, number), self._replicas)
             while (answer := self._next_answer()).number != number:
                 pass  # its sender was interrupted
         if answer.failure is not None:
