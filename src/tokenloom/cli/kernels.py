@@ -20,7 +20,7 @@ app = typer.Typer(help="List, check, time and tune the kernels.", no_args_is_hel
 OpName = Annotated[str | None, typer.Argument(metavar="[OP]", help="Default: every op.")]
 Model = Annotated[str | None, typer.Option(help="Take the shapes that this model runs.")]
 _MODEL_FLAGS = ("quantization", "kv_cache_dtype", "tensor_parallel_size")
-_FLAGS = ("device", "dtype", "kernels", *_MODEL_FLAGS)
+_FLAGS = ("device", "dtype", "kernels", "batch_invariant", *_MODEL_FLAGS)
 
 
 class _Bench:
@@ -43,7 +43,7 @@ class _Bench:
             raise ConfigError(f"There is no op {op!r}. The ops are {', '.join(OPS)}.")
         options = engine_options(model or "", **settings)
         self.device = choose_device(options.device, RankInfo())
-        self.registry = Registry(detect_platform(self.device), options.kernels)
+        self.registry = Registry(detect_platform(self.device), options.kernels, options.batch_invariant)
         self.dtype = choose_dtype(options.dtype, self.device.type)
         ops = [OPS[op]] if op else list(OPS.values())
         self.cases: dict[Op[Any], list[Case]] = {
@@ -103,7 +103,7 @@ def list_kernels(
 
 
 @app.command()
-@with_engine_flags(["device"])
+@with_engine_flags(["device", "batch_invariant"])
 def check(settings: EngineSettings, op: OpName = None, json_file: JsonFile = None, plot: PlotFile = None) -> None:
     """Every kernel against its reference. Without a GPU, Triton's interpreter runs them."""
     check_result_files(json_file, plot=plot)

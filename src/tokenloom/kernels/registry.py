@@ -12,6 +12,8 @@ import torch
 
 from tokenloom.core.errors import ConfigError
 from tokenloom.kernels.catalog import OPS
+from tokenloom.kernels.invariant import catalog as invariant_catalog
+from tokenloom.kernels.invariant.arithmetic import invariant
 from tokenloom.kernels.op import TOKEN_BUCKETS, Case, CaseT, Function, Kernel, Op, Platform
 from tokenloom.kernels.tiles.table import tuned_tiles
 
@@ -57,8 +59,9 @@ class Choice:
 class Chosen:
     """An op's kernels for one shape: `chosen[tokens]` is the function to call."""
 
-    def __init__(self, choices: list[Choice]) -> None:
+    def __init__(self, choices: list[Choice], is_offered: bool = True) -> None:
         self.choices = choices
+        self.is_offered = is_offered  # false for an op that the layer must do without, whatever it costs
         self.used: set[int] = set()  # the buckets at which a layer expects to call it, and so worth tuning
         self._functions = [choice.kernel.function for choice in choices]
 
@@ -82,7 +85,10 @@ class Chosen:
 
 
 class Registry:
-    """One engine's kernel choices. `overrides` puts an op's named kernel first, for the shapes that it takes."""
+    """One engine's kernel choices. `overrides` puts an op's named kernel first, for the shapes that it takes.
+
+    If `batch_invariant`, a token's result has the same bits in any call: see `invariant/catalog.py`.
+    """
 
     def __init__(
         self, platform: Platform, overrides: Mapping[str, str] | None = None, batch_invariant: bool = False
@@ -100,6 +106,8 @@ class Registry:
             names = [kernel.name for kernel in self.kernels(OPS[op_name])]
             if kernel_name not in names:
                 raise ConfigError(f"The op {op_name} has no kernel {kernel_name!r}. It has {', '.join(names)}.")
+        if batch_invariant:
+            invariant_catalog.check_overrides(self._overrides, REFERENCE)
 
     def kernels(self, op: Op[CaseT]) -> list[Kernel[CaseT]]:
         """All of an op's kernels, the most preferred first."""
@@ -107,7 +115,10 @@ class Registry:
             reference: Kernel[CaseT] = Kernel(
                 REFERENCE, op.reference, priority=0, needs_triton=False, capturable=op.reference_is_capturable
             )
-            found = [*op.kernels, *map(_load_plugin, self._plugins.select(name=op.name)), reference]
+            plugins = [_load_plugin(entry_point) for entry_point in self._plugins.select(name=op.name)]
+            found = [*op.kernels, *plugins, reference]
+            if self.batch_invariant:
+                found = invariant_catalog.kernels_of(op, plugins, reference)
             named = self._overrides.get(op.name)
             self._kernels[op.name] = sorted(found, key=lambda kernel: (kernel.name != named, -kernel.priority))
         return self._kernels[op.name]
@@ -153,17 +164,26 @@ class Registry:
                 chosen = kernel
             else:
                 passed_over[kernel.name] = reason
-        assert chosen is not None, "the reference refuses nothing"
+        if chosen is None:  # only in that mode does the reference ever refuse
+            reasons = "; ".join(map(": ".join, passed_over.items()))
+            raise ConfigError(f"--batch-invariant has no kernel for the op {op.name} ({reasons}).")
         return Choice(self.fit(op, chosen, case), passed_over, chosen.name == named)
 
     def bind(self, op: Op[CaseT], case: CaseT, optional: bool = False) -> Chosen:
         """Choose for every token count; the case's own is ignored."""
         if (op, case) not in self.bound:
             choices = [self.choose(op, replace(case, tokens=tokens)) for tokens in TOKEN_BUCKETS]
-            self.bound[op, case] = Chosen(choices)
+            self.bound[op, case] = Chosen(choices, self._offers(op))
         if not optional:
             self.bound[op, case].used.update(range(len(TOKEN_BUCKETS)))
         return self.bound[op, case]
+
+    def plain(self, function: Function) -> Function:
+        """For a layer's own sums and activations in plain PyTorch, which no op stands for."""
+        return invariant(function) if self.batch_invariant else function
+
+    def _offers(self, op: Op[Any]) -> bool:
+        return not (self.batch_invariant and op.name in invariant_catalog.WITHHELD)
 
     def turning_points(self) -> set[int]:
         """The token buckets at which some op's kernel or tile differs from the bucket before, or may."""

@@ -146,7 +146,7 @@ class LatentAttention(CachingLayer):
         expanded: list[Span] = []
         absorbed: list[int] = []
         for span in chunks.spans:
-            if self._is_cheaper_absorbed(span):
+            if not self._expanded.is_offered or self._is_cheaper_absorbed(span):
                 absorbed += (
                     span.first_row + min(at, span.length - 1) for at in range(span.length + -span.length % step)
                 )

@@ -81,6 +81,7 @@ class Mamba2(RecurrentLayer):
         self.declared_cache = StateCache(((history, site.dtype), (memory, torch.float32)))
         self.attn_output_shape = (len(inner),)
         self._convolve, self._scan = site.kernels.bind(MAMBA_CONV, case), site.kernels.bind(MAMBA_SCAN, case)
+        self._silu = site.kernels.plain(F.silu)
 
     def forward(self, x: Tensor, batch: Batch, norm: RMSNorm | None, residual: Tensor | None) -> Tensor:
         y, gate = self._scanned(x, batch, norm)
@@ -90,7 +91,7 @@ class Mamba2(RecurrentLayer):
     def first_stage(self, x: Tensor, batch: Batch, norm: RMSNorm | None) -> tuple[Tensor, Tensor]:
         """The gated result, and [tokens, groups] with this rank's term of its own group's mean square."""
         y, gate = self._scanned(x, batch, norm)
-        y, own = y * F.silu(gate), self._groups.own
+        y, own = y * self._silu(gate), self._groups.own
         return y, F.pad(self.norm.mean_square(y), (own.start, self._groups.total - own.stop))
 
     def second_stage(self, y: Tensor, mean_squares: Tensor, batch: Batch, residual: Tensor | None) -> Tensor:

@@ -75,10 +75,11 @@ class SlicedNorm(Layer):
         is_part = size < self._group_size
         case = GroupNormCase(groups=len(self.weight), size=size, gated=gated, is_part=is_part, dtype=site.dtype)
         self._kernel = site.kernels.bind(GROUP_RMS_NORM, case)
+        self._length = site.kernels.plain(torch.linalg.vector_norm)
 
     def mean_square(self, x: Tensor, holders: int = 1) -> Tensor:
         """[tokens, 1] float32: this rank's term of its group's mean square, if `holders` ranks have these channels."""
-        length = torch.linalg.vector_norm(x, dim=1, keepdim=True, dtype=torch.float32)
+        length = self._length(x, dim=1, keepdim=True, dtype=torch.float32)
         return length.square_().div_(self._group_size * holders)
 
     def apply_in_place(self, x: Tensor, gate: Tensor | None = None, mean_squares: Tensor | None = None) -> None:

@@ -5,6 +5,7 @@ Every rank holds these modules whole.
 
 from collections.abc import Iterator
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -27,7 +28,7 @@ class PerLayerInputs(Linear):
         outputs = {"per_layer_model_projection": Slice.whole(layers * size)}
         super().__init__(site, hidden_size, outputs, multiplier=hidden_size**-0.5)
         self.table, self.gains = site.parameter(vocab_size, layers * size), site.parameter(size)
-        self._size, self._eps = size, float(eps)
+        self._size, self._eps, self._add = size, float(eps), site.kernels.plain(torch.add)
         self._norm = site.kernels.bind(
             GROUP_RMS_NORM, GroupNormCase(groups=layers, size=size, gains=False, dtype=site.dtype)
         )
@@ -36,7 +37,8 @@ class PerLayerInputs(Linear):
         projected = super().forward(x).unflatten(1, (-1, self._size))
         self._norm[x.shape[0]](projected, None, self._eps)
         rows = self.table.index_select(0, batch.token_ids).view(projected.shape)
-        batch.shared[PerLayerInputs] = projected.mul_(self.gains).add_(rows, alpha=self._size**0.5).mul_(0.5**0.5)
+        inputs = self._add(projected.mul_(self.gains), rows, alpha=self._size**0.5)
+        batch.shared[PerLayerInputs] = inputs.mul_(0.5**0.5)
         return x
 
     def pieces(self, name: str) -> Iterator[Piece]:
@@ -53,13 +55,14 @@ class PerLayerGate(Linear):
 
     def __init__(self, site: Site, hidden_size: int, size: int, layer: int) -> None:
         super().__init__(site, hidden_size, size)
-        self._layer = layer
+        self._layer, self._gelu = layer, site.kernels.plain(F.gelu)
 
     def forward(  # type: ignore[override]
         self, x: Tensor, batch: Batch, norm: RMSNorm | None, residual: Tensor | None
     ) -> Tensor:
         assert residual is None
-        return F.gelu(super().forward(x, norm), approximate="tanh").mul_(batch.shared[PerLayerInputs][:, self._layer])
+        gate = self._gelu(super().forward(x, norm), approximate="tanh")
+        return gate.mul_(batch.shared[PerLayerInputs][:, self._layer])
 
 
 class PerLayerProjection(Linear):

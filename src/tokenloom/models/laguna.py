@@ -44,10 +44,11 @@ class SoftplusGatedAttention(Attention):
     def __init__(self, site: Site, shape: AttentionShape, by_head: bool) -> None:
         super().__init__(site, shape)
         self.g_proj = Linear(site, shape.hidden_size, self.heads.query_heads if by_head else self.heads.queries)
+        self._softplus = site.kernels.plain(F.softplus)
 
     def forward(self, x: Tensor, batch: Batch, norm: RMSNorm | None, residual: Tensor | None) -> Tensor:
         by_head = (len(self.heads.query_heads), -1)
-        gate = F.softplus(self.g_proj.forward(x, norm)).unflatten(1, by_head)
+        gate = self._softplus(self.g_proj.forward(x, norm)).unflatten(1, by_head)
         attn_output = self._attend(self.qkv_proj.forward(x, norm), batch).unflatten(1, by_head)
         return self.o_proj.forward((attn_output * gate).flatten(1), residual=residual)
 

@@ -37,15 +37,16 @@ def _row(tile: tl.tensor, index: tl.constexpr) -> tl.tensor:
     return tl.sum(tl.where(tl.arange(0, tile.shape[0])[:, None] == index, tile, 0.0), 0)
 
 
-@triton.jit(do_not_specialize=["sources", "targets", "counts"])
+@triton.jit(do_not_specialize=["sources", "targets", "counts", "firsts"])
 def _recur(
     mixed: tl.tensor, gates: tl.tensor, history: tl.tensor, memory: tl.tensor, out: tl.tensor,
-    sources: tl.tensor, targets: tl.tensor, counts: tl.tensor,
+    sources: tl.tensor, targets: tl.tensor, counts: tl.tensor, firsts: tl.tensor,
     convolution: tl.tensor, decay_rate: tl.tensor, decay_bias: tl.tensor, norm: tl.tensor, eps: tl.tensor,
     mixed_stride: tl.tensor, gates_stride: tl.tensor, history_stride: tl.tensor, memory_stride: tl.tensor,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
     QUERY_LEN: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    """A request's rows start at `firsts`, if given. Without a `norm`, `out` is what the output gate takes."""
     head, request = tl.program_id(0), tl.program_id(1).to(tl.int64)
     source = tl.load(sources + request).to(tl.int64)
     d = tl.arange(0, BLOCK)
@@ -68,13 +69,14 @@ def _recur(
     x0, x1 = tl.load(read, is_read, 0.0), tl.load(read + CHANNELS, is_read, 0.0)
     x2 = tl.load(read + 2 * CHANNELS, is_read, 0.0)
     rate, bias = tl.load(decay_rate + head), tl.load(decay_bias + head)
-    gain = tl.load(norm + d, d < V, 0.0).to(tl.float32)
+    if norm is not None:
+        gain = tl.load(norm + d, d < V, 0.0).to(tl.float32)
     if targets is not None:
         target = tl.load(targets + request).to(tl.int64)
     wait_for_inputs(PDL)
 
     for token in range(QUERY_LEN if counts is None else tl.load(counts + request)):
-        row = request * QUERY_LEN + token
+        row = (request * QUERY_LEN if firsts is None else tl.load(firsts + request).to(tl.int64)) + token
         x3 = tl.load(mixed + row * mixed_stride + column, is_input, 0.0)
         beta = tl.sigmoid(tl.load(gates + row * gates_stride + head).to(tl.float32))
         decay_factor = tl.exp(rate * softplus(tl.load(gates + row * gates_stride + HEADS + head).to(tl.float32) + bias))
@@ -89,8 +91,10 @@ def _recur(
         state += key * (beta * (_row(y, 2) - tl.sum(state * key, 0)))[None, :]
         if out is not None:
             read_out = tl.sum(state * _row(y, 0)[:, None], 0) * K**-0.5
-            read_out *= tl.rsqrt(tl.sum(read_out * read_out) / V + eps) * gain
-            tl.store(out + (row * HEADS + head) * V + d, read_out * _row(y, 3), d < V)
+            if norm is not None:
+                read_out *= tl.rsqrt(tl.sum(read_out * read_out) / V + eps) * gain
+                read_out *= _row(y, 3)
+            tl.store(out + (row * HEADS + head) * V + d, read_out, d < V)
 
     if targets is not None:
         tl.store(cells + target * memory_stride, state, is_cell)
@@ -113,10 +117,24 @@ def _launch(
 ) -> None:  # fmt: skip
     requests, block = len(sources), power_of_two(max(memory.shape[2:]))
     _recur[(memory.shape[1], requests)](
-        mixed, gates, history, memory, out, sources, targets, counts, *weights,
+        mixed, gates, history, memory, out, sources, targets, counts, None, *weights,
         mixed.stride(0), gates.stride(0), history.stride(0), memory.stride(0), **head_constants(mixed, memory),
         QUERY_LEN=len(mixed) // requests, BLOCK=block, num_warps=4, num_stages=1, **pdl_kwargs(mixed.device),
     )  # fmt: skip
+
+
+def advance_runs(
+    mixed: Tensor, gates: Tensor, weights: DeltaWeights, history: Tensor, memory: Tensor, state_indices: StateIndices,
+    firsts: Tensor, counts: Tensor,
+) -> Tensor:  # fmt: skip
+    """Advances each state over `counts` rows from `firsts`. Returns their outputs, ahead of the output gate."""
+    out = mixed.new_empty(len(mixed), memory.shape[1] * memory.shape[3])
+    _recur[(memory.shape[1], len(firsts))](
+        mixed, gates, history, memory, out, *state_indices, counts, firsts, *weights[:3], None, 0.0,
+        mixed.stride(0), gates.stride(0), history.stride(0), memory.stride(0), **head_constants(mixed, memory),
+        QUERY_LEN=0, BLOCK=power_of_two(max(memory.shape[2:])), num_warps=4, num_stages=1, **pdl_kwargs(mixed.device),
+    )  # fmt: skip
+    return out
 
 
 def delta_decode(

@@ -85,7 +85,7 @@ def route(
         EXPERTS=routing.experts, TOP_K=routing.top_k, SOFTMAX=routing.scoring == "softmax",
         RENORMALIZE=routing.renormalize, GROUPS=groups, KEPT=routing.k_group, MODE=routing.group_select_mode,
         SHARED=routing.shared, SHARED_GATE=int(routing.shared_gate),
-        FIRST=held.experts.start, HELD=len(held.experts), SET=held.index, SETS=held.sets,
+        FIRST=held.experts.start, HELD=len(held.experts), SET=held.index, SETS=held.turns,
         PADDED_GROUPS=power_of_two(groups), PADDED_SIZE=power_of_two(routing.experts // groups),
         num_warps=1, **pdl_kwargs(logits.device),
     )  # fmt: skip

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from tokenloom.core.pages import NULL_PAGE
 from tokenloom.kernels.batch import Span, StateIndices
-from tokenloom.kernels.op import Case, Cost, Inputs, Kernel, Op, Platform, Random
+from tokenloom.kernels.op import Case, Cost, Function, Inputs, Kernel, Op, Platform, Random
 from tokenloom.kernels.ops.output_gate import output_gate
 
 CHUNK = 64  # tokens whose writes are solved for together
@@ -43,35 +43,53 @@ class DeltaCase(Case):
     ragged: bool = False  # in prefill, all requests but the last have only their index + 1 tokens
 
 
+def _advance_chunk(
+    state: Tensor, q: Tensor, k: Tensor, v: Tensor, beta: Tensor, decay: Tensor
+) -> tuple[Tensor, Tensor]:
+    """A token decays the state, then writes beta * (v - k @ state) under its key.
+
+    Each write depends linearly on the earlier ones, so a chunk's writes solve one triangular system.
+    """
+    # In float64: differences of long sums would lose the small terms, which are the ones that matter.
+    so_far = decay.double().cumsum(2)
+    between = (so_far - so_far.mT).float().tril().exp().tril()
+    decay_factor = so_far.float().exp()
+    surprise = beta * (v - decay_factor * (k @ state))
+    writes = torch.linalg.solve_triangular(beta * between * (k @ k.mT), surprise, upper=False, unitriangular=True)
+    out = decay_factor * (q @ state) + (between * (q @ k.mT)) @ writes
+    return out, decay_factor[:, :, -1:] * state + (k.mT * between[:, :, -1:]) @ writes
+
+
 def delta_prefill(
     mixed: Tensor, gates: Tensor, weights: DeltaWeights, history: Tensor, memory: Tensor, state_indices: StateIndices,
-    spans: list[Span], bounds: Tensor,
+    spans: list[Span], bounds: Tensor, *, scan: Function = _advance_chunk,
 ) -> Tensor:  # fmt: skip
     """Advances each span's state over its tokens. Returns [tokens, heads * value size], ahead of the output gate."""
     outputs = []
     for index, span in enumerate(spans):
         rows = slice(span.first_row, span.first_row + span.length)
         own = StateIndices(*(states[index : index + 1] for states in state_indices))
-        outputs.append(_advance(mixed[rows], gates[rows], weights, history, memory, own, keeps=True))
+        outputs.append(_advance(mixed[rows], gates[rows], weights, history, memory, own, scan, keeps=True))
     return torch.cat(outputs)
 
 
 def delta_decode(
-    mixed: Tensor, gates: Tensor, weights: DeltaWeights, history: Tensor, memory: Tensor, state_indices: StateIndices
-) -> Tensor:
+    mixed: Tensor, gates: Tensor, weights: DeltaWeights, history: Tensor, memory: Tensor, state_indices: StateIndices,
+    *, scan: Function = _advance_chunk,
+) -> Tensor:  # fmt: skip
     """The gated output, for equally many tokens of each request. The states advance only if that is one."""
     out = _advance(
-        mixed, gates, weights, history, memory, state_indices, keeps=len(mixed) == len(state_indices.sources)
+        mixed, gates, weights, history, memory, state_indices, scan, keeps=len(mixed) == len(state_indices.sources)
     )
     return output_gate(out, mixed[:, -out.shape[1] :], weights.norm, weights.eps)
 
 
 def delta_commit(
     mixed: Tensor, gates: Tensor, weights: DeltaWeights, history: Tensor, memory: Tensor, state_indices: StateIndices,
-    counts: Tensor,
+    counts: Tensor, *, scan: Function = _advance_chunk,
 ) -> None:  # fmt: skip
     """Advances each request's state over the first `counts` of its tokens."""
-    _advance(mixed, gates, weights, history, memory, state_indices, keeps=True, counts=counts)
+    _advance(mixed, gates, weights, history, memory, state_indices, scan, keeps=True, counts=counts)
 
 
 def by_head(x: Tensor, heads: int, key_size: int, value_size: int) -> Tensor:
@@ -83,7 +101,7 @@ def by_head(x: Tensor, heads: int, key_size: int, value_size: int) -> Tensor:
 
 def _advance(
     mixed: Tensor, gates: Tensor, weights: DeltaWeights, history: Tensor, memory: Tensor, state_indices: StateIndices,
-    keeps: bool, counts: Tensor | None = None,
+    scan: Function, keeps: bool, counts: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """In here, tensors are [requests, heads, tokens, ...]."""
     _, heads, key_size, value_size = memory.shape
@@ -108,7 +126,7 @@ def _advance(
 
     outputs = []
     for chunk in zip(*(x.split(CHUNK, 2) for x in (q, k, v, beta[..., None], decay[..., None])), strict=True):
-        out, state = _advance_chunk(state, *chunk)
+        out, state = scan(state, *chunk)
         outputs.append(out)
     if keeps:
         last = torch.arange(taps - 1, device=mixed.device)[:, None]
@@ -116,23 +134,6 @@ def _advance(
         history[state_indices.targets] = inputs.gather(2, last.expand(earlier.shape))
         memory[state_indices.targets] = state
     return (torch.cat(outputs, 2) * key_size**-0.5).transpose(1, 2).reshape(len(mixed), -1).to(mixed.dtype)
-
-
-def _advance_chunk(
-    state: Tensor, q: Tensor, k: Tensor, v: Tensor, beta: Tensor, decay: Tensor
-) -> tuple[Tensor, Tensor]:
-    """A token decays the state, then writes beta * (v - k @ state) under its key.
-
-    Each write depends linearly on the earlier ones, so a chunk's writes solve one triangular system.
-    """
-    # In float64: differences of long sums would lose the small terms, which are the ones that matter.
-    so_far = decay.double().cumsum(2)
-    between = (so_far - so_far.mT).float().tril().exp().tril()
-    decay_factor = so_far.float().exp()
-    surprise = beta * (v - decay_factor * (k @ state))
-    writes = torch.linalg.solve_triangular(beta * between * (k @ k.mT), surprise, upper=False, unitriangular=True)
-    out = decay_factor * (q @ state) + (between * (q @ k.mT)) @ writes
-    return out, decay_factor[:, :, -1:] * state + (k.mT * between[:, :, -1:]) @ writes
 
 
 def _inputs(case: DeltaCase, random: Random) -> Inputs:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from tokenloom.core.pages import NULL_PAGE
 from tokenloom.kernels.batch import StateIndices
-from tokenloom.kernels.op import Case, Cost, Inputs, Kernel, Op, Platform, Random
+from tokenloom.kernels.op import Case, Cost, Function, Inputs, Kernel, Op, Platform, Random
 
 _CHUNK = 64  # tokens that the reference takes together
 
@@ -78,7 +78,19 @@ def earlier_rows(x: Tensor, history: Tensor, runs: Runs, distances: Sequence[int
     return torch.cat(outputs)
 
 
-def mamba_scan(xbc: Tensor, step_logits: Tensor, weights: ScanWeights, memory: Tensor, runs: Runs) -> Tensor:
+def _scan_chunk(state: Tensor, writes: Tensor, b: Tensor, c: Tensor, decays: Tensor) -> tuple[Tensor, Tensor]:
+    """The scan's closed form: a token reads the old state, and each earlier write as far as it has decayed since."""
+    length = decays.shape[-1]
+    # since[t, s] sums the log decays of the tokens after s up to t. A difference of running sums would lose digits.
+    since = decays[..., None].expand(*decays.shape, length).tril(-1).cumsum(-2)
+    left, of_state = since.exp().tril(), decays.cumsum(-1).exp()[..., None]
+    y = ((c @ b.mT) * left) @ writes + of_state * (c @ state.mT)
+    return y, state * of_state[..., -1:, :] + (writes * left[..., -1, :, None]).mT @ b
+
+
+def mamba_scan(
+    xbc: Tensor, step_logits: Tensor, weights: ScanWeights, memory: Tensor, runs: Runs, *, scan: Function = _scan_chunk
+) -> Tensor:
     """For each token and head: memory = exp(A * step) * memory + step * outer(x, B), and y = memory @ C + D * x.
 
     `step_logits` is [tokens, heads]. Returns y, [tokens, heads * head size].
@@ -98,23 +110,13 @@ def mamba_scan(xbc: Tensor, step_logits: Tensor, weights: ScanWeights, memory: T
 
         state, parts = _start_states(memory, sources), []
         for chunk in zip(*(tensor.split(_CHUNK, 2) for tensor in (writes, b, c, decays)), strict=True):
-            part, state = _scan_chunk(state, *chunk)
+            part, state = scan(state, *chunk)
             parts.append(part)
         if runs.keeps:
             memory[targets] = state
         y = torch.cat(parts, 2) + weights.skip[:, None, None] * x
         outputs.append(y.transpose(1, 2).reshape(-1, heads * head_size))
     return torch.cat(outputs).to(xbc.dtype)
-
-
-def _scan_chunk(state: Tensor, writes: Tensor, b: Tensor, c: Tensor, decays: Tensor) -> tuple[Tensor, Tensor]:
-    """The scan's closed form: a token reads the old state, and each earlier write as far as it has decayed since."""
-    length = decays.shape[-1]
-    # since[t, s] sums the log decays of the tokens after s up to t. A difference of running sums would lose digits.
-    since = decays[..., None].expand(*decays.shape, length).tril(-1).cumsum(-2)
-    left, of_state = since.exp().tril(), decays.cumsum(-1).exp()[..., None]
-    y = ((c @ b.mT) * left) @ writes + of_state * (c @ state.mT)
-    return y, state * of_state[..., -1:, :] + (writes * left[..., -1, :, None]).mT @ b
 
 
 def _equal_runs(runs: Runs) -> Iterator[tuple[slice, Tensor, Tensor]]:

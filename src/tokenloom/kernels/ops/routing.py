@@ -58,6 +58,11 @@ class Held:
     experts: range
     index: int = 0
     sets: int = 1
+    takes_turns: bool = True  # or else the first set serves the shared experts for every token
+
+    @property
+    def turns(self) -> int:
+        return self.sets if self.takes_turns else 1
 
 
 def localize(ids: Tensor, routing: Routing, held: Held) -> Tensor:
@@ -66,7 +71,7 @@ def localize(ids: Tensor, routing: Routing, held: Held) -> Tensor:
     if held.sets == 1:
         return ids
     routed = torch.where((ids >= own.start) & (ids < own.stop), ids - own.start, NOWHERE)
-    in_turn = torch.arange(len(ids), device=ids.device)[:, None] % held.sets == held.index
+    in_turn = torch.arange(len(ids), device=ids.device)[:, None] % held.turns == held.index
     return torch.where((ids >= routing.experts) & in_turn, ids - routing.experts + len(own), routed)
 
 

@@ -1,0 +1,284 @@
+"""Attention on a GPU: one kernel for prefill, decoding, drafts and MLA, so that a query's bits go by its position.
+
+A context is cut into splits at fixed positions. Each split starts its own online softmax, over tiles of keys at fixed
+positions, and the splits' results are folded together in order. One program may do all of that, or many may share
+the splits: the arithmetic is the same. A tile or a split that a query cannot see leaves its sums exactly as they were,
+so it does not matter which other queries share its program.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tokenloom.kernels.batch import QUERY_TILE, DecodeMetadata, PrefillMetadata
+from tokenloom.kernels.gpu.absorbed_attention import load_rows
+from tokenloom.kernels.gpu.launch import Card, blocks, card_of, pdl_kwargs, power_of_two, wait_for_inputs
+from tokenloom.kernels.gpu.rotary import locate, rotate_and_cache
+from tokenloom.kernels.gpu.softmax import INITIAL_MAX, LOG2_E, causal_mask
+from tokenloom.kernels.ops.attention import Rotation
+from tokenloom.kernels.tiles.attention import padded
+
+_LEAST_SPLIT = 256  # keys
+_SPLITS_A_DOUBLING = tl.constexpr(8)  # of the context: splits grow with their position, so that they stay few
+_SPLITS_A_WINDOW = 16
+_PROGRAMS_AN_SM = 8  # that a launch should have, before its contexts stay whole
+_MOST_SPLIT_ELEMENTS = 2**24  # float32 results
+_FOLDED_AT_ONCE = tl.constexpr(8)  # splits whose loads are under way together
+_ONE = tl.constexpr(0x3F800000)  # as a float32's bits
+
+
+@triton.jit
+def _split_start(split: tl.tensor, WIDTH: tl.constexpr, WINDOW: tl.constexpr) -> tl.tensor:
+    doublings = 0 if WINDOW else tl.maximum(split // _SPLITS_A_DOUBLING - 1, 0)
+    return (split - _SPLITS_A_DOUBLING * doublings) * WIDTH << doublings
+
+
+@triton.jit
+def _split_of(position: tl.tensor, WIDTH: tl.constexpr, WINDOW: tl.constexpr) -> tl.tensor:
+    log2 = ((position // (WIDTH * _SPLITS_A_DOUBLING)).to(tl.float32).to(tl.int32, bitcast=True) - _ONE) >> 23
+    doublings = 0 if WINDOW else tl.maximum(log2, 0)
+    return _SPLITS_A_DOUBLING * doublings + (position // WIDTH >> doublings)
+
+
+@triton.jit
+def _oldest_key(position: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
+    return tl.maximum(position + 1 - WINDOW, 0) if WINDOW else position * 0
+
+
+@triton.jit
+def _blank(sinks: tl.tensor, head: tl.tensor, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Each row's largest score, softmax denominator and unnormalised output, before any key."""
+    m_i, l_i = tl.full(head.shape, INITIAL_MAX, tl.float32), tl.zeros(head.shape, tl.float32)
+    if sinks is not None:
+        m_i, l_i = tl.load(sinks + head).to(tl.float32) * LOG2_E, l_i + 1.0
+    return m_i, l_i, tl.zeros([head.shape[0], BLOCK], tl.float32)
+
+
+@triton.jit
+def _fold(
+    m_all: tl.tensor, l_all: tl.tensor, acc_all: tl.tensor, m_i: tl.tensor, l_i: tl.tensor, acc: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The splits so far, with one more."""
+    m_new = tl.maximum(m_all, m_i)
+    alpha, beta = tl.exp2(m_all - m_new), tl.exp2(m_i - m_new)
+    return m_new, l_all * alpha + l_i * beta, acc_all * alpha[:, None] + acc * beta[:, None]
+
+
+@triton.jit
+def _row_sums(p: tl.tensor) -> tl.tensor:
+    """Of at most 128 values from 0 to 1. As whole multiples of 2**-23, since the tile decides a sum's order."""
+    return tl.sum((p + 1.0).to(tl.int32, bitcast=True) - _ONE, 1).to(tl.float32) * 2.0**-23
+
+
+@triton.jit(do_not_specialize=["tiles", "positions", "slots", "block_table", "table_width", "query_len", "pieces"])
+def _attend(
+    queries: tl.tensor, rotary_queries: tl.tensor, cache: tl.tensor, out: tl.tensor, split_sums: tl.tensor,
+    tiles: tl.tensor, positions: tl.tensor, slots: tl.tensor, block_table: tl.tensor, sinks: tl.tensor,
+    scale: tl.tensor, table_width: tl.tensor, query_len: tl.tensor, pieces: tl.tensor,
+    GROUP: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, ROTARY: tl.constexpr, PAGE: tl.constexpr,
+    WINDOW: tl.constexpr, WIDTH: tl.constexpr, SPLITS: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, BLOCK: tl.constexpr, ROTARY_BLOCK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """Some rows of a run of tokens: one of the `tiles`, or else a request's `query_len`. A row is one query head of
+    one token. With `rotary_queries`, the cache holds latents, which are both keys and values.
+
+    With `split_sums`, the grid's last dimension shares out the splits, and `out` is [tokens, heads, SPLITS, size].
+    """
+    wait_for_inputs(PDL)
+    kv_head, index = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS
+    run, first_row = index // pieces, (pieces - 1 - index % pieces) * ROWS
+    if tiles is None:
+        first_token, length = run * query_len, query_len
+        slot, past = tl.load(slots + first_token).to(tl.int32), tl.load(positions + first_token)
+    else:
+        tile = tiles + run * 4
+        slot, first_token, past, length = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2), tl.load(tile + 3)
+    last_row = tl.minimum(first_row + ROWS, length * GROUP) - 1
+    if first_row > last_row:
+        return
+    is_row = first_row + tl.arange(0, ROWS) <= last_row
+    row = tl.minimum(first_row + tl.arange(0, ROWS), last_row)
+    head = kv_head * GROUP + row % GROUP
+    at = (first_token + row // GROUP).to(tl.int64) * (GROUP * KV_HEADS) + head
+    if tiles is None:  # a latent layer fills up a short run by repeating its last token
+        own = tl.load(positions + first_token + row // GROUP)
+    else:
+        own = past + row // GROUP
+    first, last = tl.min(own), tl.max(own)
+    oldest = _oldest_key(first, WINDOW)
+    pages = block_table + slot.to(tl.int64) * table_width
+    q = load_rows(queries + at * SIZE, SIZE, BLOCK)
+    q_rotary = None if rotary_queries is None else load_rows(rotary_queries + at * ROTARY, ROTARY, ROTARY_BLOCK)
+    cache += kv_head * SIZE
+    scale *= LOG2_E
+    d = tl.arange(0, BLOCK)[None, :]
+
+    first_split = _split_of(oldest, WIDTH, WINDOW)
+    if split_sums is None:
+        # One loop over all splits, or the pipeline of loads would run dry at the end of each.
+        m_all, l_all, acc_all = _blank(sinks, head, BLOCK)
+        m_i, l_i, acc = _blank(None, head, BLOCK)
+        for start in range(oldest // KEYS * KEYS, last + 1, KEYS):
+            m_i, l_i, acc = _take_tile(
+                q, q_rotary, cache, pages, start, own, first, oldest, last, scale, m_i, l_i, acc,
+                KV_HEADS, SIZE, ROTARY, PAGE, WINDOW, KEYS,
+            )  # fmt: skip
+            if _split_of(start + KEYS, WIDTH, WINDOW) > _split_of(start, WIDTH, WINDOW):
+                m_all, l_all, acc_all = _fold(m_all, l_all, acc_all, m_i, l_i, acc)
+                m_i, l_i, acc = _blank(None, head, BLOCK)
+        m_all, l_all, acc_all = _fold(m_all, l_all, acc_all, m_i, l_i, acc)
+        tl.store(out + at[:, None] * SIZE + d, _normalized(acc_all, l_all), is_row[:, None] & (d < SIZE))
+    else:
+        for split in range(first_split + tl.program_id(1), _split_of(last, WIDTH, WINDOW) + 1, tl.num_programs(1)):
+            m_i, l_i, acc = _blank(None, head, BLOCK)
+            begin = tl.maximum(_split_start(split, WIDTH, WINDOW), oldest // KEYS * KEYS)
+            for start in range(begin, tl.minimum(_split_start(split + 1, WIDTH, WINDOW), last + 1), KEYS):
+                m_i, l_i, acc = _take_tile(
+                    q, q_rotary, cache, pages, start, own, first, oldest, last, scale, m_i, l_i, acc,
+                    KV_HEADS, SIZE, ROTARY, PAGE, WINDOW, KEYS,
+                )  # fmt: skip
+            place = at * SPLITS + split % SPLITS
+            tl.store(split_sums + 2 * place, m_i, is_row)
+            tl.store(split_sums + 2 * place + 1, l_i, is_row)
+            tl.store(out + place[:, None] * SIZE + d, acc, is_row[:, None] & (d < SIZE))
+
+
+@triton.jit
+def _take_tile(
+    q: tl.tensor, q_rotary: tl.tensor, cache: tl.tensor, pages: tl.tensor, start: tl.tensor,
+    own: tl.tensor, first: tl.tensor, oldest: tl.tensor, last: tl.tensor, scale: tl.tensor,
+    m_i: tl.tensor, l_i: tl.tensor, acc: tl.tensor,
+    KV_HEADS: tl.constexpr, SIZE: tl.constexpr, ROTARY: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """A step of the online softmax, for rows at the positions `own`. Keys outside of `oldest` to `last` may be NaN."""
+    position = start + tl.arange(0, KEYS)
+    location = locate(pages, tl.minimum(tl.maximum(position, oldest), last), PAGE)
+    if q_rotary is None:
+        entry = cache + location * (2 * KV_HEADS * SIZE)
+        keys = load_rows(entry, SIZE, q.shape[1]).to(q.dtype)
+        values = load_rows(entry + KV_HEADS * SIZE, SIZE, q.shape[1]).to(q.dtype)
+        scores = tl.dot(q, tl.trans(keys), input_precision="ieee")
+    else:
+        entry = cache + location * (SIZE + ROTARY)
+        values = load_rows(entry, SIZE, q.shape[1]).to(q.dtype)
+        rotary_keys = load_rows(entry + SIZE, ROTARY, q_rotary.shape[1]).to(q.dtype)
+        scores = tl.dot(q_rotary, tl.trans(rotary_keys), input_precision="ieee")
+        scores = tl.dot(q, tl.trans(values), scores, input_precision="ieee")
+    if WINDOW or start + KEYS - 1 > first:
+        scores = tl.where(causal_mask(own, position, WINDOW), scores, -float("inf"))
+    m_new = tl.maximum(m_i, tl.max(scores, 1) * scale)
+    p, alpha = tl.exp2(scores * scale - m_new[:, None]), tl.exp2(m_i - m_new)
+    acc = tl.dot(p.to(q.dtype), values, acc * alpha[:, None], input_precision="ieee")
+    return m_new, l_i * alpha + _row_sums(p), acc
+
+
+@triton.jit
+def _normalized(acc: tl.tensor, l_i: tl.tensor) -> tl.tensor:
+    return acc * tl.div_rn(tl.full(l_i.shape, 1.0, tl.float32), l_i)[:, None]
+
+
+@triton.jit(do_not_specialize=["positions"])
+def _fold_splits(
+    split_out: tl.tensor, split_sums: tl.tensor, out: tl.tensor, positions: tl.tensor, sinks: tl.tensor,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, WINDOW: tl.constexpr, WIDTH: tl.constexpr, SPLITS: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """Some of one token's heads. Those past the end repeat the last, and store the same values again."""
+    wait_for_inputs(PDL)
+    head = tl.minimum(tl.program_id(1) * ROWS + tl.arange(0, ROWS), HEADS - 1)
+    at, d = tl.program_id(0).to(tl.int64) * HEADS + head, tl.arange(0, BLOCK)[None, :]
+    position = tl.load(positions + tl.program_id(0))
+    end = _split_of(position, WIDTH, WINDOW) + 1
+    m_all, l_all, acc_all = _blank(sinks, head, BLOCK)
+    for start in range(_split_of(_oldest_key(position, WINDOW), WIDTH, WINDOW), end, _FOLDED_AT_ONCE):
+        for step in tl.static_range(_FOLDED_AT_ONCE):
+            place, exists = at * SPLITS + (start + step) % SPLITS, head * 0 + start + step < end
+            m_i = tl.load(split_sums + 2 * place, exists, INITIAL_MAX)
+            l_i = tl.load(split_sums + 2 * place + 1, exists, 0.0)
+            acc = tl.load(split_out + place[:, None] * SIZE + d, exists[:, None] & (d < SIZE), 0.0)
+            m_all, l_all, acc_all = _fold(m_all, l_all, acc_all, m_i, l_i, acc)
+    tl.store(out + at[:, None] * SIZE + d, _normalized(acc_all, l_all), d < SIZE)
+
+
+class _Tile(NamedTuple):
+    rows: int
+    keys: int  # the only one that the bits depend on, so it goes by the head alone
+    warps: int
+    stages: int
+
+
+def _tile(card: Card, head_bytes: int, itemsize: int, run_rows: int) -> _Tile:
+    is_roomy = card.shared_memory > 128 * 1024
+    if itemsize > 2:
+        return _Tile(16, 16, 4, 1)
+    keys = min(64, (32768 if is_roomy else 16384) // head_bytes)
+    rows = min(max(16, power_of_two(run_rows)), 128 if head_bytes <= 256 else 32 if head_bytes <= 512 else 16)
+    return _Tile(rows, keys, 8 if rows * head_bytes >= 16384 else 4, 3 if is_roomy and head_bytes <= 256 else 2)
+
+
+def _splits(window: int | None, longest: int) -> tuple[int, int]:
+    """The width of a split, or of the first ones; and how many a run of tokens may reach into."""
+    if window:
+        width = max(_LEAST_SPLIT, power_of_two(blocks(window, _SPLITS_A_WINDOW)))
+        return width, (window + QUERY_TILE) // width + 2
+    doublings = max(0, (longest // _LEAST_SPLIT // _SPLITS_A_DOUBLING.value).bit_length() - 1)
+    return _LEAST_SPLIT, _SPLITS_A_DOUBLING.value * doublings + (longest // _LEAST_SPLIT >> doublings) + 1
+
+
+def _launch(
+    q: Tensor,
+    q_rotary: Tensor | None,
+    cache: Tensor,
+    metadata: PrefillMetadata | DecodeMetadata,
+    scale: float,
+    sinks: Tensor | None,
+) -> Tensor:
+    (tokens, heads, size), card, table = q.shape, card_of(q.device), metadata.block_table
+    kv_heads, rotary = (cache.shape[2], 0) if q_rotary is None else (1, q_rotary.shape[2])
+    if isinstance(metadata, PrefillMetadata):
+        tiles, runs, run_length = metadata.tiles, len(metadata.tiles), QUERY_TILE
+    else:
+        tiles, runs, run_length = None, tokens // metadata.query_len, metadata.query_len
+    group = heads // kv_heads
+    tile = _tile(card, padded(size) * q.element_size(), q.element_size(), run_length * group)
+    pieces = blocks(run_length * group, tile.rows)
+    width, splits = _splits(metadata.window, table.shape[1] * metadata.page_size)
+    sharers = min(splits, _PROGRAMS_AN_SM * card.multiprocessors // (kv_heads * runs * pieces))
+    out = q.new_empty(q.shape)
+    split_out, split_sums = out, None
+    if sharers > 1 and q.numel() * splits <= _MOST_SPLIT_ELEMENTS:
+        split_out, split_sums = (q.new_empty(tokens, heads, splits, last, dtype=torch.float32) for last in (size, 2))
+    shared = {"SIZE": size, "WINDOW": metadata.window or 0, "WIDTH": width, "SPLITS": splits, "BLOCK": padded(size)}
+    shared |= {"enable_fp_fusion": False, **pdl_kwargs(q.device)}
+    _attend[(kv_heads * runs * pieces, 1 if split_sums is None else sharers)](
+        q.contiguous(), q_rotary, cache, split_out, split_sums, tiles, metadata.positions, metadata.slots, table, sinks,
+        scale, table.stride(0), run_length, pieces,
+        GROUP=group, KV_HEADS=kv_heads, ROTARY=rotary, PAGE=metadata.page_size, ROWS=tile.rows, KEYS=tile.keys,
+        ROTARY_BLOCK=padded(rotary), num_warps=tile.warps, num_stages=tile.stages, **shared,
+    )  # fmt: skip
+    if split_sums is not None:
+        rows = max(1, 512 // padded(size))
+        _fold_splits[(tokens, blocks(heads, rows))](
+            split_out, split_sums, out, metadata.positions, sinks, HEADS=heads, ROWS=rows, num_stages=1, **shared
+        )
+    return out
+
+
+def prefill_attention(
+    q: Tensor, cache: Tensor, metadata: PrefillMetadata, scale: float, sinks: Tensor | None = None
+) -> Tensor:
+    return _launch(q, None, cache, metadata, scale, sinks)
+
+
+def decode_attention(
+    qkv: Tensor, cache: Tensor, metadata: DecodeMetadata, rotation: Rotation, scale: float, sinks: Tensor | None = None
+) -> Tensor:
+    return _launch(rotate_and_cache(qkv, cache, metadata, rotation), None, cache, metadata, scale, sinks)
+
+
+def absorbed_attention(q: Tensor, q_rotary: Tensor, cache: Tensor, metadata: DecodeMetadata, scale: float) -> Tensor:
+    return _launch(q, q_rotary.contiguous(), cache, metadata, scale, None)

@@ -1,0 +1,55 @@
+"""Tiles of the GEMM kernel that all give a token the same bits.
+
+The matrix instructions add 16 columns at a time to a float32 sum, alike in any tile. So it is enough that one program
+sums all columns in order, that blocks of scales end their sums at the same columns, and that the compiler fuses no
+product with a sum.
+"""
+
+import math
+
+from tokenloom.kernels.matrix import MXFP4
+from tokenloom.kernels.op import Platform
+from tokenloom.kernels.tiles import gemm
+from tokenloom.kernels.tiles.gemm import GemmShape, GemmTile, gemm_tiling
+
+_LEAST_SIDE = 32  # rows or tokens, below which a tile would read more activations than weights
+_SCALED_COLUMNS = 128  # the most that are summed ahead of their block's scale
+
+
+class UnsplitTile(GemmTile):
+    """A tile whose program sums all of its columns, with every product rounded."""
+
+    __slots__ = ()
+
+    @property
+    def can_split(self) -> bool:
+        return False
+
+    @property
+    def fuses_arithmetic(self) -> bool:
+        return False
+
+
+def _unsplit(shape: GemmShape, tile: GemmTile) -> UnsplitTile:
+    """Where split-K would fill the chip, smaller tiles do."""
+    tokens, rows, columns, warps, stages, splits = tile
+    while splits > 1 and max(tokens, rows) > _LEAST_SIDE:
+        tokens, rows = (tokens // 2, rows) if tokens >= rows else (tokens, rows // 2)
+        splits, warps = splits // 2, min(warps, max(2, rows // 16))
+    if shape.format is not None and shape.format != MXFP4 and (block := shape.format.block_columns):
+        summed = math.gcd(block, _SCALED_COLUMNS, gemm.power_of_two(max(32, shape.columns)))
+        if math.gcd(columns, block) != summed:
+            # The dequantised weights take about as much shared memory as one more stage.
+            columns, stages = summed, max(1, min(stages, (stages + 1) * columns // summed - 1))
+    return UnsplitTile(tokens, rows, columns, warps, stages)
+
+
+def _rule(platform: Platform, shape: GemmShape) -> UnsplitTile:
+    return _unsplit(shape, gemm.rule(platform, shape))
+
+
+def _candidates(platform: Platform, shape: GemmShape) -> list[UnsplitTile]:
+    return list(dict.fromkeys(_unsplit(shape, tile) for tile in gemm.candidates(platform, shape)))
+
+
+UNSPLIT_TILING = gemm_tiling("unsplit_gemm", _rule, _candidates)
