@@ -27,6 +27,8 @@ from tokenloom.layers.attention import attention_spec
 from tokenloom.layers.base import Site, Slice, StepSize
 from tokenloom.layers.caching import CachingLayer, phases_of, require_positive_sizes
 from tokenloom.layers.linear import Linear
+from tokenloom.layers.lora import AdapterSlots
+from tokenloom.layers.lora_latent import LatentLora
 from tokenloom.layers.norm import RMSNorm
 from tokenloom.layers.pieces import MatrixPiece, Piece
 from tokenloom.layers.rotary import shared_rotary_table
@@ -98,6 +100,13 @@ class LatentAttention(CachingLayer):
         self._absorbing = HeadLinearCase(heads=heads, inputs=nope, outputs=rank, dtype=site.dtype)
         self._projecting = HeadLinearCase(heads=heads, inputs=rank, outputs=value, dtype=site.dtype)
         self._absorb, self._project = (site.kernels.bind(HEAD_LINEAR, c) for c in (self._absorbing, self._projecting))
+        self._lora: LatentLora | None = None
+
+    def take_adapters(self, site: Site, name: str, slots: AdapterSlots) -> LatentLora:
+        """Makes room for LoRA adapters of kv_b_proj, which `name` names."""
+        sizes = self._shape.qk_nope_head_dim, self._shape.v_head_dim, self._shape.kv_lora_rank
+        self._lora = LatentLora(site, slots, name, self._heads, *sizes)
+        return self._lora
 
     def forward(self, x: Tensor, batch: Batch, norm: RMSNorm | None, residual: Tensor | None) -> Tensor:
         q, latents = self.in_proj.forward(x, norm).tensor_split([-self._entry_size], 1)
@@ -111,7 +120,7 @@ class LatentAttention(CachingLayer):
             metadata = groups[self.cache_group]
             q, q_rotary = self._cache_latents(projected[0][rows], projected[1][rows], metadata)
             if isinstance(metadata, DecodeMetadata):
-                outputs.append(self._attend_absorbed(q, q_rotary, metadata, self._absorbed))
+                outputs.append(self._attend_absorbed(q, q_rotary, metadata, self._absorbed, metadata.slots))
             else:
                 outputs.append(self._prefill(q, q_rotary, metadata))
         return outputs
@@ -122,31 +131,40 @@ class LatentAttention(CachingLayer):
         rotation = (self._table, self.kv_a_layernorm.weight, _NORM_EPS, self._shape.interleaved)
         return q, self._write[q.shape[0]](q_rotary, latents, self.cache, metadata, *rotation)
 
-    def _attend_absorbed(self, q: Tensor, q_rotary: Tensor, rows: DecodeMetadata, kernels: Chosen) -> Tensor:
+    def _attend_absorbed(
+        self, q: Tensor, q_rotary: Tensor, rows: DecodeMetadata, kernels: Chosen, request_slots: Tensor
+    ) -> Tensor:
         tokens, nope = q.shape[0], q.shape[2]
-        q = self._absorb[tokens](q, self.up[:, :nope])
-        attended = kernels[tokens](q, q_rotary, self.cache, rows, self._shape.scale)
-        return self._project[tokens](attended, self.up[:, nope:].mT)
+        absorbed = self._absorb[tokens](q, self.up[:, :nope])
+        if self._lora is not None:
+            self._lora.add_to_queries(q, absorbed, request_slots)
+        attended = kernels[tokens](absorbed, q_rotary, self.cache, rows, self._shape.scale)
+        values = self._project[tokens](attended, self.up[:, nope:].mT)
+        if self._lora is not None:
+            self._lora.add_to_values(attended, values, request_slots)
+        return values
 
     def _prefill(self, q: Tensor, q_rotary: Tensor, chunks: PrefillMetadata) -> Tensor:
-        if self._case not in chunks.derived:
-            chunks.derived[self._case] = self._choose_forms(chunks)
-        expanded, absorbed = chunks.derived[self._case]
+        lora = self._lora
+        adapted = frozenset(() if lora is None else (span.slot for span in chunks.spans if lora.changes(span.slot)))
+        if (self._case, adapted) not in chunks.derived:
+            chunks.derived[self._case, adapted] = self._choose_forms(chunks, adapted)
+        expanded, absorbed = chunks.derived[self._case, adapted]
         if expanded is None:
             out = q.new_empty(*q.shape[:2], self._case.v_head_dim)
         else:
             out = self._expanded[q.shape[0]](q, q_rotary, self.cache, self.up, expanded, self._shape.scale)
         for index, rows in absorbed:
-            out[index] = self._attend_absorbed(q[index], q_rotary[index], rows, self._absorbed)
+            out[index] = self._attend_absorbed(q[index], q_rotary[index], rows, self._absorbed, rows.slots)
         return out
 
-    def _choose_forms(self, chunks: PrefillMetadata) -> _Forms:
+    def _choose_forms(self, chunks: PrefillMetadata, adapted: frozenset[int]) -> _Forms:
         """Absorbed chunks go in groups of a few tokens that share a read of the cache; a short group repeats a row."""
         step = max(1, ABSORBED_ROWS // self._case.heads)
         expanded: list[Span] = []
         absorbed: list[int] = []
         for span in chunks.spans:
-            if not self._expanded.is_offered or self._is_cheaper_absorbed(span):
+            if span.slot in adapted or not self._expanded.is_offered or self._is_cheaper_absorbed(span):
                 absorbed += (
                     span.first_row + min(at, span.length - 1) for at in range(span.length + -span.length % step)
                 )

@@ -56,15 +56,14 @@ class SparseLatentAttention(LatentAttention):
                 assert isinstance(metadata, PrefillMetadata)
                 outputs.append(self._prefill(q, q_rotary, metadata))
             else:
-                outputs += (
-                    self._attend_to_chosen(q[some], q_rotary[some], _as_requests(metadata, some, batch.shared[choice]))
-                    for some in row_pieces(len(q))
-                )
+                for some in row_pieces(len(q)):
+                    chosen = _as_requests(metadata, some, batch.shared[choice])
+                    outputs.append(self._attend_to_chosen(q[some], q_rotary[some], chosen, metadata.slots[some]))
         return outputs
 
-    def _attend_to_chosen(self, q: Tensor, q_rotary: Tensor, chosen: DecodeMetadata) -> Tensor:
+    def _attend_to_chosen(self, q: Tensor, q_rotary: Tensor, chosen: DecodeMetadata, request_slots: Tensor) -> Tensor:
         # Under dependent launch the kernel may read its block table early. This copy, a plain launch, waits for it.
-        return self._attend_absorbed(q.clone(), q_rotary, chosen, self._over_chosen)
+        return self._attend_absorbed(q.clone(), q_rotary, chosen, self._over_chosen, request_slots)
 
     def cost(self, work: StepSize) -> Cost:
         return super().cost(replace(work, past=min(work.past, self._budget)))
