@@ -4,6 +4,11 @@ import random
 
 from tests.oracle import TINY, load
 from tokenloom import SamplingParams
+from tokenloom.core.options import engine_options
+from tokenloom.loading.config_files import ConfigFiles
+from tokenloom.loading.meta_model import MetaModel
+from tokenloom.models.describe import describe_model
+from tokenloom.runner.kv_layout import KVLayout
 
 SAMPLING = [
     {"temperature": 0},
@@ -40,13 +45,13 @@ def replies_of(results):
 
 
 def regimes_that_differ(
-    folder, seed=0, lengths=(37, 1, 21, 9, 16), reply_length=10, vocab_size=TINY["vocab_size"], drafts=DRAFTS,
+    folder, seed=0, lengths=(27, 1, 14, 5, 9), reply_length=12, vocab_size=TINY["vocab_size"], drafts=DRAFTS,
     block_size=4, adapters=None, **settings,
 ):  # fmt: skip
     """The names of the ways to run some requests that give other bits than each has alone."""
     requests, draw = random_requests(seed, lengths, reply_length, vocab_size), random.Random(seed)
     adapters = adapters or [None] * len(requests)
-    found, longest = {}, max(lengths) + 2 * reply_length
+    found, longest = {}, max(lengths) + reply_length + 1
     settings |= {"block_size": block_size, "max_model_len": longest}
 
     def shuffled(llm, requests, **asked):
@@ -77,9 +82,16 @@ def regimes_that_differ(
         assert any(result.num_cached_tokens for result in again)
         found["from the prefix cache"] = replies_of(again[-len(requests) :])
 
-    with load(folder, speculative_config=drafts, **_tight(folder, longest, settings), **settings) as llm:
-        crowd = [*requests, *random_requests(seed + 1, [2] * 8, longest - 2 * block_size - 6, vocab_size)]
-        crowd_adapters = [*adapters, *[None] * 8]
-        results = run(llm, crowd[::-1], crowd_adapters[::-1])[::-1]
-        found["with drafts and preemption"] = replies_of(results[: len(requests)])
+    tight = {"num_gpu_blocks_override": _pages_of_one_request(folder, settings), "max_num_batched_tokens": longest}
+    for name, speculation in {"after preemption": None, "with drafts": drafts}.items():
+        with load(folder, speculative_config=speculation, **(roomy if speculation else tight), **settings) as llm:
+            found[name] = replies_of(shuffled(llm, requests))
+            stats = llm.session.engine.stats
+            assert stats.drafted_tokens if speculation else stats.preemptions, name
     return {name for name, replies in found.items() if replies != expected}
+
+
+def _pages_of_one_request(folder, settings):
+    options = engine_options(folder, **settings)
+    caches = MetaModel(describe_model(ConfigFiles(options, config_only=True)), options, "cpu").caches
+    return KVLayout(caches, options.block_size, 0, 0).paging.most_held(options.max_model_len, options.max_model_len) + 2

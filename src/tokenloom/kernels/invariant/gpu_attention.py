@@ -92,10 +92,8 @@ def _attend(
     run, first_row = index // pieces, (pieces - 1 - index % pieces) * ROWS
     if tiles is None:
         first_token, length = run * query_len, query_len
-        slot, past = tl.load(slots + first_token).to(tl.int32), tl.load(positions + first_token)
     else:
-        tile = tiles + run * 4
-        slot, first_token, past, length = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2), tl.load(tile + 3)
+        first_token, length = tl.load(tiles + run * 4 + 1), tl.load(tiles + run * 4 + 3)
     last_row = tl.minimum(first_row + ROWS, length * GROUP) - 1
     if first_row > last_row:
         return
@@ -103,13 +101,10 @@ def _attend(
     row = tl.minimum(first_row + tl.arange(0, ROWS), last_row)
     head = kv_head * GROUP + row % GROUP
     at = (first_token + row // GROUP).to(tl.int64) * (GROUP * KV_HEADS) + head
-    if tiles is None:  # a latent layer fills up a short run by repeating its last token
-        own = tl.load(positions + first_token + row // GROUP)
-    else:
-        own = past + row // GROUP
+    own = tl.load(positions + first_token + row // GROUP)
     first, last = tl.min(own), tl.max(own)
     oldest = _oldest_key(first, WINDOW)
-    pages = block_table + slot.to(tl.int64) * table_width
+    pages = block_table + tl.load(slots + first_token).to(tl.int64) * table_width
     q = load_rows(queries + at * SIZE, SIZE, BLOCK)
     q_rotary = None if rotary_queries is None else load_rows(rotary_queries + at * ROTARY, ROTARY, ROTARY_BLOCK)
     cache += kv_head * SIZE
