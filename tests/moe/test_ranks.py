@@ -1,27 +1,18 @@
-import time
-
 import pytest
 import torch
 import transformers
 
+from tests.forked_ranks import run_ranks
 from tests.moe.tiny import FAMILIES
 from tests.oracle import assert_matches, generate, load, random_prompts, save_random_model
 from tokenloom import LLM, SamplingParams
-from tokenloom.parallel.launch import RankProcesses
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 @pytest.mark.parametrize("ranks", [2, 3, pytest.param(4, marks=pytest.mark.opt_in)])
 def test_both_dispatchers_match_a_plain_loop_in_every_layout(ranks):
-    processes = RankProcesses()
-    try:
-        processes.start("tests.moe.ranks", [], processes.local_rank_infos(ranks))
-        while len(codes := processes.exit_codes()) < ranks and not any(codes.values()):
-            time.sleep(0.1)
-    finally:
-        processes.stop()
-    assert codes == dict.fromkeys(range(ranks), 0)
+    run_ranks("tests.moe.ranks", ranks)
 
 
 def test_two_groups_with_experts_of_their_own_match_transformers_also_on_one_request(tmp_path):

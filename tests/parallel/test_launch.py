@@ -10,7 +10,7 @@ from tokenloom.parallel.world import World
 
 
 @pytest.mark.parametrize(("chosen", "used"), [("ib0", "ib0"), ("", "lo")])
-def test_a_users_nccl_interface_is_kept(tmp_path, monkeypatch, capfd, chosen, used):
+def test_a_users_nccl_interface_is_kept(tmp_path, monkeypatch, capfd, fresh_processes, chosen, used):
     (tmp_path / "show_interface.py").write_text("import os; print(os.environ['NCCL_SOCKET_IFNAME'])")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", chosen)

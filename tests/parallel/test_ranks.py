@@ -83,7 +83,7 @@ def test_all_that_plug_ins_are_offered_is_documented():
     assert [name for name in modeling.__all__ if f"`{name}" not in documented] == []
 
 
-def test_ranks_listen_on_loopback_only_and_a_hung_one_fails_the_call(saved):
+def test_ranks_listen_on_loopback_only_and_a_hung_one_fails_the_call(saved, fresh_processes):
     before = set(psutil.Process().children())
     with load(saved[1], step_timeout=5, **ranks(2)) as llm:
         workers = sorted(set(psutil.Process().children()) - before, key=psutil.Process.create_time)

@@ -14,13 +14,18 @@ from tokenloom.parallel.collectives import Communicator
 
 def rows_sent(routing: Routing, sets: int, ranks: int) -> float:
     """For one token, to other ranks and back, if its choices fall evenly."""
+    return 2 * _sets_reached(routing, sets) * (ranks - 1) / sets
+
+
+def _sets_reached(routing: Routing, sets: int) -> float:
     kept_sets = routing.k_group * -(-sets // routing.group_count)  # at most, by the groups
-    return 2 * min(expected_hits(sets, 1, routing.top_k), kept_sets) * (ranks - 1) / sets
+    return min(expected_hits(sets, 1, routing.top_k), kept_sets)
 
 
 def exchange(
     tokens: Prepared,
     routes: Routed,
+    routing: Routing,
     holdings: Sequence[Held],
     group: Communicator,
     serve: Callable[[Prepared, Routed], Tensor],
@@ -45,7 +50,9 @@ def exchange(
     parts = [local_ids[ranks, rows], *(column[rows] for column in columns)]
     ids, values, weights, *scales = _send_together(parts, group, sent, received)
 
-    served = serve(Prepared(Matrix(values, scales[0] if scales else None, x.format)), Routed(weights, ids))
+    sets = len({held.experts for held in holdings})
+    arrived = Routed(weights, ids, chosen_from=round(len(ids) * sets / _sets_reached(routing, sets)))
+    served = serve(Prepared(Matrix(values, scales[0] if scales else None, x.format)), arrived)
     returned = group.all_to_all(served, received, sent)
     total = returned.new_zeros(len(routes.ids), returned.shape[1], dtype=torch.float32)
     # Rank by rank no row repeats, so the sum has one order, also on a GPU.

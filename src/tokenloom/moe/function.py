@@ -134,7 +134,7 @@ class _Block:
 
     def on_all_tokens(self, x: Tensor, routes: Routed, dispatcher: str | None, reduces: bool) -> Tensor:
         # An all-reduce against an exchange and an all-gather.
-        if not self._is_dynamic(dispatcher, len(x), rows_spared=self.ep.size - 1):
+        if not self._is_dynamic(dispatcher, -(-len(x) // self.ep.size), rows_spared=self.ep.size - 1):
             y = self._static(self.pipeline.prepare(x, quantize_activations=True), routes)
             return self.ep.all_reduce(self.tp.all_reduce(y)) if reduces else y
         shards = cut(len(x), self.ep.size)
@@ -148,19 +148,19 @@ class _Block:
         tp_counts = _counts(self.tp, len(x), x.device)
         ep_counts = _counts(self.ep, sum(tp_counts), x.device)
         tokens, routes = _gather(self.tp, tp_counts, self.pipeline.prepare(x, quantize_activations=True), routes)
-        if self._is_dynamic(dispatcher, sum(ep_counts), rows_spared=2 * (self.ep.size - 1)):
+        if self._is_dynamic(dispatcher, max(ep_counts), rows_spared=2 * (self.ep.size - 1)):
             y = self._dynamic(tokens, routes)
         else:
             y = self.ep.reduce_scatter(self._static(*_gather(self.ep, ep_counts, tokens, routes)), ep_counts)
         return self.tp.reduce_scatter(y, tp_counts)
 
-    def _is_dynamic(self, dispatcher: str | None, tokens: int, rows_spared: int) -> bool:
+    def _is_dynamic(self, dispatcher: str | None, longest_shard: int, rows_spared: int) -> bool:
         if dispatcher is not None:
             return dispatcher == "dynamic"
         if self.like.is_cuda and torch.cuda.is_current_stream_capturing():
             return False
         rows_saved = rows_spared - rows_sent(self.routing, self.ep.size, self.ep.size)
-        return exchange_pays(rows_saved * tokens / self.ep.size * self.like.shape[1] * self.like.element_size())
+        return exchange_pays(rows_saved * longest_shard * self.like.shape[1] * self.like.element_size())
 
     def _static(self, tokens: Prepared, routes: Routed) -> Tensor:
         return self._serve(
@@ -168,7 +168,7 @@ class _Block:
         )
 
     def _dynamic(self, tokens: Prepared, routes: Routed) -> Tensor:
-        return exchange(tokens, routes, self.holdings, self.ep, self._serve)
+        return exchange(tokens, routes, self.routing, self.holdings, self.ep, self._serve)
 
     def _serve(self, tokens: Prepared, routes: Routed) -> Tensor:
         return self.pipeline.run(tokens, routes, self.experts)

@@ -99,7 +99,7 @@ class MoE(Layer):
             logits, x = self.router_logits(x, None)
             routes = self.route(logits, Held(range(routing.experts)), None)
         rows = self._prepare(x, sum(batch.group_tokens)) if self.sends_quantized else Prepared(Matrix(x))
-        return exchange(rows, routes, self._holdings, group, self._serve)
+        return exchange(rows, routes, routing, self._holdings, group, self._serve)
 
     def quantized_sizes(self) -> list[bool]:
         """Whether it quantises its input, for a token and for each bucket of an expert's share of the tokens."""

@@ -35,6 +35,8 @@ class Routed:
 
     weights: Tensor  # [tokens, choices] float32
     ids: Tensor  # [tokens, choices] int32; this rank computes those that are among its experts
+    # Under dynamic dispatch, all of these tokens have an expert here. They load it as this many of all tokens would.
+    chosen_from: int | None = None
 
 
 class Pipeline:
@@ -94,18 +96,18 @@ class Pipeline:
         if count == 1 and tokens.rows.format is None and self._one_token.is_wanted(count):
             return self._one_token[count](tokens.rows.values, experts, routes.weights, routes.ids, residual)
         order, counts = self._sort[count](routes.ids, case.experts, tally)
-        rows = self._compute(tokens.rows, order, counts, experts)
+        rows = self._compute(tokens.rows, order, counts, experts, routes.chosen_from or count)
         return self._combine[count](rows, routes.weights, routes.ids, case.experts, residual)
 
-    def _compute(self, x: Matrix, order: Tensor, counts: Tensor, experts: Experts) -> Tensor:
-        """[pairs, hidden]. The rows of other ranks' experts are never written or read."""
+    def _compute(self, x: Matrix, order: Tensor, counts: Tensor, experts: Experts, load: int) -> Tensor:
+        """[pairs, hidden], with tiles for `load` tokens. Rows of other ranks' experts are never written or read."""
         groups, is_quantized, tokens = (order, counts, self.case.dtype), x.format is not None, x.values.shape[0]
         up, down = self._products[is_quantized]
-        if is_quantized and self._gate_up is not None and self._gate_up.stands_in_for(up, tokens):
-            hidden = self._gate_up[tokens](x, experts.up, experts.up_bias, *groups, experts.gate, x.format)
+        if is_quantized and self._gate_up is not None and self._gate_up.stands_in_for(up, load):
+            hidden = self._gate_up[load](x, experts.up, experts.up_bias, *groups, experts.gate, x.format)
         elif self._activate is not None:
-            rows = self._activate[tokens](up[tokens](x, experts.up, experts.up_bias, *groups), experts.gate)
+            rows = self._activate[tokens](up[load](x, experts.up, experts.up_bias, *groups), experts.gate)
             hidden = self.prepare(rows, is_quantized).rows
         else:
-            hidden = self.prepare(up[tokens](x, experts.up, experts.up_bias, *groups, experts.gate), is_quantized).rows
-        return down[tokens](hidden, experts.down, experts.down_bias, *groups)
+            hidden = self.prepare(up[load](x, experts.up, experts.up_bias, *groups, experts.gate), is_quantized).rows
+        return down[load](hidden, experts.down, experts.down_bias, *groups)

@@ -1,6 +1,6 @@
-"""The collectives, over the first dimension, for ranks that may hold unequal numbers of rows."""
+"""The collectives, over the first dimension, for ranks that may hold unequal numbers of rows. No padding is sent."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import msgspec
@@ -14,6 +14,12 @@ _REDUCTIONS = {
     "prod": dist.ReduceOp.PRODUCT,
     "min": dist.ReduceOp.MIN,
     "max": dist.ReduceOp.MAX,
+}
+_LOCAL_REDUCTIONS: dict[str, Callable[[Tensor, int], Tensor]] = {
+    "sum": torch.sum,
+    "prod": torch.prod,
+    "min": torch.amin,
+    "max": torch.amax,
 }
 
 
@@ -35,14 +41,18 @@ class Communicator:
     def all_gather(self, x: Tensor, counts: Sequence[int] | None = None) -> Tensor:
         """Every rank's rows, in rank order. `counts` gives each rank's rows where they differ."""
         counts = counts or [len(x)] * self.size
-        most = max(counts)
-        if self._group is None or most == 0:
+        if self._group is None or not any(counts):
             return x
-        gathered = x.new_empty(self.size * most, *x.shape[1:])
-        _all_gather(gathered, _pad_rows(x, most).contiguous(), self._group)
-        if min(counts) == most:
-            return gathered
-        return torch.cat([block[:count] for block, count in zip(gathered.split(most), counts, strict=True)])
+        x, gathered = x.contiguous(), x.new_empty(sum(counts), *x.shape[1:])
+        if min(counts) == max(counts):
+            _all_gather(gathered, x, self._group)
+        elif self._has_uneven_collectives(x):
+            dist.all_gather(list(gathered.split(list(counts))), x, self._group)
+        elif gathered.numel():
+            own, row_bytes = x.flatten().view(torch.uint8), gathered[0].nbytes  # as bytes, for any dtype
+            sizes = [count * row_bytes for count in counts], [len(own)] * self.size
+            dist.all_to_all_single(gathered.flatten().view(torch.uint8), own.repeat(self.size), *sizes, self._group)
+        return gathered
 
     def all_gather_columns(self, x: Tensor, widths: Sequence[int]) -> Tensor:
         """Every rank's columns of the same rows, side by side."""
@@ -52,14 +62,22 @@ class Communicator:
     def reduce_scatter(self, x: Tensor, counts: Sequence[int] | None = None, reduction: Reduction = "sum") -> Tensor:
         """This rank's rows of the reduction. `counts` gives each rank's rows where they differ."""
         counts = counts or [len(x) // self.size] * self.size
-        most = max(counts)
-        if self._group is None or most == 0:
+        if self._group is None or not any(counts):
             return x
-        if min(counts) != most:
-            x = torch.cat([_pad_rows(block, most) for block in x.split(list(counts))])
-        mine = x.new_empty(most, *x.shape[1:])
-        _reduce_scatter(mine, x.contiguous(), _REDUCTIONS[reduction], self._group)
-        return mine[: counts[self.rank]]
+        x, own = x.contiguous(), counts[self.rank]
+        mine = x.new_empty(own, *x.shape[1:])
+        if min(counts) == max(counts):
+            _reduce_scatter(mine, x, _REDUCTIONS[reduction], self._group)
+        elif self._has_uneven_collectives(x):
+            dist.reduce_scatter(mine, list(x.split(list(counts))), _REDUCTIONS[reduction], self._group)
+        else:
+            terms = self.all_to_all(x, counts, [own] * self.size).view(self.size, *mine.shape)
+            mine.copy_(_LOCAL_REDUCTIONS[reduction](terms, 0))
+        return mine
+
+    def _has_uneven_collectives(self, x: Tensor) -> bool:
+        """NCCL has, as one launch of broadcasts or reductions. Over Gloo they go as an all-to-all."""
+        return x.is_cuda and "nccl" in dist.get_backend(self._group)
 
     def all_to_all(self, x: Tensor, send_counts: Sequence[int], receive_counts: Sequence[int]) -> Tensor:
         """Sends `send_counts[r]` consecutive rows to each rank r, and returns the rows received, in rank order."""
@@ -85,7 +103,3 @@ class Communicator:
 # torch 2.13 renamed these two.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
-
-
-def _pad_rows(x: Tensor, rows: int) -> Tensor:
-    return x if len(x) == rows else torch.cat([x, x.new_zeros(rows - len(x), *x.shape[1:])])

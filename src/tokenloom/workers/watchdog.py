@@ -63,14 +63,14 @@ class Watchdog:
         self._silences.setdefault(group, _Stopwatch()).reset()
 
     def check_steps(self) -> str | None:
-        limit = self._options.step_timeout
-        silent = [group for group, silence in self._silences.items() if silence.seconds() > limit]
-        if not silent:
-            return None
         if self._all_obey():
             for silence in self._silences.values():
                 silence.reset()
             return self._check_obeying()
+        limit = self._options.step_timeout
+        silent = [group for group, silence in self._silences.items() if silence.seconds() > limit]
+        if not silent:
+            return None
         where = f" in data-parallel group {silent[0]}" if len(self._silences) > 1 else ""
         return _message(f"A rank hangs: no step has ended{where} for {limit:g} s", "--step-timeout")
 
