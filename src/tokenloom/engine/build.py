@@ -17,6 +17,7 @@ from tokenloom.engine import sizing
 from tokenloom.engine.commands import Commands
 from tokenloom.engine.engine import Engine
 from tokenloom.engine.host_tier import check_host_tier, host_tier_config
+from tokenloom.engine.invariance import check_invariance
 from tokenloom.engine.sleeper import Sleeper
 from tokenloom.engine.trainer_link import TrainerLink
 from tokenloom.engine.updater import Updater
@@ -88,6 +89,7 @@ def build_engine(
     share = devices.claim_device(options.device, rank_info)
     meta_model = MetaModel(description, options, share.device.type, rank_info.rank)
     meta_model.plan()  # a layout that cannot work fails before the weights load
+    check_invariance(options, description, meta_model.model)
     memory.check_weights_fit(options, meta_model.weight_bytes, share)
     replica = replica_options(options, equations_of(meta_model.model))
     if rank_info.world_size > 1:

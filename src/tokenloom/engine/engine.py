@@ -83,7 +83,7 @@ class Engine:
         """All ranks call it between the same two steps."""
         with torch.inference_mode():
             self._unsent += self._commit()
-            self._commands.obey(command, self)
+        self._commands.obey(command, self)
         while self._parked and self._commands.pause is None:
             self._queue(self._parked.pop(next(iter(self._parked))))
 

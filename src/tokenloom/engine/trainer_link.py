@@ -1,7 +1,7 @@
 """An engine's end of a trainer's broadcasts."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import torch
@@ -41,7 +41,7 @@ class TrainerLink:
             raise InvalidRequestError(f"No trainer could be joined at {where}: {one_line(error)[:200]}") from None
 
     @contextmanager
-    def receiving(self, expected: Mapping[str, Tensor]) -> Iterator["Broadcast"]:
+    def receiving(self, expected: Sequence[tuple[str, Tensor]]) -> Iterator["Broadcast"]:
         """What the block leaves is received and dropped, so that a refusal does not leave the trainer hanging."""
         if self._group is None:
             raise InvalidRequestError("No trainer is joined. Call /init_weight_transfer_engine first.")
@@ -59,25 +59,24 @@ class TrainerLink:
 class Broadcast:
     """The tensors of one command, in the order in which they are sent."""
 
-    def __init__(self, group: BroadcastGroup, expected: Mapping[str, Tensor]) -> None:
-        self.expected = expected
+    def __init__(self, group: BroadcastGroup, expected: Sequence[tuple[str, Tensor]]) -> None:
         self.has_failed = False
         self._group = group
-        self._to_come = deque(expected.items())
+        self._to_come = deque(expected)
 
     @property
     def is_done(self) -> bool:
         return self.has_failed or not self._to_come
 
-    def next_bucket(self) -> dict[str, Tensor]:
-        bucket, size = {}, 0
+    def next_bucket(self) -> list[tuple[str, Tensor]]:
+        bucket, size = [], 0
         while self._to_come and size < BUCKET_BYTES:
             name, like = self._to_come.popleft()
             try:
-                bucket[name] = torch.empty_like(like, device=self._group.device)
-                self._group.broadcast(bucket[name])
+                self._group.broadcast(tensor := torch.empty_like(like, device=self._group.device))
             except RuntimeError as error:
                 self.has_failed = True
                 raise ModelError(f"The broadcast broke off at {name}: {one_line(error)[:200]}") from None
+            bucket.append((name, tensor))
             size += like.nbytes
         return bucket

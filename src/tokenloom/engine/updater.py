@@ -30,7 +30,6 @@ from tokenloom.engine.weights import EngineWeights
 from tokenloom.loading.checkpoint import map_safetensors
 from tokenloom.loading.weight_update import WeightUpdate
 from tokenloom.parallel.collectives import Communicator
-from tokenloom.quant.source import unwrapped
 
 _MOST_ELEMENTS = 2**38
 _PARTIAL = "If the others are meant to stay as they are, say partial=True."
@@ -104,13 +103,14 @@ class Updater:
     def _go_on(self, command: UpdateCommand) -> None:
         match command:
             case ExpectWeights(headers):
-                self._announce(_on_meta(headers))
+                self._announce(self._weights.as_saved(_on_meta(headers)))
             case WriteTensors(tensors):
-                self._announce(tensors := _by_name(tensors.items()))
+                self._announce(tensors := self._weights.as_saved(tensors.items()))
                 self._write(tensors)
             case WriteFile(path):
                 with together(self._ranks):
-                    tensors = _by_name((name, tensor()) for name, tensor in map_safetensors(Path(path)).items())
+                    mapped = map_safetensors(Path(path))
+                    tensors = self._weights.as_saved((name, tensor()) for name, tensor in mapped.items())
                 self._announce(tensors)
                 self._write(tensors)
             case WriteFolder(path):
@@ -158,11 +158,11 @@ class Updater:
             self._current.write(self._undecided)
 
     def _receive(self, headers: Sequence[TensorHeader]) -> None:
-        with self._trainer.receiving(_on_meta(headers)) as broadcast:
-            self._announce(broadcast.expected)
+        with self._trainer.receiving(expected := _on_meta(headers)) as broadcast:
+            self._announce(self._weights.as_saved(expected))
             while not broadcast.is_done:
                 with together(self._ranks):
-                    tensors = broadcast.next_bucket()
+                    tensors = self._weights.as_saved(broadcast.next_bucket())
                 self._write(tensors)
 
     def _close(self, is_partial: bool) -> None:
@@ -193,16 +193,7 @@ class Updater:
         return sorted(set().union(*self._of_ranks(names)))
 
 
-def _by_name(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
-    """Under the names of the text model."""
-    named: dict[str, Tensor] = {}
-    for name, tensor in tensors:
-        if named.setdefault(unwrapped(name), tensor) is not tensor:
-            raise ModelError(f"{name} came twice in one update.")
-    return named
-
-
-def _on_meta(headers: Sequence[TensorHeader]) -> dict[str, Tensor]:
+def _on_meta(headers: Sequence[TensorHeader]) -> list[tuple[str, Tensor]]:
     def tensor(header: TensorHeader) -> Tensor:
         dtype = vars(torch).get(header.dtype.removeprefix("torch."))
         if not isinstance(dtype, torch.dtype):
@@ -211,7 +202,7 @@ def _on_meta(headers: Sequence[TensorHeader]) -> dict[str, Tensor]:
             raise ModelError(f"{header.name} has the shape {header.shape}, which no model's tensor has.")
         return torch.empty(header.shape, dtype=dtype, device="meta")
 
-    return _by_name((header.name, tensor(header)) for header in headers)
+    return [(header.name, tensor(header)) for header in headers]
 
 
 def _some(names: Sequence[str]) -> str:

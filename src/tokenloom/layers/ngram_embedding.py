@@ -70,9 +70,12 @@ class NgramEmbedding(Layer):
         by_head = torch.stack(hashes, 1).repeat_interleave(self._shape.heads_per_length, 1)
         return self._look_up[len(by_head)](self.table, by_head % self._sizes + self._starts)
 
+    @property
+    def shard_rows(self) -> int:
+        return -(-self._rows.total // self._shape.shards)
+
     def pieces(self, name: str) -> Iterator[Piece]:
-        total, own = self._rows.total, self._rows.own
-        step = -(-total // self._shape.shards)
+        total, own, step = self._rows.total, self._rows.own, self.shard_rows
         for shard, first in enumerate(range(0, total, step)):
             held = range(max(first, own.start), min(first + step, own.stop))
             if held:

@@ -25,6 +25,7 @@ class SleepingTensors:
         for storage, _, _ in self._sleepers:
             storage.resize_(0)
 
+    @torch.inference_mode()
     def restore(self) -> None:
         """If memory runs out, it may be called again later."""
         for storage, size, pieces in self._sleepers:

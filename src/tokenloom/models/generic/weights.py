@@ -1,11 +1,11 @@
 """A transformers model's tensors, for weight updates."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from tokenloom.core.errors import ModelError, one_line
@@ -39,10 +39,13 @@ def as_in_memory(stages: Any, saved: Mapping[str, Tensor], path: str) -> dict[st
     """transformers may rename and stack a checkpoint's tensors as it loads them."""
     model = stages[1].head
     try:
-        with torch.inference_mode(False):
-            loaded, report = type(model).from_pretrained(
-                None, config=model.config, state_dict=dict(saved), dtype=model.dtype, output_loading_info=True
-            )
+        loaded, report = type(model).from_pretrained(
+            None,
+            config=copy.deepcopy(model.config),
+            state_dict=dict(saved),
+            dtype=model.dtype,
+            output_loading_info=True,
+        )
     except (RuntimeError, ValueError) as error:
         raise ModelError(f"{path} does not fit this model: {one_line(error)[:300]}") from None
     left_out = set(report["missing_keys"])
