@@ -16,7 +16,14 @@ import torch
 from tokenloom.parallel import launch
 
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["tokenloom.workers.rank_loop", "transformers.configuration_utils", "pytest"])
+_FORKS.set_forkserver_preload(
+    [
+        "tokenloom.workers.rank_loop",
+        "transformers.models.llama.configuration_llama",
+        "transformers.models.auto.configuration_auto",
+        "pytest",
+    ]
+)
 
 
 class _Fork:

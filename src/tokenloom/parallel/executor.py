@@ -202,7 +202,19 @@ class Executor:
             x = reduce(values.hidden, values) if adds else values.residual
             values.hidden = x if skips and not x.shape[0] else norm.forward(x, values.residual if adds else None)
 
-        return add_norm
+        if not (ranks := step.fusable_ranks(self._specs[step.norm])):
+            return add_norm
+        group = self._world.groups(self.plan.layout.partition(ranks))
+        if (fused := group.fused) is None:
+            return add_norm
+
+        def in_one_launch(values: _Values) -> None:
+            if not fused.takes(values.hidden):
+                return add_norm(values)
+            arguments = values.hidden, norm.weight, norm.eps, values.residual
+            values.hidden = fused.kernel(*arguments, group.all_reduce, fused.peers)
+
+        return in_one_launch
 
     def _bind_move(self, step: Move) -> _Call:
         transfer, name = self._transfer(step), step.value

@@ -69,7 +69,7 @@ class Fusion(Enum):
 
     NONE = "none"
     REDUCE_NORM = "reduce + norm"  # the reduction before it, as one step of the plan
-    RMS_NORM = "norm + matmul"  # that, or the next module's first kernel, which applies its `weight` and `eps`
+    RMS_NORM = "norm + matmul"  # the reduction's kernel, or the next module's first, applies its `weight` and `eps`
 
 
 _USUAL_CALLS = {ModuleKind.NORM: Call.NORM, ModuleKind.ATTENTION: Call.WITH_BATCH, ModuleKind.MOE: Call.WITH_BATCH}

@@ -11,7 +11,7 @@ from enum import Enum
 from typing import Literal
 
 from tokenloom.parallel.layout import Layout
-from tokenloom.parallel.placement import Partial, Placement, Shard
+from tokenloom.parallel.placement import Fusion, ModuleSpec, Partial, Placement, Shard
 
 # What a rank can send in the time that dynamic dispatch adds to a layer: its launches, and a wait for the counts.
 _EXCHANGE_PRICE_BYTES = 32 * 2**20
@@ -116,6 +116,12 @@ class AddNorm:
     norm: str
     adds: bool
     reduction: Move | None = None
+
+    def fusable_ranks(self, norm: ModuleSpec) -> int | None:
+        """The size of the group, if this is an all-reduce, an add and a plain RMS norm, which one kernel can do."""
+        if self.reduction is None or self.reduction.collective is not Collective.ALL_REDUCE:
+            return None
+        return self.reduction.ranks if norm.fusion is Fusion.RMS_NORM else None
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,18 @@ from torch import nn
 import tokenloom
 from tokenloom.core.errors import ConfigError
 from tokenloom.core.options import EngineOptions
+from tokenloom.kernels.ops.reduce_norm import ReduceNormCase
+from tokenloom.kernels.registry import Registry, detect_platform
 from tokenloom.layers.base import Site
 from tokenloom.loading.meta_model import MetaModel
 from tokenloom.moe.layer import MoE
+from tokenloom.parallel.equations import stages_of
+from tokenloom.parallel.plan import AddNorm
+from tokenloom.parallel.reader import equations_of
 from tokenloom.parallel.self_test import check_collectives, groups_of
 from tokenloom.parallel.world import World
 from tokenloom.runner.devices import DeviceShare
+from tokenloom.runner.fused_reduction import Trial, Verdict
 
 # Paths and shares of a host's own, and what only the front end reads.
 _MAY_DIFFER = {
@@ -41,6 +47,26 @@ def connect_ranks(options: EngineOptions, meta_model: MetaModel, world: World, s
                 )
     for group in groups_of(meta_model.plan(), world):
         check_collectives(group, share.device)
+    try_fused_reductions(options, meta_model, world, share)
+
+
+def try_fused_reductions(
+    options: EngineOptions, meta_model: MetaModel, world: World, share: DeviceShare
+) -> dict[int, Verdict]:
+    """By the size of the group. Only ranks with a card each can share memory."""
+    if not share.is_own_gpu:
+        return {}
+    plan, specs = meta_model.plan(), dict(stages_of(equations_of(meta_model.model)))
+    norms = {step.fusable_ranks(specs[step.norm]): step.norm for step in plan.body if isinstance(step, AddNorm)}
+    kernels = Registry(detect_platform(share.device), options.kernels, options.batch_invariant)
+    verdicts = {}
+    for ranks in sorted(filter(None, norms)):
+        width = len(meta_model.model.get_parameter(f"{norms[ranks]}.weight"))
+        case = ReduceNormCase(ranks=ranks, width=width, dtype=meta_model.site.dtype)
+        group = world.groups(plan.layout.partition(ranks))
+        verdicts[ranks] = Trial(group, world, case, kernels, share.device, not options.enforce_eager).run()
+    kernels.check_overrides_apply()
+    return verdicts
 
 
 def agree_on_exchanges(models: list[nn.Module | None], world: World) -> None:
