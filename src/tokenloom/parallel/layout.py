@@ -35,7 +35,9 @@ class Layout:
     def of(cls, options: EngineOptions) -> "Layout":
         sets = options.expert_parallel_size or (options.world_size if options.enable_expert_parallel else 1)
         attention = options.tensor_parallel_size, options.data_parallel_size
-        return cls(*attention, options.dense_tp_size, sets, options.moe_dispatcher)
+        # A choice by the step's size would change the order in which a token's experts are summed.
+        is_static = options.batch_invariant and options.moe_dispatcher == "auto"
+        return cls(*attention, options.dense_tp_size, sets, "static" if is_static else options.moe_dispatcher)
 
     @property
     def world_size(self) -> int:

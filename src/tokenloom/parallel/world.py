@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from tokenloom.parallel.collectives import Communicator
 from tokenloom.parallel.launch import RankInfo
+from tokenloom.parallel.ordered_sums import OrderedSums
 
 # Ranks load at their own pace; a hang is for their parent's watchdog to find.
 _TIMEOUT = timedelta(hours=1)
@@ -23,11 +24,18 @@ class World:
     Replicas step at their own pace, so `control` serves only start-up and commands, which all ranks take part in.
     """
 
-    def __init__(self, rank_info: RankInfo, own_gpu: torch.device | None = None, replica_size: int = 0) -> None:
+    def __init__(
+        self,
+        rank_info: RankInfo,
+        own_gpu: torch.device | None = None,
+        replica_size: int = 0,
+        ordered_sums: bool = False,
+    ) -> None:
         self.rank_info = rank_info
         self.replica_size = replica_size or rank_info.world_size
         self.rank = rank_info.rank % self.replica_size
         self._own_gpu = own_gpu
+        self._communicator = OrderedSums if ordered_sums else Communicator
         self._made: dict[object, Communicator] = {}
         self.control = Communicator()
         if rank_info.world_size > 1:
@@ -48,7 +56,7 @@ class World:
                 if len(ranks) > 1:
                     group = dist.new_group(ranks, _TIMEOUT, backend, device_id=device_id)
                     if self.rank_info.rank in ranks:
-                        self._made[key] = Communicator(group)
+                        self._made[key] = self._communicator(group)
         return self._made[key]
 
     def leave(self) -> None:
