@@ -67,8 +67,13 @@ def test_totals_over_prompts_references_and_waiting_bodies_are_limited(toy_folde
         [item] = server.post(RESPONSES, max_output_tokens=100).json()["output"]
         assert "stored history" in server.post(RESPONSES, input=[{"id": item["id"]}] * 5).text
         padded = {"user": "x" * 1200, "max_tokens": 1}
-        with server.send_raw(CHAT, padded, missing_bytes=1):
-            wait_until(lambda: server.post(CHAT, **padded).status_code == 429)
+
+        def is_refused_beside_a_waiting_body():
+            """Where the second body overtakes the first, it is the first that is refused."""
+            with server.send_raw(CHAT, padded, missing_bytes=1):
+                return server.post(CHAT, **padded).status_code == 429
+
+        wait_until(is_refused_beside_a_waiting_body)
         wait_until(lambda: server.post(CHAT, **padded).status_code == 200)
 
 
