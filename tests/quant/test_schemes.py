@@ -165,21 +165,31 @@ def test_int4_at_load_rounds_to_nearest_in_groups_of_128_in_every_layout(tmp_pat
 
 
 @pytest.mark.parametrize(
-    "format", [Format("int4", 1, 32), Format("int4", 1, 32, True), Format("int8", 1, 32, True), NVFP4], ids=str
+    "format", [Format("int4", 1, 64), Format("int4", 1, 64, True), Format("int8", 1, 64, True), NVFP4], ids=str
 )
 def test_dummy_weights_keep_their_values_in_a_device_format(format):
-    weight = torch.randn(2, 16, 112, generator=torch.Generator().manual_seed(0)) * 0.02
+    weight = torch.randn(2, 16, 96, generator=torch.Generator().manual_seed(0)) * 0.02
     error = (dequantize(quantize(weight, format), torch.float32) - weight).norm() / weight.norm()
     assert error < (0.01 if format.kind == "int8" else 0.12)
 
 
-@pytest.mark.parametrize("name", ["awq", "compressed nvfp4", "compressed int8 with zero points"])
-def test_on_a_gpu_formats_without_a_kernel_take_the_references(saved, name):
-    options = engine_options(saved(name)[0], load_format="dummy", dtype="bfloat16")
-    description, kernels = describe_model(ConfigFiles(options)), Registry(Platform("cuda", (9, 0), has_triton=True))
-    load_model(description, site_for(description, options, kernels, torch.device("cpu")), options)
-    bound = [chosen for (_, case), chosen in kernels.bound.items() if getattr(case, "format", None)]
-    assert bound and all(choice.is_reference for chosen in bound for choice in chosen.choices)
+@pytest.mark.parametrize("name", ["awq", "gptq v2, mixed", "modelopt nvfp4", "compressed int8 with zero points"])
+def test_on_a_gpu_packed_weights_have_a_kernel_at_every_size(name):
+    overrides = {"quantization_config": SCHEMES[name][1], "num_hidden_layers": 1}
+    options = engine_options("Qwen3-30B-A3B", hf_overrides=overrides)
+    kernels = Registry(Platform("cuda", (8, 0), has_triton=True, multiprocessors=108))
+    model = MetaModel(describe_model(ConfigFiles(options, config_only=True)), options, "cuda", kernels=kernels).model
+    used = [
+        (op.name, chosen.choices[bucket].kernel.name)
+        for (op, case), chosen in kernels.bound.items()
+        if getattr(case, "format", None) and op.name in ("quantized_linear", "grouped_linear", "token_experts")
+        if not getattr(case, "quantized_inputs", False)
+        for bucket in ([0] if op.name == "token_experts" else chosen.used)
+    ]
+    assert used and [op for op, kernel in used if kernel == "torch"] == []
+    for matrix in (module.matrix for module in model.modules() if isinstance(module, Linear)):
+        if matrix.format and matrix.format.kind == "int4":  # or every launch would first copy them
+            assert matrix.scales.mT.is_contiguous() and (matrix.zeros is None or matrix.zeros.mT.is_contiguous())
 
 
 def compressed_with(**weights):

@@ -10,7 +10,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tokenloom.kernels.op import Platform, Random
-from tokenloom.kernels.packing import E2M1, pack_e2m1, pack_int4, unpack_e2m1, unpack_e8m0, unpack_int4
+from tokenloom.kernels.packing import (
+    BLOCK,
+    E2M1,
+    from_e2m1,
+    pack_blocks,
+    pack_nibbles,
+    to_e2m1,
+    unpack_blocks,
+    unpack_e8m0,
+    unpack_nibbles,
+)
 
 LEAST_ABSMAX = 1e-10  # keeps the scale of a block of zeros above zero
 _VALUE_DTYPES = {"fp8": torch.float8_e4m3fn, "int8": torch.int8}  # 4-bit values are packed into uint8
@@ -23,9 +33,9 @@ class Format:
     kind   values                    scales                weight
     fp8    e4m3                      float32               value * scale
     int8   int8                      float32               (value - zero) * scale; without zero points, zero is 0
-    int4   0 to 15, as `pack_int4`   the model's dtype     (value - zero) * scale; without zero points, zero is 8
+    int4   0 to 15, as `pack_blocks` the model's dtype     (value - zero) * scale; without zero points, zero is 8
     mxfp4  e2m1, as `pack_nibbles`   uint8, for each 32    value * 2 ** (scale - 127)
-    nvfp4  e2m1, as `pack_nibbles`   e4m3, for each 16     value * scale * the row's scale
+    nvfp4  e2m1, as `pack_blocks`    e4m3, for each 16     value * scale * the row's scale
     """
 
     kind: Literal["fp8", "int8", "int4", "mxfp4", "nvfp4"]
@@ -41,6 +51,20 @@ class Format:
     @property
     def values_per_byte(self) -> int:
         return 1 if self.kind in _VALUE_DTYPES else 2
+
+    @property
+    def in_blocks(self) -> bool:
+        """Whether its values are packed by `pack_blocks`."""
+        return self.kind in ("int4", "nvfp4")
+
+    @property
+    def column_step(self) -> int:
+        """Packed rows can be cut only at multiples of this."""
+        return BLOCK if self.values_per_byte > 1 else 1
+
+    def is_column_major(self, field: str) -> bool:
+        """Of a Matrix's tensors, int4's scales and zero points are: in a tile, a row has too few for a wide load."""
+        return self.kind == "int4" and field != "values"
 
     @property
     def for_inputs(self) -> "Format | None":
@@ -69,6 +93,7 @@ class Format:
 
 MXFP4 = Format("mxfp4", 1, 32)
 NVFP4 = Format("nvfp4", 1, 16)
+INT4 = Format("int4", 1, 128)  # as most releases have it
 
 
 class Matrix(NamedTuple):
@@ -100,13 +125,6 @@ class Matrix(NamedTuple):
         return self.map(lambda part: part[index])
 
 
-def lacks_kernels(format: Format | None) -> str | None:
-    """The refusal of every Triton kernel for the formats that only the references read."""
-    if format is not None and (format.kind in ("int4", "nvfp4") or format.zero_points):
-        return f"does not read {format}"
-    return None
-
-
 def needs_e4m3(platform: Platform) -> str | None:
     """The refusal of a Triton kernel that computes in fp8."""
     return (
@@ -114,25 +132,31 @@ def needs_e4m3(platform: Platform) -> str | None:
     )
 
 
-def gemv_format_refusal(format: Format | None) -> str | None:
+def gemv_format_refusal(format: Format | None, dtype: torch.dtype) -> str | None:
     """Why the GEMV kernels cannot read this format."""
-    if reason := lacks_kernels(format):
-        return reason
-    return "a scale must cover a multiple of 8 columns" if format and (format.block_columns or 8) % 8 else None
+    if format and format.in_blocks and dtype == torch.float32:
+        return "takes activations as 16-bit integers, which are too coarse for float32"
+    least = BLOCK if format and format.kind == "int4" else 8
+    if format and (format.block_columns or least) % least:
+        return f"a scale must cover a multiple of {least} columns"
+    return None
 
 
 def gemm_format_refusal(
     platform: Platform, format: Format | None, dtype: torch.dtype, quantized_inputs: bool
 ) -> str | None:
     """Why the GEMM kernel cannot read this format."""
-    if reason := lacks_kernels(format):
-        return reason
     least = 32 if quantized_inputs else 16
     if format and (format.block_columns or least) % least:
         return f"a scale must cover a multiple of {least} columns"
     if format and format.kind == "fp8" and quantized_inputs and platform.device_type == "cuda":
         return "fp8 sums are too coarse for float32" if dtype == torch.float32 else needs_e4m3(platform)
     return None
+
+
+def column_major(x: Tensor) -> Tensor:
+    """No copy, if it already is."""
+    return x.mT.contiguous().mT
 
 
 def stored_bytes(rows: int, columns: int, format: Format | None, dtype: torch.dtype) -> int:
@@ -152,10 +176,9 @@ def quantize(x: Tensor, format: Format | None) -> Matrix:
     blocks = padded.reshape(*stack, down, format.block_rows, across, width)
     scaled, scales, zeros, row_scales = _scale_blocks(blocks, format, x.dtype)
     scaled = scaled.reshape(padded.shape)[..., :rows, :columns]
-    if format.kind in ("mxfp4", "nvfp4"):
-        values = pack_e2m1(scaled)
-    elif format.kind == "int4":
-        values = pack_int4(scaled.round().clamp_(0, 15).to(torch.uint8))
+    if format.values_per_byte > 1:
+        codes = scaled.round().clamp_(0, 15).to(torch.uint8) if format.kind == "int4" else to_e2m1(scaled)
+        values = pack_blocks(codes) if format.in_blocks else pack_nibbles(codes)
     else:
         rounded = scaled.round().clamp_(-128, 127) if format.kind == "int8" else scaled.clamp(-448.0, 448.0)
         values = rounded.to(format.dtype).contiguous()
@@ -202,10 +225,11 @@ def dequantize(matrix: Matrix, dtype: torch.dtype) -> Tensor:
     values, scales, format, zeros, row_scales = matrix
     if format is None or scales is None:
         return values.to(dtype)
-    if format.kind in ("mxfp4", "nvfp4"):
-        wide = unpack_e2m1(values)
-    else:
-        wide = (unpack_int4(values) if format.kind == "int4" else values).float()
+    if format.values_per_byte > 1:
+        values = unpack_blocks(values) if format.in_blocks else unpack_nibbles(values)
+    wide = from_e2m1(values) if format.kind in ("mxfp4", "nvfp4") else values.float()
+    if format.block_columns:  # the padding of a short block may have no scale
+        wide = wide[..., : scales.shape[-1] * format.block_columns]
 
     def spread(of_blocks: Tensor) -> Tensor:
         if format.block_rows > 1:
@@ -228,4 +252,7 @@ def random_matrix(random: Random, *shape: int, dtype: torch.dtype, format: Forma
     if matrix.scales is not None:
         halvings = random.integers(0, 3, *matrix.scales.shape, dtype=torch.uint8)
         matrix.scales.copy_(matrix.scales - halvings if format == MXFP4 else matrix.scales.float() * 0.5**halvings)
-    return matrix
+    tensors = {
+        name: column_major(x) if format and format.is_column_major(name) else x for name, x in matrix.tensors.items()
+    }
+    return Matrix(format=format, **tensors)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tokenloom.core.slices import Slice
-from tokenloom.kernels.matrix import Format, Matrix
+from tokenloom.kernels.matrix import Format, Matrix, column_major
 from tokenloom.kernels.op import Cost
 from tokenloom.kernels.registry import Registry
 from tokenloom.layers.pieces import Piece, whole_parameters
@@ -60,10 +60,10 @@ class Site:
         if format is None:
             return Matrix(self.parameter(*shape, zeroed=zeroed))
         *stack, rows, columns = shape
-        tensors = {
-            field: self.parameter(*stack, *size, dtype=dtype, zeroed=zeroed)
-            for field, (size, dtype) in format.storage(rows, columns, self.dtype).items()
-        }
+        tensors = {}
+        for name, (size, dtype) in format.storage(rows, columns, self.dtype).items():
+            tensor = self.parameter(*stack, *size, dtype=dtype, zeroed=zeroed)
+            tensors[name] = nn.Parameter(column_major(tensor), False) if format.is_column_major(name) else tensor
         return Matrix(format=format, **tensors)
 
 

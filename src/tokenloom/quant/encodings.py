@@ -15,7 +15,7 @@ from torch import Tensor
 from tokenloom.core.errors import ModelError
 from tokenloom.core.slices import Slice
 from tokenloom.kernels.matrix import Format, Matrix
-from tokenloom.kernels.packing import unpack_e8m0
+from tokenloom.kernels.packing import pack_blocks, unpack_e8m0, unpack_nibbles
 from tokenloom.quant.source import FLOATS, TensorSource
 
 _E8M0 = (torch.uint8, torch.float8_e8m0fnu)
@@ -100,7 +100,7 @@ class GptOssBlocks(Encoding):
 
 
 class PackedFp4(Encoding):
-    """compressed-tensors' MXFP4 and NVFP4: `weight_packed` [N, K / 2] and `weight_scale` [N, K / G], as on the device.
+    """compressed-tensors' MXFP4 and NVFP4: `weight_packed` [N, K / 2] and `weight_scale` [N, K / G].
 
     NVFP4's weights are also divided by `weight_global_scale`.
     """
@@ -117,7 +117,9 @@ class PackedFp4(Encoding):
             return Matrix(values, scales.view(torch.uint8), self.format)
         scales = read_blocks(source, scales_name, self.format, *dimensions, dtypes=[torch.float8_e4m3fn])
         of_tensor = read_blocks(source, tensor_scale_name, replace(self.format, block_columns=None), *dimensions)
-        return Matrix(values, scales, self.format, row_scales=self._multiplier(of_tensor.float()))
+        return Matrix(
+            pack_blocks(unpack_nibbles(values)), scales, self.format, row_scales=self._multiplier(of_tensor.float())
+        )
 
     def _multiplier(self, tensor_scale: Tensor) -> Tensor:
         return tensor_scale.reciprocal()

@@ -11,7 +11,7 @@ from torch import Tensor
 from tokenloom.core.errors import ModelError
 from tokenloom.core.slices import Slice
 from tokenloom.kernels.matrix import Matrix
-from tokenloom.kernels.packing import pack_int4, unpack_int4, unpack_nibbles
+from tokenloom.kernels.packing import pack_blocks, unpack_nibbles
 from tokenloom.quant.encodings import Bytes, Encoding, read_blocks
 from tokenloom.quant.source import TensorSource
 
@@ -43,7 +43,7 @@ class _Words(Encoding):
 
     def _matrix(self, codes: Tensor, scales: Tensor, zeros: Tensor | None) -> Matrix:
         if self.format.kind == "int4":
-            return Matrix(pack_int4(codes), scales, self.format, zeros=zeros)
+            return Matrix(pack_blocks(codes), scales, self.format, zeros=zeros)
         signed_zeros = None if zeros is None else _signed(zeros)
         return Matrix(_signed(codes), scales.float(), self.format, zeros=signed_zeros)
 
@@ -95,7 +95,7 @@ class UnpackedInt4(Bytes):
         codes = (matrix.values + 8).view(torch.uint8)
         if (codes > 15).any():
             raise ModelError(f"{name} has values of more than the 4 bits that the config gives it.")
-        return matrix._replace(values=pack_int4(codes))
+        return matrix._replace(values=pack_blocks(codes))
 
     read_transposed = Encoding.read_transposed
 
@@ -138,7 +138,7 @@ class Awq(Gptq):
     """AWQ's GEMM layout: as GPTQ, but `qweight` is [K, N / 8], and a word's nibbles are rows 0, 2, 4, 6, 1, 3, 5, 7."""
 
     def _nibbles(self, as_bytes: Tensor) -> Tensor:
-        return unpack_int4(as_bytes)
+        return unpack_nibbles(as_bytes).unflatten(-1, (-1, 2, 4)).mT.flatten(-3)
 
     def _read_codes(self, source: TensorSource, name: str, *dimensions: Slice) -> Tensor:
         *stack, rows, columns = dimensions

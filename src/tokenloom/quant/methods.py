@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from tokenloom.kernels.matrix import MXFP4, NVFP4, Format
-from tokenloom.kernels.packing import INT4_WORD
 from tokenloom.quant.encodings import Bytes, Encoding, GptOssBlocks, ModelOptFp4, PackedFp4
 from tokenloom.quant.integer_encodings import INSTEAD_OF_ACTIVATION_ORDER, Awq, Gptq, PackedIntegers, UnpackedInt4
 from tokenloom.quant.scheme import Rule
@@ -191,7 +190,7 @@ def _integers(method: str, bits: Any, group: Any, symmetric: Any) -> Format:
     """The format of integers that were packed for 16-bit activations. A group of -1 is a whole row."""
     if type(bits) is not int or type(group) is not int or (group < 1 and group != -1) or symmetric not in (True, False):
         raise ValueError(f"{bits!r} bits in groups of {group!r}, with symmetric {symmetric!r}")
-    if bits not in (4, 8) or (group != -1 and group % INT4_WORD):
+    if bits not in (4, 8) or (group != -1 and group % 8):
         raise UnsupportedError(f"{method} with {bits} bits in groups of {group}")
     columns = None if group == -1 else group
     if bits == 4:

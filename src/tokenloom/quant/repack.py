@@ -9,11 +9,9 @@ from torch import Tensor
 
 from tokenloom.core.slices import Slice
 from tokenloom.kernels.matrix import Format, Matrix, dequantize, quantize
-from tokenloom.kernels.packing import INT4_WORD
 from tokenloom.quant.scheme import Scheme
 from tokenloom.quant.source import TensorSource
 
-_COLUMN_STEPS = {"int4": INT4_WORD, "nvfp4": 16, "mxfp4": 32}  # packed rows can be cut only at multiples of these
 _MATRICES_AT_ONCE = 8  # of a stack; quantising takes float32 copies
 
 
@@ -27,7 +25,7 @@ def fit_format(
     """
     if format is None:
         return None
-    if any(edge % _COLUMN_STEPS.get(format.kind, 1) for edge in (*column_edges, *column_ends)):
+    if any(edge % format.column_step for edge in (*column_edges, *column_ends)):
         return None
     columns = format.block_columns and math.gcd(format.block_columns, *column_edges)
     return replace(format, block_rows=math.gcd(format.block_rows, *row_edges), block_columns=columns)
@@ -84,7 +82,7 @@ def read_matrix(
 
 
 def _on_block_edges(rows: Slice, columns: Slice, format: Format) -> tuple[Slice, Slice]:
-    return rows.widened(format.block_rows), columns.widened(format.block_columns or _COLUMN_STEPS.get(format.kind, 1))
+    return rows.widened(format.block_rows), columns.widened(math.lcm(format.block_columns or 1, format.column_step))
 
 
 def _quantize(plain: Tensor, format: Format) -> Matrix:

@@ -39,7 +39,9 @@ class Scheme:
     def cut_block(self) -> int:
         """Cuts between ranks fall on multiples of this, wherever they are free to."""
         formats = [encoding.format for encoding in self.encodings]
-        return math.lcm(*(size for format in formats for size in (format.block_rows, format.block_columns or 1)))
+        return math.lcm(
+            *(size for format in formats for size in (format.block_rows, format.block_columns or 1, format.column_step))
+        )
 
     def configured(self, name: str) -> Encoding | None:
         """The encoding that the config gives the matrix of that name."""

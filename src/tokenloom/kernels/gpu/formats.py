@@ -8,26 +8,50 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenloom.kernels.gpu.launch import card_of
-from tokenloom.kernels.matrix import MXFP4, Format, Matrix
+from tokenloom.kernels.matrix import NVFP4, Format, Matrix, column_major
 
 FP4_GAIN = tl.constexpr(2.0**126)
 _EIGHT_BFLOAT16 = tl.constexpr((tl.bfloat16,) * 8)
+_WHOLE_ROW = 2**30  # int4 is scaled before the product, so to its kernels a row is one long group
 
 
 def format_constants(format: Format | None) -> dict[str, Any]:
     """Launch keywords for a kernel that reads weights of this format."""
     if format is None:
         return {"FORMAT": None, "BLOCK_ROWS": 1, "BLOCK_COLUMNS": None}
-    return {"FORMAT": format.kind, "BLOCK_ROWS": format.block_rows, "BLOCK_COLUMNS": format.block_columns}
+    columns = format.block_columns or (_WHOLE_ROW if format.kind == "int4" else None)
+    return {"FORMAT": format.kind, "BLOCK_ROWS": format.block_rows, "BLOCK_COLUMNS": columns}
 
 
 def kernel_values(matrix: Matrix) -> Tensor:
-    """MXFP4 goes in as words of eight values. Not every card before Hopper has e4m3, so there it goes in as bytes."""
+    """4-bit values go in as words of eight. Not every card before Hopper has e4m3, so there it goes in as bytes."""
     values = matrix.values
-    if matrix.format == MXFP4:
+    if matrix.format and matrix.format.values_per_byte > 1:
         return values.view(torch.int32)
     as_bytes = values.dtype == torch.float8_e4m3fn and card_of(values.device).generation < 9
     return values.view(torch.uint8) if as_bytes else values
+
+
+def kernel_scales(matrix: Matrix) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """The scales, the zero points and the rows' scales. NVFP4's go in as an int16 for the two of each block."""
+    _, scales, format, zeros, row_scales = matrix
+    if format is None or scales is None:
+        return None, None, None
+    if format.is_column_major("scales"):
+        return column_major(scales), None if zeros is None else column_major(zeros), None
+    return scales.view(torch.int16) if format == NVFP4 else scales, zeros, row_scales
+
+
+@triton.jit
+def load_columns(
+    rows: tl.tensor, start: tl.tensor, stride: tl.tensor, end: tl.tensor,
+    COLUMNS: tl.constexpr, EVEN: tl.constexpr, EVICT: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    columns = start + tl.arange(0, COLUMNS)[None, :]
+    if EVEN:
+        return tl.load(rows[:, None] + columns * stride, eviction_policy=EVICT)
+    else:
+        return tl.load(rows[:, None] + columns * stride, columns < end, 0.0, eviction_policy=EVICT)
 
 
 @triton.jit

@@ -12,9 +12,18 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenloom.kernels.gpu.epilogue import apply_gate, gate_constants, store_result
-from tokenloom.kernels.gpu.formats import dequantize_fp4, format_constants, kernel_values, upcast
+from tokenloom.kernels.gpu.formats import (
+    dequantize_fp4,
+    format_constants,
+    kernel_scales,
+    kernel_values,
+    load_columns,
+    upcast,
+)
+from tokenloom.kernels.gpu.four_bits import gain_of, is_in_blocks, load_weights
 from tokenloom.kernels.gpu.groups import Groups, find_group
-from tokenloom.kernels.gpu.launch import blocks, pdl_kwargs, power_of_two, prefetch_to_l2, wait_for_inputs
+from tokenloom.kernels.gpu.launch import blocks, card_of, pdl_kwargs, power_of_two, prefetch_to_l2, wait_for_inputs
+from tokenloom.kernels.gpu.pairs import opaque
 from tokenloom.kernels.gpu.quantize import quantize_blocks, quantize_rows
 from tokenloom.kernels.gpu.split_k import add_partials, arrival_counters
 from tokenloom.kernels.matrix import Format, Matrix
@@ -27,45 +36,45 @@ _FP8_RUN = 128  # columns that the tensor cores sum by themselves: they keep onl
 
 
 @triton.jit
-def _load_columns(
-    rows: tl.tensor, start: tl.tensor, stride: tl.tensor, end: tl.tensor,
-    COLUMNS: tl.constexpr, EVEN: tl.constexpr, EVICT: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    columns = start + tl.arange(0, COLUMNS)[None, :]
-    if EVEN:
-        return tl.load(rows[:, None] + columns * stride, eviction_policy=EVICT)
-    else:
-        return tl.load(rows[:, None] + columns * stride, columns < end, 0.0, eviction_policy=EVICT)
-
-
-@triton.jit
 def _block_scales(rows: tl.tensor, start: tl.tensor, depth: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
     return tl.load(rows + tl.minimum(start, depth - 1) // BLOCK)
 
 
 @triton.jit
 def _accumulate(
-    y: tl.tensor, x: tl.tensor, is_token: tl.tensor, x_scales: tl.tensor, values: tl.tensor, scales: tl.tensor,
-    start: tl.tensor, depth: tl.tensor, stride: tl.tensor,
+    y: tl.tensor, x: tl.tensor, is_token: tl.tensor, x_scales: tl.tensor,
+    values: tl.tensor, scales: tl.tensor, zeros: tl.tensor, is_row: tl.tensor,
+    start: tl.tensor, height: tl.tensor, depth: tl.tensor, stride: tl.tensor,
     FORMAT: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, X_BLOCK: tl.constexpr,
-    COLUMNS: tl.constexpr, EVEN: tl.constexpr, EVICT: tl.constexpr,
+    COLUMNS: tl.constexpr, EVEN: tl.constexpr, EVICT: tl.constexpr, WARPS: tl.constexpr, WGMMA: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """y [rows, tokens] plus the product over the columns from `start`, which lie in one block of 8-bit scales."""
     columns = start + tl.arange(0, COLUMNS)[None, :]
     inside = is_token[:, None] if EVEN else is_token[:, None] & (columns < depth)
     inputs = tl.trans(tl.load(x[:, None] + columns, inside, 0.0))
-    if FORMAT == "mxfp4":
-        words = _load_columns(values, start // 8, 1, depth // 8, COLUMNS // 8, EVEN, EVICT)
-        exponents = _load_columns(scales, start // 32, 1, depth // 32, COLUMNS // 32, EVEN, "")
+    if is_in_blocks(FORMAT):
+        tile = load_weights(
+            values, scales, zeros, is_row, start, height, depth,
+            FORMAT, BLOCK_COLUMNS, inputs.dtype, COLUMNS, EVEN, EVICT, WARPS,
+        )  # fmt: skip
+        y = tl.dot(tile, inputs, y, input_precision="ieee")
+        if WGMMA:  # reading the sums waits for it; else the next tile may be written to registers that it still reads
+            y = opaque(y)
+    elif FORMAT == "mxfp4":
+        words = load_columns(values, start // 8, 1, depth // 8, COLUMNS // 8, EVEN, EVICT)
+        exponents = load_columns(scales, start // 32, 1, depth // 32, COLUMNS // 32, EVEN, "")
         tile = dequantize_fp4(tl.reshape(words, (y.shape[0], COLUMNS // 32, 4)), exponents[:, :, None], inputs.dtype)
         if y.shape[1] < 64:
             y = tl.dot(tile, inputs, y, input_precision="ieee")
         else:  # as wgmma's first operand, the tile would be in registers, and Triton 3.6 then gave NaN at times
             y = tl.trans(tl.dot(tl.trans(inputs), tl.trans(tile), tl.trans(y), input_precision="ieee"))
     else:
-        tile = _load_columns(values, start, stride, depth, COLUMNS, EVEN, EVICT)
+        tile = load_columns(values, start, stride, depth, COLUMNS, EVEN, EVICT)
         if x_scales is None:
             tile = upcast(tile, FORMAT, inputs.dtype)
+        if zeros is not None:  # 16-bit floats hold the differences exactly
+            zero = tl.load(zeros) if BLOCK_COLUMNS is None else _block_scales(zeros, start, depth, BLOCK_COLUMNS)
+            tile -= zero.to(inputs.dtype)[:, None]
         if BLOCK_COLUMNS is not None or X_BLOCK is not None:
             scale = 1.0 if BLOCK_COLUMNS is None else _block_scales(scales, start, depth, BLOCK_COLUMNS)[:, None]
             if X_BLOCK is not None:
@@ -75,12 +84,15 @@ def _accumulate(
             y += tl.dot(tile, inputs)
         else:
             y = tl.dot(tile, inputs, y, input_precision="ieee", out_dtype=y.dtype)
+            if WGMMA and zeros is not None:
+                y = opaque(y)
     return y
 
 
 @triton.jit(do_not_specialize=["tokens", "groups", "pairs_a_row", "splits", "prefetched", "adds"])
 def _gemm(
-    x: tl.tensor, x_scales: tl.tensor, values: tl.tensor, scales: tl.tensor, bias: tl.tensor,
+    x: tl.tensor, x_scales: tl.tensor,
+    values: tl.tensor, scales: tl.tensor, zeros: tl.tensor, tensor_scales: tl.tensor, bias: tl.tensor,
     out: tl.tensor, out_scales: tl.tensor, partials: tl.tensor, arrivals: tl.tensor,
     order: tl.tensor, group_sizes: tl.tensor, groups: tl.tensor, pairs_a_row: tl.tensor,
     tokens: tl.tensor, width: tl.tensor, depth: tl.tensor,
@@ -90,12 +102,12 @@ def _gemm(
     GATE: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr,
     PADDED_GROUPS: tl.constexpr, TOTALS: tl.constexpr, DEPTH_UNIT: tl.constexpr, EVEN: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, CHUNK: tl.constexpr,
-    WARPS: tl.constexpr, STAGES: tl.constexpr, PDL: tl.constexpr,
+    WARPS: tl.constexpr, STAGES: tl.constexpr, WGMMA: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     GATED: tl.constexpr = GATE is not None
     HALVES: tl.constexpr = 2 if GATED else 1
     OUTPUTS: tl.constexpr = ROWS // HALVES
-    PACKING: tl.constexpr = 8 if FORMAT == "mxfp4" else 1
+    PACKING: tl.constexpr = 8 if FORMAT == "mxfp4" or is_in_blocks(FORMAT) else 1
     ELEMENT_BYTES: tl.constexpr = values.dtype.element_ty.itemsize
     depth = depth // DEPTH_UNIT * DEPTH_UNIT  # tells the compiler how wide its loads may be
     tile, split = tl.program_id(0) // splits, tl.program_id(0) % splits
@@ -129,9 +141,11 @@ def _gemm(
     # programs would ask one slice of L2 for the same line over and over.
     index, is_token = tl.arange(0, ROWS), first + tl.arange(0, TOKENS) < end
     if GATED:  # eight of the gate, then their eight of up: a thread's accumulators are eight rows apart
-        rows = tl.minimum(row_tile * OUTPUTS + index // 16 * 8 + index % 8, width - 1) + index // 8 % 2 * width
+        outputs = row_tile * OUTPUTS + index // 16 * 8 + index % 8
+        rows = tl.minimum(outputs, width - 1) + index // 8 % 2 * width
     else:
-        rows = tl.minimum(row_tile * OUTPUTS + index, width - 1)
+        outputs = row_tile * OUTPUTS + index
+        rows = tl.minimum(outputs, width - 1)
     height = HALVES * width
     if group_stride is None:
         values += (group * height + rows) * (depth // PACKING)
@@ -139,7 +153,15 @@ def _gemm(
         values += group * group_stride + rows.to(tl.int64) * row_stride
     if scales is not None:
         across = 1 if BLOCK_COLUMNS is None else tl.cdiv(depth, BLOCK_COLUMNS)
-        scales += (group * tl.cdiv(height, BLOCK_ROWS) + rows // BLOCK_ROWS) * across
+        if FORMAT == "int4":  # column-major, and masked, since only rows that follow each other make a wide load
+            first_scales = group * height * across + (outputs + index // 8 % 2 * width if GATED else outputs)
+        elif FORMAT == "nvfp4":
+            first_scales = (group * height + rows) * (depth // 32)
+        else:
+            first_scales = (group * tl.cdiv(height, BLOCK_ROWS) + rows // BLOCK_ROWS) * across
+        scales += first_scales
+        if zeros is not None:
+            zeros += first_scales
     if X_BLOCK is not None:
         # The scan adds nothing. It keeps Triton from loading these scales in the accumulators' layout, where every
         # thread would hold the addresses of a quarter of them.
@@ -150,6 +172,8 @@ def _gemm(
     # Asked for now, these are there when the loop ends. Those of many tokens would take too many registers.
     if scales is not None and BLOCK_COLUMNS is None:
         row_scales = tl.load(scales)
+    if tensor_scales is not None:
+        row_scales = tl.load(tensor_scales + group * height + rows)
     if x_scales is not None and X_BLOCK is None and TOKENS <= 32:
         token_scales = tl.load(x_scales)
 
@@ -160,11 +184,14 @@ def _gemm(
     for step in tl.range(first_step, end_step, num_stages=STAGES):
         for chunk in tl.static_range(0, COLUMNS, CHUNK):
             y = _accumulate(
-                y, x, is_token, x_scales, values, scales, step * COLUMNS + chunk, depth, stride,
-                FORMAT, BLOCK_COLUMNS, X_BLOCK, CHUNK, EVEN, EVICT,
+                y, x, is_token, x_scales, values, scales, zeros, outputs < width,
+                step * COLUMNS + chunk, height, depth, stride,
+                FORMAT, BLOCK_COLUMNS, X_BLOCK, CHUNK, EVEN, EVICT, WARPS, WGMMA,
             )  # fmt: skip
     y = y.to(tl.float32)
-    if scales is not None and BLOCK_COLUMNS is None:
+    if is_in_blocks(FORMAT):
+        y *= gain_of(FORMAT, x.dtype.element_ty)
+    if tensor_scales is not None or (scales is not None and BLOCK_COLUMNS is None):
         y *= row_scales[:, None]
     if x_scales is not None and X_BLOCK is None:
         y *= (token_scales if TOKENS <= 32 else tl.load(x_scales))[None, :]
@@ -218,19 +245,22 @@ def _launch(
     prefetched = _PREFETCHED_BYTES * depth // (values.nbytes * splits) // 128 * 128
     strides = (None, None, 1) if values.is_contiguous() else (values.stride(0), *values.stride()[-2:])
     x_block = x.format.block_columns if x.format else None
-    weight_block = weight.format.block_columns if weight.format and weight.format.kind != "mxfp4" else None
+    weight_block = weight.format.block_columns if weight.format and weight.format.values_per_byte == 1 else None
     summed_at_once = _FP8_RUN if x.format and x.format.kind == "fp8" else 0
+    in_blocks, wgmma = weight.format is not None and weight.format.in_blocks, card_of(device).generation == 9
+    if in_blocks:
+        summed_at_once = tile.dequantized_columns(wgmma)
     count = len(groups.sizes) if groups else 1
     _gemm[(tiles * splits,)](
-        x.values.contiguous(), None if x.scales is None else x.scales.contiguous(), values, weight.scales, bias,
-        out.values, out.scales, partials, arrivals,
+        x.values.contiguous(), None if x.scales is None else x.scales.contiguous(), values, *kernel_scales(weight),
+        bias, out.values, out.scales, partials, arrivals,
         groups.order if groups else None, groups.sizes if groups else None, count, tokens // x.values.shape[0],
         tokens, width, depth, *strides, splits, min(prefetched, depth), multiplier, int(adds),
         X_BLOCK=x_block, PADDED_GROUPS=power_of_two(count), TOTALS=bool(groups and groups.running_totals),
-        DEPTH_UNIT=math.gcd(depth, 32), EVEN=depth % tile.columns == 0,
+        DEPTH_UNIT=math.gcd(depth, 256 if in_blocks else 32), EVEN=depth % tile.columns == 0,
         TOKENS=tile.tokens, ROWS=tile.rows, COLUMNS=tile.columns,
         CHUNK=math.gcd(tile.columns, x_block or 0, weight_block or 0, summed_at_once),
-        WARPS=tile.warps, STAGES=tile.stages,
+        WARPS=tile.warps, STAGES=tile.stages, WGMMA=wgmma,
         **format_constants(weight.format), **gate_constants(gate),
         num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=tile.fuses_arithmetic, **pdl_kwargs(device),
     )  # fmt: skip

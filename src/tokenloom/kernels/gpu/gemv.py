@@ -8,7 +8,17 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenloom.kernels.gpu.epilogue import apply_gate, gate_constants, silu_gate, store_result
-from tokenloom.kernels.gpu.formats import FP4_GAIN, format_constants, fp4_dot, fp4_of, kernel_values, upcast
+from tokenloom.kernels.gpu.formats import (
+    FP4_GAIN,
+    format_constants,
+    fp4_dot,
+    fp4_of,
+    kernel_scales,
+    kernel_values,
+    upcast,
+)
+from tokenloom.kernels.gpu.four_bits import is_in_blocks
+from tokenloom.kernels.gpu.four_bits_gemv import four_bit_products
 from tokenloom.kernels.gpu.launch import blocks, pdl_kwargs, power_of_two, prefetch_to_l2, wait_for_inputs
 from tokenloom.kernels.matrix import Matrix
 from tokenloom.kernels.ops.experts import Experts
@@ -48,18 +58,14 @@ def _load_weights(
 
 
 @triton.jit
-def _products(
-    x: tl.tensor, norm_weight: tl.tensor, eps: tl.tensor, values: tl.tensor, scales: tl.tensor,
+def _float_products(
+    x: tl.tensor, norm_weight: tl.tensor, eps: tl.tensor, values: tl.tensor, scales: tl.tensor, zeros: tl.tensor,
     matrices: tl.tensor, used: tl.tensor, WIDTH: tl.constexpr, GATED: tl.constexpr,
     DEPTH: tl.constexpr, FORMAT: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, PREFETCH: tl.constexpr, PDL: tl.constexpr, WAITS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """[matrices, ROWS]: this program's `_weight_rows` of each matrix that is `used`, times its own vector norm(x).
-
-    Tiles are [runs, matrices, rows, 8]. Triton deals threads out over runs first and rows last, so weights of any
-    width, their scales and their inputs meet in the same registers, and each input serves all rows.
-    With WAITS, weights are asked for before the kernel that writes x has ended.
-    """
+    """Tiles are [runs, matrices, rows, 8]. Triton deals threads out over runs first and rows last, so weights of any
+    width, their scales and their inputs meet in the same registers, and each input serves all rows."""
     PACKED: tl.constexpr = FORMAT == "mxfp4"
     STRIDE: tl.constexpr = DEPTH // _RUN if PACKED else DEPTH
     SIZE: tl.constexpr = values.dtype.element_ty.itemsize
@@ -76,6 +82,8 @@ def _products(
         ACROSS: tl.constexpr = 1 if BLOCK_COLUMNS is None else (DEPTH + BLOCK_COLUMNS - 1) // BLOCK_COLUMNS
         scales += (matrices * tl.cdiv(HALVES * WIDTH, BLOCK_ROWS) + first // BLOCK_ROWS) * ACROSS
         scales += (first % BLOCK_ROWS + below) // BLOCK_ROWS * ACROSS
+        if zeros is not None:
+            zeros += (matrices * tl.cdiv(HALVES * WIDTH, BLOCK_ROWS) + (first + below) // BLOCK_ROWS) * ACROSS
         if BLOCK_COLUMNS is None:
             row_scales = tl.reshape(tl.load(scales), (matrices.shape[1], ROWS))
     tile, scale = _load_weights(starts, scales, runs, used, DEPTH, FORMAT, BLOCK_COLUMNS)
@@ -101,6 +109,9 @@ def _products(
             part *= FP4_GAIN / 2.0**96
         else:
             part = tl.sum(upcast(tile, FORMAT, tl.float32) * inputs, 3, keep_dims=True)
+        if zeros is not None:
+            zero = tl.load(zeros + tl.minimum(at * _RUN, DEPTH - 1) // (BLOCK_COLUMNS or DEPTH))
+            part -= zero.to(tl.float32) * tl.sum(inputs, 3, keep_dims=True)
         sums += part * scale
     y = tl.sum(tl.sum(sums, 3), 0)
     if scales is not None and BLOCK_COLUMNS is None:
@@ -111,8 +122,33 @@ def _products(
 
 
 @triton.jit
+def _products(
+    x: tl.tensor, norm_weight: tl.tensor, eps: tl.tensor,
+    values: tl.tensor, scales: tl.tensor, zeros: tl.tensor, row_scales: tl.tensor,
+    matrices: tl.tensor, used: tl.tensor, WIDTH: tl.constexpr, GATED: tl.constexpr,
+    DEPTH: tl.constexpr, FORMAT: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, PREFETCH: tl.constexpr, PDL: tl.constexpr, WAITS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """[matrices, ROWS]: this program's `_weight_rows` of each matrix that is `used`, times its own vector norm(x).
+
+    With WAITS, weights are asked for before the kernel that writes x has ended.
+    """
+    if is_in_blocks(FORMAT):
+        return four_bit_products(
+            x, norm_weight, eps, values, scales, zeros, row_scales, matrices, WIDTH, GATED,
+            DEPTH, FORMAT, BLOCK_COLUMNS, ROWS, COLUMNS, PREFETCH, PDL, WAITS,
+        )  # fmt: skip
+    else:
+        return _float_products(
+            x, norm_weight, eps, values, scales, zeros, matrices, used, WIDTH, GATED,
+            DEPTH, FORMAT, BLOCK_ROWS, BLOCK_COLUMNS, ROWS, COLUMNS, PREFETCH, PDL, WAITS,
+        )  # fmt: skip
+
+
+@triton.jit
 def _dense(
-    x: tl.tensor, norm_weight: tl.tensor, eps: tl.tensor, values: tl.tensor, scales: tl.tensor, bias: tl.tensor,
+    x: tl.tensor, norm_weight: tl.tensor, eps: tl.tensor,
+    values: tl.tensor, scales: tl.tensor, zeros: tl.tensor, row_scales: tl.tensor, bias: tl.tensor,
     out: tl.tensor, normed: tl.tensor, multiplier: tl.tensor,
     WIDTH: tl.constexpr, GATED: tl.constexpr, ADDS: tl.constexpr,
     DEPTH: tl.constexpr, FORMAT: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
@@ -128,7 +164,7 @@ def _dense(
         return
     only = tl.zeros([1], tl.int32)
     y = _products(
-        x + only, norm_weight, eps, values, scales, only, only == 0, WIDTH, GATED,
+        x + only, norm_weight, eps, values, scales, zeros, row_scales, only, only == 0, WIDTH, GATED,
         DEPTH, FORMAT, BLOCK_ROWS, BLOCK_COLUMNS, ROWS, COLUMNS, PREFETCH, PDL, WAITS=True,
     )  # fmt: skip
     if bias is not None:
@@ -142,7 +178,8 @@ def _dense(
 
 @triton.jit
 def _experts_up(
-    x: tl.tensor, values: tl.tensor, scales: tl.tensor, bias: tl.tensor, ids: tl.tensor, out: tl.tensor,
+    x: tl.tensor, values: tl.tensor, scales: tl.tensor, zeros: tl.tensor, row_scales: tl.tensor,
+    bias: tl.tensor, ids: tl.tensor, out: tl.tensor,
     GATE: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr,
     EXPERTS: tl.constexpr, WIDTH: tl.constexpr,
     DEPTH: tl.constexpr, FORMAT: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
@@ -156,7 +193,7 @@ def _experts_up(
         rows, only = _weight_rows(WIDTH, ROWS, True), tl.zeros([1], tl.int32)
         shift = 0.0 if bias is None else tl.load(bias + expert * 2 * WIDTH + rows).to(tl.float32)[None, :]
         y = shift + _products(
-            x + only, None, 0.0, values, scales, only + expert, only == 0, WIDTH, True,
+            x + only, None, 0.0, values, scales, zeros, row_scales, only + expert, only == 0, WIDTH, True,
             DEPTH, FORMAT, BLOCK_ROWS, BLOCK_COLUMNS, ROWS, COLUMNS, PREFETCH, PDL, WAITS=False,
         )  # fmt: skip
         gate, up = tl.split(tl.reshape(y, (ROWS // 2, 2)))
@@ -167,8 +204,9 @@ def _experts_up(
 
 @triton.jit
 def _experts_down(
-    x: tl.tensor, values: tl.tensor, scales: tl.tensor, bias: tl.tensor, weights: tl.tensor, ids: tl.tensor,
-    out: tl.tensor, ADDS: tl.constexpr, CHOICES: tl.constexpr, PADDED: tl.constexpr,
+    x: tl.tensor, values: tl.tensor, scales: tl.tensor, zeros: tl.tensor, row_scales: tl.tensor,
+    bias: tl.tensor, weights: tl.tensor, ids: tl.tensor, out: tl.tensor,
+    ADDS: tl.constexpr, CHOICES: tl.constexpr, PADDED: tl.constexpr,
     EXPERTS: tl.constexpr, WIDTH: tl.constexpr,
     DEPTH: tl.constexpr, FORMAT: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, PREFETCH: tl.constexpr, PDL: tl.constexpr,
@@ -183,8 +221,9 @@ def _experts_down(
     columns = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     before = tl.load(out + columns, columns < WIDTH).to(tl.float32) if ADDS else 0.0
     y = shift + _products(
-        x + tl.minimum(choices, CHOICES - 1) * DEPTH, None, 0.0, values, scales, experts, choices < CHOICES,
-        WIDTH, False, DEPTH, FORMAT, BLOCK_ROWS, BLOCK_COLUMNS, ROWS, COLUMNS, PREFETCH, PDL, WAITS=True,
+        x + tl.minimum(choices, CHOICES - 1) * DEPTH, None, 0.0, values, scales, zeros, row_scales,
+        experts, choices < CHOICES, WIDTH, False,
+        DEPTH, FORMAT, BLOCK_ROWS, BLOCK_COLUMNS, ROWS, COLUMNS, PREFETCH, PDL, WAITS=True,
     )  # fmt: skip
     tl.store(out + columns, before + tl.sum(tl.where(served[:, None], y * shares[:, None], 0.0), 0), columns < WIDTH)
 
@@ -221,7 +260,7 @@ def linear(
     out = x.new_empty(1, width) if residual is None else residual
     programs, shape = _shape_of(weight, tile)
     _dense[(programs,)](
-        x.contiguous(), norm_weight, eps, kernel_values(weight), weight.scales, bias, out, None, multiplier,
+        x.contiguous(), norm_weight, eps, kernel_values(weight), *kernel_scales(weight), bias, out, None, multiplier,
         WIDTH=width, GATED=gated, ADDS=residual is not None, **shape,
     )  # fmt: skip
     return out
@@ -235,7 +274,7 @@ def router_logits(
     out = x.new_empty(1, rows, dtype=torch.float32)
     programs, shape = _shape_of(Matrix(weight), expert_rule(None, *weight.shape))
     _dense[(programs + (normed is not None),)](
-        x.contiguous(), norm_weight, eps, weight, None, bias, out, normed, 1.0,
+        x.contiguous(), norm_weight, eps, weight, None, None, None, bias, out, normed, 1.0,
         WIDTH=rows, GATED=False, ADDS=False, **shape,
     )  # fmt: skip
     return out, x if normed is None else normed
@@ -249,12 +288,12 @@ def token_experts(x: Tensor, experts: Experts, weights: Tensor, ids: Tensor, res
     ids, padded = ids.contiguous(), power_of_two(choices)
     programs, shape = _shape_of(up, expert_rule(up.format, 2 * width, hidden))
     _experts_up[(programs, choices)](
-        x.contiguous(), kernel_values(up), up.scales, up_bias, ids, inner,
+        x.contiguous(), kernel_values(up), *kernel_scales(up), up_bias, ids, inner,
         EXPERTS=count, WIDTH=width, **gate_constants(gate), **shape,
     )  # fmt: skip
     programs, shape = _shape_of(down, expert_rule(down.format, hidden, width, padded))
     _experts_down[(programs,)](
-        inner, kernel_values(down), down.scales, down_bias, weights, ids, out,
+        inner, kernel_values(down), *kernel_scales(down), down_bias, weights, ids, out,
         ADDS=residual is not None, CHOICES=choices, PADDED=padded, EXPERTS=count, WIDTH=hidden, **shape,
     )  # fmt: skip
     return out

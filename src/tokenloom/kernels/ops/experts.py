@@ -9,7 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tokenloom.kernels.matrix import (
+    INT4,
     MXFP4,
+    NVFP4,
     Format,
     Matrix,
     dequantize,
@@ -119,6 +121,8 @@ def _grouped_cost(case: GroupedCase) -> Cost:
 
 
 def _grouped_refuses(platform: Platform, case: GroupedCase) -> str | None:
+    if case.transposed and case.format and case.format.in_blocks:
+        return "reads packed weights along their rows"
     return gemm_format_refusal(platform, case.format, case.dtype, case.quantized_inputs)
 
 
@@ -154,14 +158,18 @@ GROUPED_LINEAR = Op(
         replace(_SMALL, format=_FP8_BLOCKS, quantized_inputs=True, rows=136),
         replace(_SMALL, format=Format("fp8", 4, 64), gate=SILU),
         replace(_SMALL, format=Format("int8", 1, 128, weights_only=True)),
+        replace(_SMALL, format=Format("int4", 1, 64, zero_points=True), bias=True, gate=SILU),
+        replace(_SMALL, format=NVFP4, rows=40),
+        replace(_SMALL, format=Format("int8", 1, 32, zero_points=True), rows=20, columns=80),
         replace(_SMALL, tokens=150, experts=2, gate=GELU_TANH),
         replace(_SMALL, tokens=60, experts=2, rows=48, format=_FP8_BLOCKS, quantized_inputs=True, bias=True),
         replace(_SMALL, tokens=40, experts=2, rows=80, format=MXFP4, running_totals=True),
         replace(_SMALL, rows=96, format=MXFP4, bias=True, gate=_SWIGLU),
     ],
     benchmarks=[
-        GroupedCase(tokens=tokens, experts=128, choices=8, rows=rows, columns=columns, gate=gate)
+        GroupedCase(tokens=tokens, experts=128, choices=8, rows=rows, columns=columns, format=format, gate=gate)
         for tokens in (32, 8192)
+        for format in (None, INT4, NVFP4)
         for rows, columns, gate in ((1536, 2048, SILU), (2048, 768, None))
     ]
     + [
@@ -328,7 +336,7 @@ def _token_refuses(platform: Platform, case: ExpertsCase) -> str | None:
         return "there are no weights"
     if case.gate.halves != 2:
         return "takes gated experts"
-    return "reads weights along their rows" if case.transposed else gemv_format_refusal(case.format)
+    return "reads weights along their rows" if case.transposed else gemv_format_refusal(case.format, case.dtype)
 
 
 TOKEN_EXPERTS = Op(
@@ -341,10 +349,16 @@ TOKEN_EXPERTS = Op(
         ExpertsCase(experts=3, choices=3, hidden_size=21, width=5, bias=True),
         ExpertsCase(experts=3, choices=2, hidden_size=48, width=16, format=Format("int8"), gate=GELU_TANH),
         ExpertsCase(experts=3, choices=2, hidden_size=48, width=40, format=Format("fp8", 8, 32), adds=True),
+        ExpertsCase(experts=3, choices=3, hidden_size=32, width=32, format=Format("int4", 1, 32, zero_points=True)),
+        ExpertsCase(experts=3, choices=1, hidden_size=64, width=32, format=NVFP4, bias=True, adds=True),
+        ExpertsCase(experts=3, choices=2, hidden_size=16, width=8, format=Format("int8", 1, 8, zero_points=True)),
         ExpertsCase(experts=3, choices=3, hidden_size=64, width=32, format=MXFP4, bias=True, gate=_SWIGLU, adds=True),
     ],
     benchmarks=[
-        ExpertsCase(experts=128, choices=8, hidden_size=2048, width=768, adds=True),
+        *(
+            ExpertsCase(experts=128, choices=8, hidden_size=2048, width=768, format=format, adds=True)
+            for format in (None, INT4, NVFP4)
+        ),
         ExpertsCase(experts=32, choices=4, hidden_size=2880, width=2880, format=MXFP4, bias=True, adds=True),
     ],
     mutates=["residual"],

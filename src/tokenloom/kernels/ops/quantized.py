@@ -1,5 +1,6 @@
 """Products with quantised weights, and the quantisation of activations for 8-bit tensor cores (W8A8)."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -7,7 +8,9 @@ import torch
 from torch import Tensor
 
 from tokenloom.kernels.matrix import (
+    INT4,
     MXFP4,
+    NVFP4,
     Format,
     Matrix,
     dequantize,
@@ -26,6 +29,8 @@ from tokenloom.kernels.tiles.gemv import GEMV_TILING
 from tokenloom.kernels.tiles.hopper_gemm import HOPPER_TILING, hopper_refusal
 
 _FP8, _FP8_BLOCKS, _INT8 = Format("fp8"), Format("fp8", 128, 128), Format("int8")
+_INT4_ZEROS = replace(INT4, zero_points=True)
+_MOST_DEQUANTIZED_BYTES = 2**30  # a head is larger, and gets many tokens only for a prompt's logprobs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -153,11 +158,11 @@ def _gate_up_inputs(case: ScaledCase, random: Random) -> Inputs:
 
 def _cost(case: QuantizedCase) -> Cost:
     cost, stored = LINEAR.cost(case), stored_bytes(case.rows, case.columns, case.format, case.dtype)
-    return replace(cost, stored_bytes=stored, narrow_flops=cost.flops)
+    return replace(cost, stored_bytes=stored, narrow_flops=cost.flops if case.format.for_inputs else 0.0)
 
 
 def _gemv_refuses(platform: Platform, case: QuantizedCase) -> str | None:
-    return gemv_refuses(platform, case) or gemv_format_refusal(case.format)
+    return gemv_refuses(platform, case) or gemv_format_refusal(case.format, case.dtype)
 
 
 def _tiles_refuse(platform: Platform, case: QuantizedCase) -> str | None:
@@ -166,6 +171,16 @@ def _tiles_refuse(platform: Platform, case: QuantizedCase) -> str | None:
     if case.norm:
         return "every program would repeat the norm"
     return gemm_format_refusal(platform, case.format, case.dtype, quantized_inputs=False)
+
+
+def _dequantizing_refuses(platform: Platform, case: QuantizedCase) -> str | None:
+    if not case.format.in_blocks and (case.format.kind != "int8" or case.format.for_inputs):
+        return "takes int4, NVFP4, and int8 that is not for 8-bit activations"
+    if case.tokens <= 256:
+        return "up to 256 tokens, writing the weights out costs more than it saves"
+    if case.rows * case.columns * case.dtype.itemsize > _MOST_DEQUANTIZED_BYTES:
+        return "the matrix would take more than 1 GiB"
+    return _tiles_refuse(platform, case)
 
 
 def _scaled_refuses(platform: Platform, case: ScaledCase) -> str | None:
@@ -205,11 +220,13 @@ def _scaled_kernels(function: str) -> list[Kernel[ScaledCase]]:
     ]
 
 
-def _real_shapes(kind: type[QuantizedCase], *token_counts: int) -> list[Any]:
+def _real_shapes(
+    kind: type[QuantizedCase], *token_counts: int, formats: Sequence[Format] = (_FP8, _FP8_BLOCKS, _INT8)
+) -> list[Any]:
     return [
         kind(tokens=tokens, rows=rows, columns=columns, format=format, gated=gated)
         for tokens in token_counts
-        for format in (_FP8, _FP8_BLOCKS, _INT8)
+        for format in formats
         for rows, columns, gated in ((24576, 4096, True), (4096, 12288, False))
     ]
 
@@ -221,6 +238,7 @@ QUANTIZED_LINEAR = Op(
     cost=_cost,
     kernels=[
         Kernel("triton_gemv", "tokenloom.kernels.gpu.gemv:linear", 20, _gemv_refuses, tiling=GEMV_TILING),
+        Kernel("cublas", "tokenloom.kernels.gpu.dequantize:linear", 15, _dequantizing_refuses),
         Kernel("triton_tiles", "tokenloom.kernels.gpu.gemm:linear", refuses=_tiles_refuse, tiling=GEMM_TILING),
     ],
     checks=[
@@ -231,9 +249,18 @@ QUANTIZED_LINEAR = Op(
         QuantizedCase(rows=6, columns=160, format=MXFP4, norm=True, gated=True),
         QuantizedCase(tokens=5, rows=40, columns=160, format=MXFP4, adds=True),
         QuantizedCase(rows=5, columns=384, format=Format("int8", 1, 128, weights_only=True)),
+        QuantizedCase(rows=10, columns=1056, format=_INT4_ZEROS, norm=True, gated=True),
+        QuantizedCase(rows=7, columns=96, format=Format("int4"), bias=True, adds=True),
+        QuantizedCase(rows=12, columns=160, format=NVFP4, gated=True, bias=True),
+        QuantizedCase(rows=5, columns=200, format=Format("int8", 1, 64, zero_points=True)),
+        QuantizedCase(tokens=5, rows=70, columns=608, format=Format("int4", 1, 48, zero_points=True), gated=True),
+        QuantizedCase(tokens=257, rows=6, columns=96, format=Format("int8", zero_points=True), gated=True, bias=True),
+        QuantizedCase(tokens=257, rows=33, columns=96, format=NVFP4, adds=True),
+        QuantizedCase(tokens=257, rows=9, columns=96, format=Format("int4", 1, 32), bias=True),
         QuantizedCase(tokens=19, rows=130, columns=576, format=_FP8_BLOCKS, adds=True),
     ],
-    benchmarks=_real_shapes(QuantizedCase, 1, 16, 64),
+    benchmarks=_real_shapes(QuantizedCase, 1, 16, 64)
+    + _real_shapes(QuantizedCase, 1, 16, 64, 256, 512, 8192, formats=(INT4, _INT4_ZEROS, NVFP4)),
     mutates=["residual"],
 )
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -26,6 +26,11 @@ class GemmTile(NamedTuple):
     def can_split(self) -> bool:
         """Only a tile of at most 64 sums a thread has the registers to add up partial sums."""
         return self.tokens * self.rows <= 64 * 32 * self.warps
+
+    def dequantized_columns(self, wgmma: bool) -> int:
+        """Of int4 or NVFP4, those that one product takes: as many as fill 64 registers of each thread. With the older
+        instruction a step has two at least, or Triton would have several warps dequantise the same rows."""
+        return min(self.columns if wgmma else max(32, self.columns // 2), 128 * 32 * self.warps // self.rows)
 
     @property
     def fuses_arithmetic(self) -> bool:
@@ -56,7 +61,7 @@ class GemmShape(NamedTuple):
     @property
     def sums_by_steps(self) -> bool:
         """Whether each step's product is scaled or widened apart, which takes a second set of registers."""
-        has_blocks = self.format is not None and self.format != MXFP4 and self.format.block_columns is not None
+        has_blocks = self.format is not None and self.format.values_per_byte == 1 and bool(self.format.block_columns)
         return has_blocks or (self.inputs is not None and self.inputs.kind == "fp8")
 
     @property
@@ -163,7 +168,53 @@ def _outline(shape: GemmShape, tokens: int) -> tuple[int, int, int]:
     return (64, 256, 4) if tokens <= 32 else (128, 128, 8)
 
 
+def _four_bit_tiles(platform: Platform, shape: GemmShape, outlines: Iterable[tuple[int, int, int]]) -> list[GemmTile]:
+    """For int4 and NVFP4: those tokens, rows and columns, with each split that the card has room for.
+
+    A warp waits for its product before it dequantises the next, so an SM needs several programs to keep busy.
+    """
+    assert shape.format is not None
+    wgmma, sms, tiles = platform.capability[0] == 9, platform.multiprocessors, []
+    for tokens, rows, columns in outlines:
+        whole = GemmTile(tokens, rows, min(columns, power_of_two(max(32, shape.columns))), max(4, rows // 32), 0)
+        chunk = whole.dequantized_columns(wgmma)
+        # Of scales and zero points, each load takes four bytes a thread at least.
+        loads = 2 if (shape.format.block_columns or 32) % 32 else 1
+        scales = loads * (rows * chunk // 32 * (shape.itemsize + 1) + 2 * 4 * 32 * whole.warps)
+        stage = whole.columns * (rows // 2 + tokens * shape.itemsize) + whole.columns // chunk * scales
+        # Only for wgmma does every version of Triton keep the dequantised weights out of shared memory.
+        dequantized = 0 if wgmma and shape.itemsize == 2 else rows * chunk * shape.itemsize
+        counts = (2, 3, 4, 6, 8) if whole.can_split and not shape.experts else ()
+        split = [whole._replace(splits=count) for count in counts if shape.columns >= 2 * count * whole.columns]
+        for tile in (whole, *(own for own in split if _programs(shape, own) <= 4 * sms)):
+            residents = range(min(4, math.ceil(_programs(shape, tile) / sms)), 0, -1)
+            depths = [(_room(platform, count) - dequantized) // stage for count in residents]
+            tiles += [tile._replace(stages=min(6, depth)) for depth in depths if depth >= 3][:1]
+    return tiles
+
+
+def _four_bit_microseconds(platform: Platform, shape: GemmShape, tile: GemmTile) -> float:
+    """As `_microseconds`, with the time to dequantise and to multiply: counted from instructions, and not fitted."""
+    programs_an_sm = max(2, math.ceil(_programs(shape, tile) / platform.multiprocessors))
+    column = (tile.rows / 2 + 2 * tile.tokens) / 160e3 + tile.rows * (1 / 150e3 + tile.tokens / 7e6)
+    joining = 1.5 + tile.splits * tile.rows * tile.tokens / 20e3 if tile.splits > 1 else 0.0
+    return programs_an_sm * shape.columns / tile.splits * column + joining
+
+
+def _four_bit_outlines(shape: GemmShape) -> list[tuple[int, int, int]]:
+    """The last one fits every card."""
+    if shape.itemsize == 4:
+        return [(token_tile(shape, 16, 32), 64, 32)]
+    tokens, wide = token_tile(shape, 16, 128), 128 if shape.columns % 256 else 256
+    if tokens <= 32:
+        return [(tokens, 128, 128), (tokens, 64, wide if tokens == 16 else 128)]
+    return [(tokens, 128, 8192 // tokens), (64, 128, 64), (64, 64, 128)]
+
+
 def rule(platform: Platform, shape: GemmShape) -> GemmTile:
+    if shape.format and shape.format.in_blocks:
+        options = _four_bit_tiles(platform, shape, _four_bit_outlines(shape))
+        return min(options, key=lambda option: _four_bit_microseconds(platform, shape, option))
     sms = platform.multiprocessors
     tokens = token_tile(shape, 16, 64 if shape.sums_by_steps else 128)
     rows, step_bytes, warps = _outline(shape, tokens)
@@ -186,6 +237,13 @@ def rule(platform: Platform, shape: GemmShape) -> GemmTile:
 
 
 def candidates(platform: Platform, shape: GemmShape) -> list[GemmTile]:
+    if shape.format and shape.format.in_blocks:
+        outlines = _four_bit_outlines(shape)
+        if shape.itemsize == 2:
+            tokens = outlines[0][0]
+            outlines += product([tokens], (64, 128, 256), (128, 256) if tokens <= 32 else (64, 128))
+        options = _four_bit_tiles(platform, shape, dict.fromkeys(outlines))
+        return sorted(options, key=lambda option: _four_bit_microseconds(platform, shape, option))[:16]
     usual = rule(platform, shape)
     most = token_tile(shape, 16, 64 if shape.sums_by_steps else 128)
     _, usual_bytes, usual_warps = _outline(shape, most)

@@ -17,8 +17,19 @@ class GemvTile(NamedTuple):
     prefetch: int = 0  # 1 to bring the rest of the rows into L2 while the kernel before still runs
 
 
+def _four_bit_tile(rows: int, depth: int, most_columns: int, matrices: int = 1) -> GemvTile:
+    """For int4 and NVFP4, where a thread has a block of 32 columns: the widest step of which little is idle."""
+    steps = [columns for columns in (4096, 2048, 1024, 512, 256) if columns <= most_columns]
+    columns = next((own for own in steps if -depth % own <= depth // 3), min(steps[-1], power_of_two(depth)))
+    if matrices * columns < 1024:  # a narrower step would only leave more of a warp idle
+        columns = 1024 // matrices
+    return GemvTile(rows, columns, matrices * columns // 1024, prefetch=1)
+
+
 def expert_rule(format: Format | None, rows: int, depth: int, matrices: int = 1) -> GemvTile:
     """For a router or an expert. `matrices` are those that one program sums over."""
+    if format and format.in_blocks:
+        return _four_bit_tile(8, depth, max(256, 8192 // matrices) if matrices > 1 else 2048, matrices)
     whole = max(8, power_of_two(depth))
     if matrices > 1:
         return GemvTile(4, min(whole, 512 if format == MXFP4 else 256), 4 if matrices <= 8 else 8, prefetch=1)
@@ -49,12 +60,19 @@ def rule(shape: GemmShape) -> GemvTile:
     rows, depth = shape.rows, shape.columns
     if shape.format is None:
         return _plain_rule(rows, depth)
+    if shape.format.in_blocks:  # a tall matrix has programs enough, so each thread sums more before the threads meet
+        return _four_bit_tile(8, depth, 1024 if rows >= 16384 else 4096)
     if shape.format == MXFP4 or depth <= 2048 or (depth == 4096 and (rows >= 16384 or not shape.format.block_columns)):
         return expert_rule(shape.format, rows, depth)
     return GemvTile(8, 1024, 4) if depth > 8192 else GemvTile(4, 2048, 4)
 
 
 def candidates(platform: Platform, shape: GemmShape) -> list[GemvTile]:
+    if shape.format and shape.format.in_blocks:
+        tiles = [_four_bit_tile(rows, shape.columns, most) for rows in (4, 8, 16) for most in (1024, 2048, 4096)]
+        return list(
+            dict.fromkeys(tiles + [tile._replace(prefetch=0) for tile in tiles if tile.columns < shape.columns])
+        )
     tiles = []
     for rows, columns in product((2, 4, 8, 16), (1024, 2048, 4096)):
         warps = 8 if rows * columns * shape.weight_bytes >= 16384 and columns >= 2048 else 4
