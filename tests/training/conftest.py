@@ -13,7 +13,9 @@ KEY = "trainer's key"
 def policy(tmp_path_factory):
     """A tiny Llama with a tokeniser: its folder, and transformers' model."""
     folder = tmp_path_factory.mktemp("policy")
-    toy_tokenizer().save_pretrained(folder)
+    tokenizer = toy_tokenizer()
+    tokenizer.eos_token = "<end_of_utterance>"
+    tokenizer.save_pretrained(folder)
     return folder, save_random_model(folder, "llama", vocab_size=VOCAB_SIZE, max_position_embeddings=4096)
 
 

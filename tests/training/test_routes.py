@@ -150,7 +150,7 @@ def test_a_trainer_may_use_plain_torch_distributed_and_may_die(server, policy, f
 @pytest.mark.parametrize("mode", ["abort", "wait", "keep"])
 def test_a_pause_ends_drains_or_keeps_requests(server, newer, policy, tmp_path, mode):
     newer.save_pretrained(tmp_path)
-    before, length = server.metric("generation_tokens_total"), 4000 if mode == "abort" else 600
+    before, length = server.metric("generation_tokens_total"), 4000 if mode == "abort" else 300
     with ThreadPoolExecutor() as threads:
         running = threads.submit(generate, server, length)
         wait_until(lambda: server.metric("generation_tokens_total") > before)

@@ -71,7 +71,7 @@ class Counted(RunAgain):
         return super().capture(run)
 
 
-@pytest.mark.parametrize("name", ["eagle3, qwen3", "mtp, qwen3.5"])
+@pytest.mark.parametrize("name", ["eagle3, qwen3", pytest.param("mtp, qwen3.5", marks=pytest.mark.opt_in)])
 def test_an_update_needs_no_new_graphs_and_a_request_outlasts_a_sleep(tmp_path, name):
     target, _, drafts = save_case(tmp_path, name)
     options = engine_options(

@@ -28,7 +28,6 @@ def train(model, output, learning_rate=1e-2, trainer=None, **settings):
         num_generations=4,
         max_completion_length=12,
         vllm_max_model_length=128,
-        gradient_checkpointing=False,
         logging_steps=1,
         save_strategy="no",
         report_to="none",

@@ -86,6 +86,18 @@ def test_packed_weights_may_come_apart_from_their_scales(tmp_path, name):
         assert_matches(model, generate(llm, PROMPTS), 3e-4)
 
 
+@pytest.mark.parametrize("scales", [None, torch.ones(3, 3)], ids=["missing", "misshapen"])
+def test_a_folder_with_bad_scales_changes_nothing(tmp_path, scales):
+    model, name = save_scheme(tmp_path, "awq"), "model.layers.1.self_attn.o_proj.scales"
+    doubled = {key: 2 * x if key.endswith("scales") else x for key, x in saved_tensors(tmp_path).items() if key != name}
+    (folder := tmp_path / "new").mkdir()
+    save_file(doubled | ({} if scales is None else {name: scales}), folder / "model.safetensors")
+    with load(tmp_path) as llm:
+        with pytest.raises(ModelError, match=name):
+            llm.update_weights(folder)
+        assert_matches(model, generate(llm, PROMPTS), 3e-4)
+
+
 @pytest.mark.parametrize("quantization", ["int8", "int4"])
 def test_plain_weights_are_quantised_as_at_start(llama, quantization):
     with load(llama.old_folder, quantization=quantization) as llm:

@@ -119,7 +119,7 @@ class Updater:
                 self._announce(tensors)
                 if missing := self._anywhere(self._current.missing(announced_will_do=True)):
                     raise ModelError(f"{path} lacks {_some(missing)}.")
-                self._write(tensors)
+                self._write(tensors, is_whole=True)
             case ReceiveWeights(headers):
                 self._receive(headers)
             case CloseUpdate(is_partial):
@@ -147,12 +147,12 @@ class Updater:
         if unknown := self._anywhere(name for name in names if not self._weights.is_needless(name)):
             raise ModelError(f"The model has no place for {_some(unknown)}. Names must be those of transformers.")
 
-    def _write(self, tensors: Mapping[str, Tensor]) -> None:
+    def _write(self, tensors: Mapping[str, Tensor], is_whole: bool = False) -> None:
         if repeated := self._arrived.intersection(tensors):
             raise ModelError(f"{min(repeated)} came twice in one update.")
         self._arrived.update(tensors)
         with together(self._ranks):
-            self._current.take(tensors)
+            self._current.take(tensors, is_whole)
         self._is_mixed = True
         with together(self._ranks):
             self._current.write(self._undecided)

@@ -57,11 +57,13 @@ class _Arrivals(Checkpoint):
         super().__init__("The update", {}, device)
         self.tensors = self._mapped
         self.asked_in_vain: set[str] = set()
+        self.had_last_answer = True
 
     def __contains__(self, name: str) -> bool:
-        if name not in self.tensors:
+        self.had_last_answer = name in self.tensors
+        if not self.had_last_answer:
             self.asked_in_vain.add(name)
-        return name in self.tensors
+        return self.had_last_answer
 
     def is_at_hand(self, name: str) -> bool:
         return name in self.tensors and not self.tensors[name].is_meta
@@ -120,12 +122,14 @@ class WeightUpdate:
         )
 
     @torch.inference_mode()
-    def take(self, tensors: Mapping[str, Tensor]) -> None:
-        """Finds and checks the matrices that these tensors complete."""
+    def take(self, tensors: Mapping[str, Tensor], is_whole: bool) -> None:
+        """Finds and checks the matrices that these tensors complete. With `is_whole`, none may lack its scales."""
         self._source.tensors.update(tensors)
         self._taken = list(tensors)
         matrices = self._matrices([*self._held, *tensors])
         self._ready = [(layer, name) for layer, name in matrices if self._is_ready(layer, name)]
+        if is_whole and self._why_held:
+            raise ModelError(next(iter(self._why_held.values())))
         for head, embedding in self._tied.items():
             self._check_tie(head, embedding)
 
@@ -227,17 +231,19 @@ class WeightUpdate:
             return False
         if (encoding := self._encoding(layer, name)) is None:
             return source.is_at_hand(name)
-        if not all(source.is_at_hand(part) for part in encoding.tensor_names(name) if part in source.tensors):
+        parts = [part for part in encoding.tensor_names(name) if layer.matrix_of[part] == name]  # not GPTQ's bias
+        if not all(source.is_at_hand(part) for part in parts if part in source.tensors):
             return False
         try:
             for piece in layer.pieces[name]:
                 if isinstance(piece, MatrixPiece) and all(piece.dimensions):
                     read_piece(piece, source, scheme)
         except ModelError as error:
-            if all(part in source.tensors for part in encoding.tensor_names(name)):
+            if source.had_last_answer:  # so a tensor is wrong, and not missing
                 raise
             self._why_held[name] = str(error)
             return False
+        self._why_held.pop(name, None)
         return True
 
     def _check_tie(self, head: str, embedding: str) -> None:
