@@ -94,7 +94,7 @@ def build_engine(
     replica = replica_options(options, equations_of(meta_model.model))
     if rank_info.world_size > 1:
         timer.begin("joining")
-    world = World(rank_info, share.device if share.is_own_gpu else None, replica.world_size)
+    world = World(rank_info, share.device if share.is_own_gpu else None, replica.world_size, options.batch_invariant)
     if replica is not options:
         meta_model = MetaModel(description, replica, share.device.type, world.rank)
     if rank_info.world_size > 1:
