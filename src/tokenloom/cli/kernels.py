@@ -103,7 +103,7 @@ def list_kernels(
 
 
 @app.command()
-@with_engine_flags(["device", "batch_invariant"])
+@with_engine_flags(["device"])
 def check(settings: EngineSettings, op: OpName = None, json_file: JsonFile = None, plot: PlotFile = None) -> None:
     """Every kernel against its reference. Without a GPU, Triton's interpreter runs them."""
     check_result_files(json_file, plot=plot)

@@ -97,6 +97,8 @@ def _recur(
             tl.store(out + (row * HEADS + head) * V + d, read_out, d < V)
 
     if targets is not None:
+        if firsts is not None:
+            is_cell, is_convolved = only_if(target != NULL_PAGE, is_cell), only_if(target != NULL_PAGE, is_convolved)
         tl.store(cells + target * memory_stride, state, is_cell)
         written = earlier + target * history_stride
         tl.store(written, x0, is_convolved)
@@ -127,9 +129,12 @@ def advance_runs(
     mixed: Tensor, gates: Tensor, weights: DeltaWeights, history: Tensor, memory: Tensor, state_indices: StateIndices,
     firsts: Tensor, counts: Tensor,
 ) -> Tensor:  # fmt: skip
-    """Advances each state over `counts` rows from `firsts`. Returns their outputs, ahead of the output gate."""
+    """Advances each state over `counts` rows from `firsts`, and keeps it unless its target is NULL_PAGE.
+
+    Returns the rows' outputs, ahead of the output gate.
+    """
     out = mixed.new_empty(len(mixed), memory.shape[1] * memory.shape[3])
-    _recur[(memory.shape[1], len(firsts))](
+    _recur[(memory.shape[1], len(counts))](
         mixed, gates, history, memory, out, *state_indices, counts, firsts, *weights[:3], None, 0.0,
         mixed.stride(0), gates.stride(0), history.stride(0), memory.stride(0), **head_constants(mixed, memory),
         QUERY_LEN=0, BLOCK=power_of_two(max(memory.shape[2:])), num_warps=4, num_stages=1, **pdl_kwargs(mixed.device),

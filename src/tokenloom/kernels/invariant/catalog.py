@@ -57,7 +57,8 @@ _REFERENCES: dict[str, Function] = {
 }
 # Layers do without these. Each is a second method, which rounds otherwise and pays only at some token counts.
 WITHHELD = {
-    "expanded_attention", "grouped_gate_up", "rms_norm_quantize", "scaled_gate_up", "scaled_linear", "token_experts",
+    "all_reduce_add_norm", "expanded_attention", "grouped_gate_up", "rms_norm_quantize", "scaled_gate_up",
+    "scaled_linear", "token_experts",
 }  # fmt: skip
 # Either of a group's ops may compute a token, by the step that it falls into. So they need kernels of one kind.
 _ALIKE = (

@@ -25,22 +25,24 @@ _LEAST_SPLIT = 256  # keys
 _SPLITS_A_DOUBLING = tl.constexpr(8)  # of the context: splits grow with their position, so that they stay few
 _SPLITS_A_WINDOW = 16
 _PROGRAMS_AN_SM = 8  # that a launch should have, before its contexts stay whole
-_MOST_SPLIT_ELEMENTS = 2**24  # float32 results
+_MOST_SPLIT_ELEMENTS = 2**25  # float32 results
 _FOLDED_AT_ONCE = tl.constexpr(8)  # splits whose loads are under way together
 _ONE = tl.constexpr(0x3F800000)  # as a float32's bits
 
 
 @triton.jit
 def _split_start(split: tl.tensor, WIDTH: tl.constexpr, WINDOW: tl.constexpr) -> tl.tensor:
-    doublings = 0 if WINDOW else tl.maximum(split // _SPLITS_A_DOUBLING - 1, 0)
-    return (split - _SPLITS_A_DOUBLING * doublings) * WIDTH << doublings
+    split = tl.cast(split, tl.int32)
+    doublings = split * 0 if WINDOW else tl.maximum(split // _SPLITS_A_DOUBLING - 1, 0)
+    return (split - doublings * _SPLITS_A_DOUBLING) * WIDTH << doublings
 
 
 @triton.jit
 def _split_of(position: tl.tensor, WIDTH: tl.constexpr, WINDOW: tl.constexpr) -> tl.tensor:
-    log2 = ((position // (WIDTH * _SPLITS_A_DOUBLING)).to(tl.float32).to(tl.int32, bitcast=True) - _ONE) >> 23
-    doublings = 0 if WINDOW else tl.maximum(log2, 0)
-    return _SPLITS_A_DOUBLING * doublings + (position // WIDTH >> doublings)
+    widths = tl.cast(position, tl.int32) // WIDTH
+    log2 = ((widths // _SPLITS_A_DOUBLING).to(tl.float32).to(tl.int32, bitcast=True) - _ONE) >> 23
+    doublings = widths * 0 if WINDOW else tl.maximum(log2, 0)
+    return doublings * _SPLITS_A_DOUBLING + (widths >> doublings)
 
 
 @triton.jit

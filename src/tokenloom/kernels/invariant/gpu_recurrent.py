@@ -1,4 +1,4 @@
-"""Recurrent layers on a GPU. Prefill, decoding and drafts all run one compiled kernel, a token at a time."""
+"""Recurrent layers on a GPU. Prefill, decoding and drafts all run one kernel, a token at a time."""
 
 import torch
 from torch import Tensor
@@ -15,13 +15,11 @@ _ALIGNMENT = 16  # bytes; Triton compiles another kernel for a pointer that is n
 
 
 def _spelled_out(runs: Runs, tokens: int) -> Runs:
-    """With nothing left to a default, for which Triton would compile another kernel. Unkept states go nowhere."""
-    sources, targets = runs.state_indices
-    bounds = runs.bounds
+    """With nothing left to a default, for which Triton would compile another kernel."""
+    bounds, sources = runs.bounds, runs.state_indices.sources
     if bounds is None:
         bounds = torch.arange(0, tokens + 1, tokens // len(sources), dtype=torch.int32, device=sources.device)
-    kept = StateIndices(sources, targets if runs.keeps else torch.full_like(targets, NULL_PAGE))
-    return Runs(kept, keeps=True, bounds=bounds, counts=bounds.diff() if runs.counts is None else runs.counts)
+    return runs._replace(bounds=bounds, counts=bounds.diff() if runs.counts is None else runs.counts)
 
 
 def _aligned(x: Tensor) -> Tensor:
@@ -30,7 +28,8 @@ def _aligned(x: Tensor) -> Tensor:
 
 
 def _delta(mixed: Tensor, gates: Tensor, weights: DeltaWeights, history: Tensor, memory: Tensor, runs: Runs) -> Tensor:
-    indices, _, bounds, _, counts = _spelled_out(runs, len(mixed))
+    indices, keeps, bounds, _, counts = _spelled_out(runs, len(mixed))
+    indices = indices if keeps else indices._replace(targets=torch.full_like(indices.targets, NULL_PAGE))
     assert bounds is not None and counts is not None
     return advance_runs(_aligned(mixed), _aligned(gates), weights, history, memory, indices, bounds, counts)
 

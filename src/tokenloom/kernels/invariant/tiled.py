@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_TILES = (4, 16, 128)  # tokens
+_TILES = (1, 2, 4, 8, 16, 32, 64, 128)  # tokens
 _USUAL_TILE = 16  # the others must agree with this one
 _BLOCK_ELEMENTS = 2**22  # of the weight at a time, which bounds the probe's memory too
 _ALIGNMENT = 64  # bytes; libraries take other paths for data that is not aligned

@@ -7,7 +7,6 @@ product with a sum.
 
 import math
 
-from tokenloom.kernels.matrix import MXFP4
 from tokenloom.kernels.op import Platform
 from tokenloom.kernels.tiles import gemm
 from tokenloom.kernels.tiles.gemm import GemmShape, GemmTile, gemm_tiling
@@ -33,10 +32,11 @@ class UnsplitTile(GemmTile):
 def _unsplit(shape: GemmShape, tile: GemmTile) -> UnsplitTile:
     """Where split-K would fill the chip, smaller tiles do."""
     tokens, rows, columns, warps, stages, splits = tile
-    while splits > 1 and max(tokens, rows) > _LEAST_SIDE:
+    least = 2 * _LEAST_SIDE if shape.format and shape.format.in_blocks else _LEAST_SIDE  # those need four warps
+    while splits > 1 and max(tokens, rows) > least:
         tokens, rows = (tokens // 2, rows) if tokens >= rows else (tokens, rows // 2)
         splits, warps = splits // 2, min(warps, max(2, rows // 16))
-    if shape.format is not None and shape.format != MXFP4 and (block := shape.format.block_columns):
+    if shape.format and shape.format.values_per_byte == 1 and (block := shape.format.block_columns):
         summed = math.gcd(block, _SCALED_COLUMNS, gemm.power_of_two(max(32, shape.columns)))
         if math.gcd(columns, block) != summed:
             # The dequantised weights take about as much shared memory as one more stage.
