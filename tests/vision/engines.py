@@ -1,8 +1,11 @@
 """Runs the tiny checkpoints that see."""
 
 from tests.oracle import load
-from tests.vision.checkpoints import ID, noise
+from tests.vision.checkpoints import ID, noise, toy_tokenizer
 from tokenloom import SamplingParams
+from tokenloom.core.protocol import EngineRequest, Sampling
+from tokenloom.media.files import from_image
+from tokenloom.media.processor import PictureProcessor
 
 WIDE, TALL, SMALL = noise(70, 30, 1), noise(21, 38, 2), noise(17, 17, 3)
 
@@ -33,3 +36,20 @@ def mixed_prompts(reference):
         reference.prompt("{}{} Which?", SMALL, WIDE),
         reference.prompt("T"),
     ]
+
+
+def engine_request(llm, name, prompt, **settings):
+    """What the front end would send for one of `Reference.prompt`'s."""
+    tokenizer, images = toy_tokenizer(), prompt.get("multi_modal_data", {}).get("image", ())
+    processor = PictureProcessor(llm.session.engine.info.pictures, llm.session.frontend.tokenizer)
+    token_ids, pictures, _ = processor.expand(tokenizer(prompt["prompt"]).input_ids, list(map(from_image, images)))
+    usual = {"max_tokens": 4, "sampling": Sampling(temperature=0)}
+    return EngineRequest(id=name, prompt_token_ids=token_ids, pictures=pictures, **usual | settings)
+
+
+def last_events(engine):
+    """Runs it until it is idle."""
+    events = []
+    while engine.is_busy:
+        events += engine.step()
+    return {event.request_id: event for event in events if event.finish_reason}

@@ -109,6 +109,7 @@ class Tower(nn.Module):
         """Under whichever of their names the source has its tensors. Quantised ones are dequantised."""
         return WeightMap([("", _Weights(self.model, source))], scheme, source)
 
+    @torch.inference_mode()
     def encode(self, inputs: Mapping[str, Tensor]) -> Tensor:
         """[tokens, 1 + deepstack layers, hidden size], from what the image processor made of one picture."""
         if "image_position_ids" in inputs:

@@ -22,20 +22,25 @@ _PREPARED_TOKENS = 2**16  # whose pixels may wait for the tower, at up to 14 KiB
 _REMEMBERED_KEYS = 2**16
 _THREADS = 4
 
-Inputs = dict[str, Tensor]
+Prepared = dict[str, Tensor] | Tensor  # the tower's inputs, or its result
 
 
 class PictureEncoder:
-    """Encodes each picture alone and once, and keeps the result in host memory, where it costs no KV cache."""
+    """Encodes each picture alone and once, and keeps the result in host memory, where it costs no KV cache.
 
-    def __init__(self, tower: Tower, preprocess: "Preprocessor", levels: int) -> None:
+    On a GPU the tower runs within a step, in the memory that the decoder leaves idle. On a CPU one picture can take
+    minutes, so there it `encodes_ahead`, in the thread that prepares the picture.
+    """
+
+    def __init__(self, tower: Tower, preprocess: "Preprocessor", levels: int, encodes_ahead: bool) -> None:
         self.tower = tower
         self.encoded = 0  # pictures that have passed through the tower
         self.failures: OrderedDict[bytes, str] = OrderedDict()  # of the tower, by key
         self._preprocess = preprocess
         self._row_shape = (levels, tower.hidden_size)
-        self._threads = ThreadPoolExecutor(_THREADS, "tokenloom-pictures")
-        self._prepared: dict[bytes, tuple[Future[Inputs], int]] = {}  # each with its tokens
+        self._encodes_ahead = encodes_ahead
+        self._threads = ThreadPoolExecutor(1 if encodes_ahead else _THREADS, "tokenloom-pictures")
+        self._prepared: dict[bytes, tuple[Future[Prepared], int]] = {}  # each with its tokens
         self._cache: OrderedDict[bytes, Tensor] = OrderedDict()
         self._cached_bytes = 0
         self._seen: OrderedDict[bytes, None] = OrderedDict()  # also those that have left the cache
@@ -48,10 +53,10 @@ class PictureEncoder:
         """One that was encoded before is not prepared ahead: the prefix cache has probably made it needless."""
         return picture.key not in self._seen
 
-    def prepare(self, picture: Picture) -> Future[Inputs]:
+    def prepare(self, picture: Picture) -> Future[Prepared]:
         """Decodes and preprocesses it beside the step loop. The result stays until it is encoded or discarded."""
         if picture.key not in self._prepared:
-            future = self._threads.submit(self._preprocess, picture.data, picture.kwargs)
+            future = self._threads.submit(self._prepare, picture)
             self._prepared[picture.key] = future, picture.end - picture.start
         return self._prepared[picture.key][0]
 
@@ -59,8 +64,17 @@ class PictureEncoder:
         if key in self._prepared:
             self._prepared.pop(key)[0].cancel()
 
+    def leave_tower_alone(self) -> None:
+        """Returns when no thread reads the tower's weights, nor will before the next `prepare`."""
+        for key in list(self._prepared):
+            self.discard(key)
+        if self._encodes_ahead:
+            self._threads.submit(lambda: None).result()
+
     def clear(self) -> None:
         """After the tower's weights have changed."""
+        for key in list(self._prepared):
+            self.discard(key)
         self._cache.clear()
         self._seen.clear()
         self._cached_bytes = 0
@@ -85,10 +99,14 @@ class PictureEncoder:
             self._cached_bytes -= self._cache.popitem(last=False)[1].nbytes
         return embeddings
 
+    def _prepare(self, picture: Picture) -> Prepared:
+        inputs = self._preprocess(picture.data, picture.kwargs)
+        return self.tower.encode(inputs) if self._encodes_ahead else inputs
+
     def _encode(self, picture: Picture, tokens: int) -> Tensor:
-        prepared = self._prepared.pop(picture.key, None)
-        inputs = self._preprocess(picture.data, picture.kwargs) if prepared is None else prepared[0].result()
-        embeddings = self.tower.encode(inputs)
+        ahead = self._prepared.pop(picture.key, None)
+        prepared = self._prepare(picture) if ahead is None else ahead[0].result()
+        embeddings = prepared if isinstance(prepared, Tensor) else self.tower.encode(prepared)
         self.encoded += 1
         if embeddings.shape != (tokens, *self._row_shape):
             raise ValueError(f"the tower gave embeddings of the shape {list(embeddings.shape)} for {tokens} tokens")

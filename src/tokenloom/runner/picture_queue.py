@@ -25,8 +25,7 @@ class PictureQueue:
         self._encoder = None if pictures is None else pictures.encoder
         self._group = group
         self._unfinished: dict[str, EngineRequest] = {}
-        self._preparing: dict[str, list[Future]] = {}  # by request, while it is held
-        self._new_keys: dict[str, set[bytes]] = {}  # by request, until it ends
+        self._claims: dict[str, set[bytes]] = {}  # by request: the keys of the pictures that were prepared for it
         self._users: Counter[bytes] = Counter()  # of those keys
 
     def add(self, request: EngineRequest) -> bool:
@@ -53,8 +52,7 @@ class PictureQueue:
     def remove(self, request_id: str) -> None:
         self.held.pop(request_id, None)
         self._unfinished.pop(request_id, None)
-        self._preparing.pop(request_id, None)
-        for key in self._new_keys.pop(request_id, ()):
+        for key in self._claims.pop(request_id, ()):
             self._users[key] -= 1
             if not self._users[key] and self._encoder is not None:
                 del self._users[key]
@@ -82,24 +80,24 @@ class PictureQueue:
         """For each request that need wait no longer, its error or nothing."""
         encoder = self._encoder
         assert encoder is not None
+        started: dict[str, list[Future]] = {}
         has_room = encoder.can_prepare_more
         for request in itertools.islice(self.held.values(), _LOOKED_AT):
-            if request.id in self._preparing:
-                continue
             new = [picture for picture in request.pictures if encoder.is_new(picture)]
-            if has_room or not new:
-                self._preparing[request.id] = [encoder.prepare(picture) for picture in new]
-                self._new_keys[request.id] = {picture.key for picture in new}
-                self._users.update(self._new_keys[request.id])
-                has_room = encoder.can_prepare_more
-        started = [name for name in itertools.islice(self.held, _LOOKED_AT) if name in self._preparing]
-        if is_idle and started and all(self._preparing[name] for name in started):
-            wait(self._preparing[started[0]], _IDLE_WAIT_SECONDS)
+            if not new or request.id in self._claims or has_room:
+                started[request.id] = [encoder.prepare(picture) for picture in new]
+                claimed = self._claims.setdefault(request.id, set())
+                if keys := {picture.key for picture in new} - claimed:
+                    self._users.update(keys)
+                    claimed.update(keys)
+                    has_room = encoder.can_prepare_more
+        if is_idle and started and all(started.values()):
+            wait(next(iter(started.values())), _IDLE_WAIT_SECONDS)
         verdicts = {}
-        for name in started:
-            if all(future.done() for future in self._preparing[name]):
-                error = next(filter(None, (future.exception() for future in self._preparing.pop(name))), None)
-                verdicts[name] = "" if error is None else f"A picture cannot be read: {one_line(error)[:300]}"
+        for request_id, futures in started.items():
+            if all(future.done() for future in futures):
+                error = next(filter(None, (future.exception() for future in futures)), None)
+                verdicts[request_id] = "" if error is None else f"A picture cannot be read: {one_line(error)[:300]}"
         return verdicts
 
     def _tower_errors(self, request_ids: Sequence[str]) -> dict[str, str]:

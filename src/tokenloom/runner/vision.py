@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import msgspec
 import torch
@@ -31,14 +31,19 @@ from tokenloom.runner.model_runner import ModelRunner
 from tokenloom.runner.picture_encoder import PictureEncoder
 from tokenloom.runner.pictures import PictureSteps
 
-if TYPE_CHECKING:
-    from tokenloom.media.processor_pixels import Preprocessor
-
 logger = logging.getLogger(__name__)
 
 _WARM_UP_SIZE = (256, 256)
 _FEWEST_TOKENS = 1024  # where memory is short, the largest picture is halved, but not below this
 _ACTIVATIONS_PER_CHANNEL = 32  # an upper estimate of the values that a decoder holds at once, for one of a token's
+
+
+class TowerMemory(NamedTuple):
+    """What pictures take on the first rank of each tensor-parallel group."""
+
+    weight_bytes: int
+    encoding_bytes: int  # at most
+    max_tokens: int  # of a picture
 
 
 class Vision:
@@ -52,7 +57,7 @@ class Vision:
         self._hidden_size = description.config.hidden_size
         self._sight = Sight()
         is_allowed = max_pictures(files.options) > 0
-        if "vision_config" not in files.whole:
+        if not files.whole.get("vision_config"):
             self.absence = "this model reads only text"
         elif files.options.language_model_only:
             self.absence = "--language-model-only is set"
@@ -64,7 +69,7 @@ class Vision:
             try:
                 self._describe()
             except ModelError as error:
-                self._do_without(str(error), logging.INFO)
+                self._do_without(str(error).rstrip("."), logging.INFO)
 
     def _describe(self) -> None:
         from tokenloom.media.processor_files import read_picture_info  # it imports Pillow
@@ -89,12 +94,16 @@ class Vision:
         """With the few tokens between a picture's crops."""
         return self.info.max_tokens * 9 // 8 if self.info is not None and self.info.is_bidirectional else 0
 
-    def planned_bytes(self, max_num_batched_tokens: int) -> tuple[int, int]:
-        """The tower's weights, and what encoding holds at most. It imports transformers."""
+    def planned_memory(self, max_num_batched_tokens: int) -> TowerMemory | None:
+        """For a site on the meta device. It imports transformers."""
         if self.info is None:
-            return 0, 0
-        tower = self._meta_tower()
-        return tower.weight_bytes, self._working_bytes(tower, self.info.max_tokens, max_num_batched_tokens)
+            return None
+        try:
+            tower, tokens = self._meta_tower(), self.info.max_tokens
+            return TowerMemory(tower.weight_bytes, self._working_bytes(tower, tokens, max_num_batched_tokens), tokens)
+        except Exception as error:
+            self._do_without(_cannot_load(error))
+            return None
 
     def before_warm_up(self, runner: ModelRunner) -> None:
         options = self._files.options
@@ -124,12 +133,12 @@ class Vision:
             try:
                 tower = self._meta_tower()
                 max_tokens = self._make_room(tower, max_num_batched_tokens, has_room)
-                encoder = PictureEncoder(tower, self._load_tower(tower), 1 + self._sight.deepstack_layers)
+                encoder = self._load_encoder(tower)
             except NotEnoughMemoryError as error:
                 problem = str(error)
-            except Exception as error:  # transformers raises many kinds, for configs that the text model never reads
-                problem = f"its vision tower cannot be loaded ({one_line(error).rstrip('.')[:300]})"
-        reports = [*map(msgspec.json.decode, world.control.exchange(msgspec.json.encode([problem, max_tokens])))]
+            except Exception as error:
+                problem = _cannot_load(error)
+        reports = world.control.gather_values((problem, max_tokens))
         if problems := [problem for problem, _ in reports if problem]:
             self._do_without(problems[0])
             return
@@ -191,7 +200,7 @@ class Vision:
             return size + graph_bytes + needed <= share.free_bytes
         return context == limit or (options.max_model_len is None and context >= max(2, context_without / 2))
 
-    def _load_tower(self, tower: Tower) -> "Preprocessor":
+    def _load_encoder(self, tower: Tower) -> PictureEncoder:
         from PIL import Image
 
         from tokenloom.media.processor_pixels import Preprocessor
@@ -206,9 +215,13 @@ class Vision:
             torch.cuda.synchronize(site.device)
         tower.weight_map(open_weights(self._files.options, site), site.quantization).load()
         if is_gpu:
-            with torch.inference_mode():
-                tower.encode(preprocess.of_image(Image.new("RGB", _WARM_UP_SIZE), {"do_resize": True}))
-        return preprocess
+            tower.encode(preprocess.of_image(Image.new("RGB", _WARM_UP_SIZE), {"do_resize": True}))
+        return PictureEncoder(tower, preprocess, 1 + self._sight.deepstack_layers, encodes_ahead=not is_gpu)
+
+
+def _cannot_load(error: Exception) -> str:
+    """transformers raises many kinds of error, for configs that the text model never reads."""
+    return f"its vision tower cannot be loaded ({one_line(error).rstrip('.')[:300]})"
 
 
 def _idle_bytes(device: torch.device) -> int:
