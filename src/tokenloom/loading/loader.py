@@ -34,6 +34,11 @@ def open_weights(options: EngineOptions, site: Site) -> TensorSource:
     return Checkpoint(options.model, tensors, site.device)
 
 
+def is_tower(name: str) -> bool:
+    """Whether a tensor or a module belongs to a tower for pictures or sound."""
+    return f"{name.removeprefix('model.')}.".startswith(_TOWERS)
+
+
 def load_model(description: ModelDescription, site: Site, options: EngineOptions) -> nn.Module:
     if description.own_loader is not None:
         return description.own_loader(site)
