@@ -1,7 +1,10 @@
 """What each rank of test_ranks.py runs: many cases in one process group. It fails at the first mismatch."""
 
+from dataclasses import replace
 from itertools import accumulate, product
+from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -19,6 +22,7 @@ from tokenloom.loading.checkpoint import RandomWeights
 from tokenloom.loading.weight_map import load_weights
 from tokenloom.moe import fused_moe
 from tokenloom.moe.layer import MoE
+from tokenloom.moe.pipeline import Pipeline
 from tokenloom.moe.shape import MoEShape, Routing
 from tokenloom.parallel.compiler import compile_plan
 from tokenloom.parallel.executor import Executor
@@ -29,6 +33,7 @@ from tokenloom.parallel.reader import equations_of
 from tokenloom.parallel.world import World
 
 CPU, VOCABULARY, SHARED_WIDTH = torch.device("cpu"), 50, 27
+KERNELS = Registry(Platform())
 WEIGHTS = RandomWeights(CPU, torch.float32)
 
 
@@ -86,6 +91,37 @@ def check_fp8_rows_travel(rank, size):
         check(got, fused_moe(**whole)[rank], f"fp8, {dispatcher}")
 
 
+def check_uneven_exchanges_send_no_padding(world):
+    """One long shard, one empty, and short ones."""
+    group, counts = world.groups([range(world.replica_size)]), [50, 0, 1, 2][: world.replica_size]
+    first, own = sum(counts[: group.rank]), counts[group.rank]
+    whole = torch.arange(sum(counts) * 3).view(-1, 3) % 5
+    with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as sent:
+        for dtype in (torch.float32, torch.bfloat16, torch.bool, torch.int64):
+            assert torch.equal(group.all_gather(whole[first : first + own].to(dtype), counts), whole.to(dtype))
+            assert sent.call_args.args[0].nbytes == whole.numel() * dtype.itemsize
+        terms = torch.stack([(whole + rank) % 5 for rank in range(group.size)]).float()
+        for name, reduce in {"sum": torch.sum, "prod": torch.prod, "min": torch.amin, "max": torch.amax}.items():
+            got = group.reduce_scatter(terms[group.rank], counts, name)
+            assert torch.equal(got, reduce(terms, 0)[first : first + own])
+            assert sent.call_args.args[1].numel() == whole.numel()
+
+
+def check_tiles_fit_the_pairs_that_arrive(rank, size):
+    """Under either dispatch, the kernel is the one for about as many pairs as the rank computes."""
+    whole, compute, ratios = arguments(600), Pipeline._compute, []
+
+    def noting_the_load(pipeline, x, order, counts, experts, load):
+        ratios.append(replace(pipeline.case, tokens=load).products()[0].gemm_shape.tokens / counts.sum().item())
+        return compute(pipeline, x, order, counts, experts, load)
+
+    given = share_of(whole, as_slice(cut(EXPERTS, size)[rank]), slice(None))
+    with mock.patch.object(Pipeline, "_compute", noting_the_load):
+        for dispatcher in ("static", "dynamic"):
+            fused_moe(**given, ep_group=dist.group.WORLD, dispatcher_type=dispatcher)
+    assert ratios == pytest.approx([1, 1], abs=0.15)
+
+
 class Mixer(Layer):
     """Stands where attention does, and is cut as it is."""
 
@@ -103,7 +139,7 @@ class Mixer(Layer):
 
 
 def build(layout, rank, routing, favoured):
-    site = Site(layout, rank, CPU, torch.float32, torch.float32, Registry(Platform()), max_positions=1)
+    site = Site(layout, rank, CPU, torch.float32, torch.float32, KERNELS, max_positions=1)
     scoring = routing.get("routing_method", "softmax")
     shape = MoEShape(
         hidden_size=HIDDEN,
@@ -180,5 +216,7 @@ if __name__ == "__main__":
     with torch.no_grad():
         check_function(joined.rank_info.rank, joined.rank_info.world_size)
         check_fp8_rows_travel(joined.rank_info.rank, joined.rank_info.world_size)
+        check_uneven_exchanges_send_no_padding(joined)
+        check_tiles_fit_the_pairs_that_arrive(joined.rank_info.rank, joined.rank_info.world_size)
         check_layer(joined)
     joined.leave()

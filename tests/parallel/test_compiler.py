@@ -95,10 +95,10 @@ def test_dispatch_is_dynamic_where_it_saves_enough_traffic_or_is_named():
     plan = compile_plan(stages, layout)
     assert plan.rows_saved == 2 * 15 - 12
     assert collectives(plan.dynamic) == []
-    assert [plan.dispatches_dynamically(shard_bytes) for shard_bytes in (2**14, 2**24)] == [False, True]
-    assert compile_plan(stages, replace(layout, dispatcher="dynamic")).dispatches_dynamically(1)
-    assert not compile_plan(stages, replace(layout, dispatcher="static")).dispatches_dynamically(2**30)
-    assert not compile_plan(decoder(experts(30.0)), layout).dispatches_dynamically(2**30)
+    assert [plan.dispatches_dynamically(tokens, 2**12) for tokens in (4, 2**14)] == [False, True]
+    assert compile_plan(stages, replace(layout, dispatcher="dynamic")).dispatches_dynamically(1, 1)
+    assert not compile_plan(stages, replace(layout, dispatcher="static")).dispatches_dynamically(2**18, 2**12)
+    assert not compile_plan(decoder(experts(30.0)), layout).dispatches_dynamically(2**18, 2**12)
 
 
 @pytest.mark.parametrize(

@@ -57,6 +57,11 @@ def test_expert_parallel_shows_where_dynamic_dispatch_begins_and_what_it_saves()
     assert "all-to-all" in run(*layout)
 
 
+def test_one_long_prompt_among_idle_groups_is_dispatched_dynamically():
+    shown = report("Qwen3-30B-A3B", "-dp", "8", "--enable-expert-parallel", *TWO_LAYERS)
+    assert shown["dynamic_dispatch"]["from_tokens"] == 1703  # by the mean shard it would be eight times as many
+
+
 def test_recurrent_states_are_counted():
     one, two = (report("Qwen3.5-35B-A3B", "-tp", ranks)["ranks"][0]["state_bytes"] for ranks in "12")
     assert one == 2 * two > 30 * 32 * 128 * 128 * 2

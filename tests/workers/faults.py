@@ -8,7 +8,9 @@ import msgspec
 
 from tokenloom.core.errors import ConfigError
 from tokenloom.engine.engine import Engine
+from tokenloom.layers.mlp import GatedMLP
 from tokenloom.models.llama import llama
+from tokenloom.parallel.collectives import Communicator
 from tokenloom.runner.model_runner import ModelRunner
 from tokenloom.runner.sampler import Sampler
 from tokenloom.scheduler.scheduler import Scheduler
@@ -37,6 +39,10 @@ def install(fault, path=""):
 
     elif fault == "tokens":
         around(Sampler, "sample")(lambda sample, *_: sample() ^ 1)
+    elif fault == "sums":
+        around(Communicator, "all_reduce")(lambda all_reduce, *_: all_reduce() + 1)
+    elif fault == "weights":
+        around(GatedMLP, "forward")(lambda forward, *_: forward() * 0.9)
     elif fault == "refusal":
 
         @around(Engine, "control")

@@ -2,15 +2,14 @@
 
 import signal
 import threading
-from pathlib import Path
 
 import psutil
 import pytest
 
-from tests import plugins
 from tests.oracle import assert_matches, generate, load, random_prompts, save_random_model
 from tests.server.harness import wait_until
 from tests.server.served_process import is_gone
+from tests.workers.fault_plugin import install_fault
 from tokenloom.core.control import ResetPrefixCache
 from tokenloom.core.errors import ConfigError, EngineDeadError
 from tokenloom.core.protocol import EngineRequest
@@ -26,10 +25,6 @@ def saved(tmp_path_factory):
 @pytest.fixture
 def start(saved, tmp_path, monkeypatch):
     """Starts an engine, with a fault of faults.py. `start.ranks` then has its processes."""
-    source = Path(__file__).with_name("faults.py").read_text()
-    plugins.install(
-        tmp_path, monkeypatch, "faults", source, {"tokenloom.models": {"LlamaForCausalLM": "faults:family"}}
-    )
     start_ranks = RankProcesses.start
 
     def noting_them(processes, *arguments):
@@ -37,7 +32,7 @@ def start(saved, tmp_path, monkeypatch):
         started.ranks = [psutil.Process(pid) for pid in processes.pids().values()]
 
     def started(fault="none:0", tp=1, dp=1, **settings):
-        monkeypatch.setenv("FAULT", fault)
+        install_fault(tmp_path, monkeypatch, fault)
         return load(saved[1], tensor_parallel_size=tp, data_parallel_size=dp, **settings)
 
     monkeypatch.setattr(RankProcesses, "start", noting_them)

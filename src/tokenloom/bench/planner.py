@@ -1,7 +1,7 @@
 """The planner: estimates layouts from a config alone, by the ops' costs on a card and the plan's collectives."""
 
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import product
@@ -10,6 +10,7 @@ from typing import NamedTuple
 import msgspec
 
 from tokenloom.bench.ceilings import Ceilings
+from tokenloom.bench.link_times import GroupTimes
 from tokenloom.core.errors import ConfigError
 from tokenloom.core.options import EngineOptions
 from tokenloom.kernels.cache import PagedCache
@@ -185,9 +186,9 @@ class LayoutStudy:
 
     @property
     def dynamic_from(self) -> int | None:
-        """The tokens, of all groups together, from which a step outside CUDA graphs is dispatched dynamically."""
-        sizes, shard_bytes = range(1, _MOST_STEP_TOKENS), self._row_bytes / self.layout.world_size
-        at = bisect_left(sizes, True, key=lambda tokens: self.plan.dispatches_dynamically(tokens * shard_bytes))
+        """The tokens, in the longest data-parallel group, from which an eager step is dispatched dynamically."""
+        sizes = range(1, _MOST_STEP_TOKENS)
+        at = bisect_left(sizes, True, key=lambda tokens: self.plan.dispatches_dynamically(tokens, self._row_bytes))
         return sizes[at] if at < len(sizes) else None
 
     def _bytes_sent(self, move: Move) -> float:
@@ -227,7 +228,7 @@ class LayoutStudy:
                     text = _STEP_WORDS[type(step)]
             yield StepDescription(layer, text, placements, sent)
 
-    def estimate(self, card: GpuFigures) -> Estimate:
+    def estimate(self, card: GpuFigures, measured: Mapping[int, GroupTimes]) -> Estimate:
         weight_bytes = sum(cut.weight_bytes(group) for group, cut in self._cuts.items())
         cache = KVLayout(self._meta_model.caches, self._options.block_size)
         room = card.memory_gib * 2**30 * self._options.gpu_memory_utilization - weight_bytes - _WORKING_BYTES
@@ -240,12 +241,14 @@ class LayoutStudy:
             fits=requests > 0,
             weight_bytes=weight_bytes,
             cache_tokens=requests * context,
-            seconds_per_token=self._step_seconds(StepSize(1, 1, context), 1, card),
-            tokens_per_second=total / self._step_seconds(StepSize(batch, 1, context), total, card),
+            seconds_per_token=self._step_seconds(StepSize(1, 1, context), 1, card, measured),
+            tokens_per_second=total / self._step_seconds(StepSize(batch, 1, context), total, card, measured),
             requests=total,
         )
 
-    def _step_seconds(self, work: StepSize, all_requests: int, card: GpuFigures) -> float:
+    def _step_seconds(
+        self, work: StepSize, all_requests: int, card: GpuFigures, measured: Mapping[int, GroupTimes]
+    ) -> float:
         """The estimated time of a step. `work` is that of one attention group."""
         ceilings = Ceilings(0.9 * card.bandwidth_gbs * 1e9, 0.75 * card.tflops * 1e12)
         seconds = 0.0
@@ -257,10 +260,15 @@ class LayoutStudy:
             seconds += _STAGE_SECONDS + max(map(ceilings.floor, costs))
         for move in self.plan.moves():
             if move.shards_sent:
-                on_one_host = move.ranks <= _HOST_RANKS
-                speed = card.link_gbs * 1e9 if on_one_host else _NETWORK_BYTES_PER_SECOND
-                seconds += _COLLECTIVE_SECONDS * (1 if on_one_host else 3) + work.rows * self._bytes_sent(move) / speed
+                link = measured.get(move.ranks) or _guessed_times(move.ranks, card)
+                seconds += link.latency_seconds + work.rows * self._bytes_sent(move) / link.bytes_per_second
         return seconds
+
+
+def _guessed_times(ranks: int, card: GpuFigures) -> GroupTimes:
+    if ranks <= _HOST_RANKS:
+        return GroupTimes(ranks=ranks, latency_seconds=_COLLECTIVE_SECONDS, bytes_per_second=card.link_gbs * 1e9)
+    return GroupTimes(ranks=ranks, latency_seconds=3 * _COLLECTIVE_SECONDS, bytes_per_second=_NETWORK_BYTES_PER_SECOND)
 
 
 def _with_layout(options: EngineOptions, layout: Layout) -> EngineOptions:
@@ -278,9 +286,18 @@ def _named(placement: Placement | None) -> str:
     return f"{type(placement).__name__}({placement.group.value})" if placement else "any"
 
 
-def rank_layouts(description: ModelDescription, options: EngineOptions, gpus: int, card: GpuFigures) -> list[Estimate]:
-    """Every valid layout: those that fit first, by throughput over latency, so that either can win."""
-    estimates = [study.estimate(card) for study in _valid_layouts(description, options, gpus)]
+def rank_layouts(
+    description: ModelDescription,
+    options: EngineOptions,
+    gpus: int,
+    card: GpuFigures,
+    measured: Mapping[int, GroupTimes],
+) -> list[Estimate]:
+    """Every valid layout: those that fit first, by throughput over latency, so that either can win.
+
+    `measured` has the times of collectives for some sizes of group; those of the others are guessed.
+    """
+    estimates = [study.estimate(card, measured) for study in _valid_layouts(description, options, gpus)]
     return sorted(
         estimates, key=lambda e: (not e.fits, -e.tokens_per_second / e.seconds_per_token if e.fits else e.weight_bytes)
     )

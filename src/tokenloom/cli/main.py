@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from tokenloom import __version__
-from tokenloom.cli import bench, chat, env, generate, kernels, onnx, plan, serve
+from tokenloom.cli import bench, chat, check, env, generate, kernels, onnx, plan, serve
 from tokenloom.cli.printing import spelled_out
 from tokenloom.cli.vllm_flags import VllmStyleCommand
 from tokenloom.core.errors import TokenloomError
@@ -24,6 +24,7 @@ app.command(cls=serve.ServeCommand)(serve.serve)
 app.command(cls=VllmStyleCommand)(chat.chat)
 app.command(cls=VllmStyleCommand)(generate.generate)
 app.command()(plan.plan)
+app.command()(check.check)
 app.add_typer(bench.app, name="bench")
 app.add_typer(kernels.app, name="kernels")
 app.add_typer(onnx.app, name="onnx")

@@ -4,6 +4,7 @@ import json
 import shlex
 from dataclasses import replace
 from itertools import groupby
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -14,9 +15,10 @@ from tokenloom.core.errors import ConfigError
 from tokenloom.core.options import engine_options
 
 if TYPE_CHECKING:
+    from tokenloom.bench.link_times import GroupTimes
     from tokenloom.bench.planner import Estimate, GpuFigures, LayoutStudy
 
-_LAYOUT_FLAGS = (
+LAYOUT_FLAGS = (
     "tensor_parallel_size",
     "data_parallel_size",
     "dense_tp_size",
@@ -24,11 +26,11 @@ _LAYOUT_FLAGS = (
     "expert_parallel_size",
     "moe_dispatcher",
 )
-_MODEL_FLAGS = ("revision", "hf_overrides", "dtype", "quantization", "kv_cache_dtype", "gpu_memory_utilization")
+MODEL_FLAGS = ("revision", "hf_overrides", "dtype", "quantization", "kv_cache_dtype", "gpu_memory_utilization")
 _GIB = 2**-30
 
 
-@with_engine_flags(_LAYOUT_FLAGS + _MODEL_FLAGS)
+@with_engine_flags(LAYOUT_FLAGS + MODEL_FLAGS)
 def plan(
     model: Annotated[str, typer.Argument(help="A Hugging Face name, a folder or a preset. Only its config is read.")],
     settings: EngineSettings,
@@ -38,27 +40,32 @@ def plan(
     gpu_bandwidth: Annotated[float | None, typer.Option(min=0.1, help="Your own figure: GB/s of memory.")] = None,
     gpu_tflops: Annotated[float | None, typer.Option(min=0.1, help="Your own figure: dense bf16 TFLOP/s.")] = None,
     gpu_link: Annotated[float | None, typer.Option(min=0.1, help="Your own figure: GB/s between cards.")] = None,
+    times: Annotated[Path | None, typer.Option(help="Times of collectives, from `tokenloom check --json`.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Show a layout's steps, traffic and memory, or find the best layout. Needs no GPU."""
     from tokenloom.bench import report
+    from tokenloom.bench.link_times import read_times
     from tokenloom.bench.planner import CARDS, LayoutStudy, rank_layouts
     from tokenloom.loading.config_files import ConfigFiles
     from tokenloom.models.describe import describe_model
 
     if gpu.lower() not in CARDS:
         raise ConfigError(f"There are no figures for {gpu!r}, only for {', '.join(CARDS)}. Give your own with --gpu-*.")
-    if gpus and settings.keys() & set(_LAYOUT_FLAGS):
+    if gpus and settings.keys() & set(LAYOUT_FLAGS):
         raise ConfigError("--gpus tries every layout, so it cannot go with flags that name one.")
+    if times is not None and not gpus:
+        raise ConfigError("--times serves the ranking of layouts, so it needs --gpus.")
+    measured = {} if times is None else read_times(times)
     options = engine_options(model, **settings)
     description = describe_model(ConfigFiles(options, config_only=True))
     content: dict[str, Any]
     if gpus:
         own = {"memory_gib": gpu_memory, "bandwidth_gbs": gpu_bandwidth, "tflops": gpu_tflops, "link_gbs": gpu_link}
         card = replace(CARDS[gpu.lower()], **{name: value for name, value in own.items() if value})
-        estimates = rank_layouts(description, options, gpus, card)
+        estimates = rank_layouts(description, options, gpus, card, measured)
         launch = _launch_line(model, settings, estimates[0].flags) if estimates[0].fits else None
-        content = {"card": card, "estimates": estimates, "launch": launch}
+        content = {"card": card, "estimates": estimates, "launch": launch, "collectives": [*measured.values()]}
     else:
         content = _describe_layout(LayoutStudy(description, options))
     if as_json:
@@ -110,8 +117,9 @@ def _print_layout(
     print(f"\nEach rank sends {bytes_sent_per_token:,.0f} bytes a token.")
     if dynamic_dispatch:
         print(
-            f"Prefill steps of {dynamic_dispatch['from_tokens']:,} or more tokens reach their experts by all-to-all "
-            f"and send {dynamic_dispatch['bytes_sent_per_token']:,.0f}; decode steps are dispatched statically."
+            f"Prefill steps of {dynamic_dispatch['from_tokens']:,} or more tokens in some group reach their experts "
+            f"by all-to-all and send {dynamic_dispatch['bytes_sent_per_token']:,.0f}; "
+            "decode steps are dispatched statically."
         )
     print()
     memory = [
@@ -126,7 +134,9 @@ def _print_layout(
     print_table(["rank", "weights GiB", "cache KiB a token", "state MiB"], memory)
 
 
-def _print_ranking(card: "GpuFigures", estimates: "list[Estimate]", launch: str | None) -> None:
+def _print_ranking(
+    card: "GpuFigures", estimates: "list[Estimate]", launch: str | None, collectives: "list[GroupTimes]"
+) -> None:
     from tokenloom.bench.planner import CONTEXT
 
     rows = [
@@ -155,6 +165,9 @@ def _print_ranking(card: "GpuFigures", estimates: "list[Estimate]", launch: str 
         f"{card.memory_gib:g} GiB, {card.bandwidth_gbs:g} GB/s, {card.tflops:g} TFLOP/s "
         f"and {card.link_gbs:g} GB/s between them."
     )
+    if collectives:
+        sizes = ", ".join(str(group.ranks) for group in collectives)
+        print(f"Collectives in groups of {sizes} ranks take the times that were measured.")
     print(
         f"The best by throughput over latency:\n\n  {launch}"
         if launch

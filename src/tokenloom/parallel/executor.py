@@ -107,10 +107,9 @@ class Executor:
 
         On any layout each is [tokens, hidden size], with all tokens of this rank's attention group.
         """
-        # A step waits for the rank with the longest shard.
-        shard_bytes = -(-max(batch.group_tokens) // self.plan.layout.tensor_parallel) * self._row_bytes
+        longest = max(batch.group_tokens)
         # A padded batch may be in a CUDA graph, where nothing can wait for the counts of an exchange.
-        dynamic = batch.token_mask is None and self.plan.dispatches_dynamically(shard_bytes)
+        dynamic = batch.token_mask is None and self.plan.dispatches_dynamically(longest, self._row_bytes)
         program = self._dynamic_body if dynamic else self._body
         values = program.run(_Values(batch, self.plan.layout, batch.token_ids, batch.token_ids))
         return values.residual, values.aux

@@ -29,6 +29,7 @@ class RankInfo(msgspec.Struct, frozen=True):
     store_path: str | None = None  # where ranks of one host meet; under torchrun they meet at its address
     parent_pid: int | None = None
     folder: str | None = None  # the parent's, for this run
+    launch: int = 0  # under torchrun, the number of these ranks among those that one command starts in turn
 
 
 def torchrun_rank_info(environ: Mapping[str, str]) -> RankInfo | None:

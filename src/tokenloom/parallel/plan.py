@@ -182,8 +182,12 @@ class Plan:
     dynamic: "Plan | None" = None  # the same with dynamic dispatch, where that can be of use; its head is the same
     rows_saved: float = 0.0  # by `dynamic`: in each MoE layer, for each token of a rank's shard
 
-    def dispatches_dynamically(self, shard_bytes: float) -> bool:
-        """Whether to run `dynamic`, for an eager step in whose longest shard the hidden state has that many bytes."""
+    def dispatches_dynamically(self, tokens: int, row_bytes: int) -> bool:
+        """Whether to run `dynamic`, for an eager step whose longest data-parallel group has that many tokens.
+
+        All ranks wait for the one with the longest shard, so that is what is priced.
+        """
+        shard_bytes = -(-tokens // self.layout.tensor_parallel) * row_bytes
         named = self.layout.dispatcher == "dynamic"
         return self.dynamic is not None and (named or exchange_pays(self.rows_saved * shard_bytes))
 

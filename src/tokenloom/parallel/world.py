@@ -40,7 +40,10 @@ class World:
         self.control = Communicator()
         if rank_info.world_size > 1:
             address = "env://" if rank_info.store_path is None else f"file://{rank_info.store_path}"
-            dist.init_process_group("gloo", address, _TIMEOUT, rank_info.world_size, rank_info.rank)
+            store, _, _ = next(dist.rendezvous(address, rank_info.rank, rank_info.world_size, timeout=_TIMEOUT))
+            store.set_timeout(_TIMEOUT)
+            store = dist.PrefixStore(f"launch-{rank_info.launch}", store)  # torchrun's still has earlier ranks' keys
+            dist.init_process_group("gloo", None, _TIMEOUT, rank_info.world_size, rank_info.rank, store)
             self.control = Communicator(dist.group.WORLD)
 
     def groups(self, partition: Sequence[Sequence[int]], backend: str | None = None) -> Communicator:

@@ -27,10 +27,17 @@ _MAY_DIFFER = {
 
 
 def connect_ranks(options: EngineOptions, meta_model: MetaModel, world: World, share: DeviceShare) -> None:
-    """Before the weights load: all ranks were started alike, and their collectives work."""
+    """Before the weights load."""
+    check_started_alike(options, meta_model, world, share)
+    for group in groups_of(meta_model.plan(), world):
+        check_collectives(group, share.device)
+    try_fused_reductions(options, meta_model, world, share)
+
+
+def check_started_alike(options: EngineOptions, meta_model: MetaModel, world: World, share: DeviceShare) -> None:
     settings = {name: value for name, value in msgspec.to_builtins(options).items() if name not in _MAY_DIFFER}
     if drafts := settings["speculative_config"]:
-        del drafts["model"]
+        drafts.pop("model")
     settings |= {
         "the version": tokenloom.__version__,
         "the kind of device": f"{share.device.type}{'' if share.is_own_gpu else ', shared'}",
@@ -45,9 +52,6 @@ def connect_ranks(options: EngineOptions, meta_model: MetaModel, world: World, s
                     f"Ranks 0 and {rank} differ in {name}: {first[name]} and {other.get(name)}. "
                     "Run the same command on every host."
                 )
-    for group in groups_of(meta_model.plan(), world):
-        check_collectives(group, share.device)
-    try_fused_reductions(options, meta_model, world, share)
 
 
 def try_fused_reductions(

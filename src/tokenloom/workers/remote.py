@@ -1,8 +1,6 @@
 """An engine in processes of its own, seen from the front end. It needs no torch."""
 
 import itertools
-import logging
-import os
 import threading
 import time
 from collections.abc import Callable
@@ -12,19 +10,16 @@ from typing import NoReturn
 import msgspec
 import zmq
 
-from tokenloom.core import errors
 from tokenloom.core.control import Control
 from tokenloom.core.errors import EngineDeadError, TokenloomError
-from tokenloom.core.logs import current_log_format
 from tokenloom.core.options import EngineOptions
 from tokenloom.core.pictures import Picture
 from tokenloom.core.protocol import Constraint, EngineRequest, EngineStats, RequestEvent, Vocabulary
-from tokenloom.parallel.launch import RankInfo, RankProcesses, describe_exit
+from tokenloom.parallel.launch import RankInfo, RankProcesses
 from tokenloom.workers.messages import (
     Answer,
     Cancel,
     Command,
-    Failure,
     GroupLink,
     Obey,
     RankFolder,
@@ -36,14 +31,12 @@ from tokenloom.workers.messages import (
     Update,
 )
 from tokenloom.workers.router import Router
+from tokenloom.workers.supervision import CAUSE_SECONDS, as_error, cause_of_exit, start_ranks
 from tokenloom.workers.tensor_files import sendable
 from tokenloom.workers.watchdog import Watchdog
 
-logger = logging.getLogger(__name__)
-
 _POLL_MS = 200
 _STOP_SECONDS = 5.0
-_CAUSE_SECONDS = 0.1  # when one rank is killed, its peers fail too; by then the true cause shows
 
 
 @dataclass
@@ -67,7 +60,6 @@ class RemoteEngine:
         self._ranks = RankProcesses()
         self._watchdog = Watchdog(self._ranks, options)
         self._rank_folder = RankFolder(self._ranks.folder)
-        self._rank_folder.options.write_bytes(msgspec.msgpack.encode(options))
         self._context = zmq.Context()
         self._context.sndhwm, self._context.ipv6 = 0, True
         self._reports, self._answers = self._context.socket(zmq.PULL), self._context.socket(zmq.PULL)
@@ -76,9 +68,7 @@ class RemoteEngine:
         # Only so is the death of a replica on another host seen at once.
         self._disconnections = rank_info and self._reports.get_monitor_socket(zmq.EVENT_DISCONNECTED)
         try:
-            arguments = [os.fspath(self._ranks.folder), str(logger.getEffectiveLevel()), current_log_format()]
-            rank_infos = [rank_info] if rank_info else self._ranks.local_rank_infos(options.world_size)
-            self._ranks.start("tokenloom.workers.worker", arguments, rank_infos)
+            start_ranks(self._ranks, "tokenloom.workers.worker", options, rank_info)
             while not self._reports.poll(_POLL_MS):
                 self._check_alive(self._watchdog.check_start_up, starting=True)
         except BaseException:
@@ -136,7 +126,7 @@ class RemoteEngine:
             while (answer := self._next_answer()).number != number:
                 pass  # its sender was interrupted
         if answer.failure is not None:
-            raise getattr(errors, answer.failure.kind, errors.ModelError)(answer.failure.message)
+            raise as_error(answer.failure)
 
     def _next_answer(self) -> Answer:
         while self._dead is None:
@@ -166,7 +156,7 @@ class RemoteEngine:
             self._next_check = time.monotonic() + _POLL_MS / 2000
             self._check_alive(self._watchdog.check_steps)
             if self._disconnections and self._disconnections.poll(0):
-                time.sleep(_CAUSE_SECONDS)
+                time.sleep(CAUSE_SECONDS)
                 self._check_alive(lambda: None)
                 self._give_up(EngineDeadError("A rank of another host or process is gone: see its log."))
         with self._lock:
@@ -204,8 +194,7 @@ class RemoteEngine:
             if self._dead is not None:
                 raise self._dead
             if self._ranks.exit_codes():
-                time.sleep(_CAUSE_SECONDS)
-                self._give_up(self._cause(self._ranks.exit_codes(), starting))
+                self._give_up(cause_of_exit(self._ranks, starting))
             if hang := find_hang():
                 self._watchdog.log_stacks()
                 self._give_up(EngineDeadError(hang))
@@ -214,21 +203,6 @@ class RemoteEngine:
         self._dead = error
         self._ranks.stop()
         raise error
-
-    def _cause(self, exit_codes: dict[int, int], starting: bool) -> TokenloomError:
-        for rank, code in exit_codes.items():
-            if not self._rank_folder.failure(rank).exists():
-                return EngineDeadError(f"{describe_exit(rank, code)}, so the engine has stopped.")
-        failures = {
-            rank: msgspec.msgpack.decode(self._rank_folder.failure(rank).read_bytes(), type=Failure)
-            for rank in exit_codes
-        }
-        rank, failure = min(failures.items(), key=lambda item: item[1].when)
-        if starting and failure.kind:
-            return getattr(errors, failure.kind, errors.ModelError)(failure.message)
-        if not failure.kind:
-            logger.error("%s", failure.message)
-        return EngineDeadError(f"Rank {rank} failed, so the engine has stopped: {failure.message.splitlines()[-1]}")
 
 
 def _total(stats: list[EngineStats]) -> EngineStats:

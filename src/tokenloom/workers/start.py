@@ -6,8 +6,19 @@ from tokenloom.core.errors import ConfigError
 from tokenloom.core.options import EngineOptions
 from tokenloom.core.protocol import EngineClient
 from tokenloom.loading.config_files import ConfigFiles
-from tokenloom.parallel.launch import torchrun_rank_info
+from tokenloom.parallel.launch import RankInfo, torchrun_rank_info
 from tokenloom.parallel.layout import Layout
+
+
+def own_rank_info(options: EngineOptions) -> RankInfo | None:
+    """This process's, if torchrun started it."""
+    rank_info, world_size = torchrun_rank_info(os.environ), Layout.of(options).world_size
+    if rank_info is not None and rank_info.world_size != world_size:
+        raise ConfigError(
+            f"torchrun started {rank_info.world_size} ranks, but --tensor-parallel-size times --data-parallel-size "
+            f"is {world_size}."
+        )
+    return rank_info
 
 
 def start_engine(options: EngineOptions, *, separate_process: bool) -> EngineClient:
@@ -21,12 +32,7 @@ def start_engine(options: EngineOptions, *, separate_process: bool) -> EngineCli
 
     from tokenloom.workers.remote import RemoteEngine
 
-    rank_info = torchrun_rank_info(os.environ)
-    if rank_info is not None and rank_info.world_size != world_size:
-        raise ConfigError(
-            f"torchrun started {rank_info.world_size} ranks, but --tensor-parallel-size times --data-parallel-size "
-            f"is {world_size}."
-        )
+    rank_info = own_rank_info(options)
     engine = RemoteEngine(options, rank_info)
     if rank_info is not None and rank_info.rank != 0:
         engine.follow()
