@@ -119,7 +119,7 @@ def check_tiles_fit_the_pairs_that_arrive(rank, size):
     with mock.patch.object(Pipeline, "_compute", noting_the_load):
         for dispatcher in ("static", "dynamic"):
             fused_moe(**given, ep_group=dist.group.WORLD, dispatcher_type=dispatcher)
-    assert ratios == pytest.approx([1, 1], abs=0.15)
+    assert ratios == pytest.approx([1, 1], abs=0.1), ratios
 
 
 class Mixer(Layer):

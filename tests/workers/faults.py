@@ -38,7 +38,12 @@ def install(fault, path=""):
             return plan
 
     elif fault == "tokens":
-        around(Sampler, "sample")(lambda sample, *_: sample() ^ 1)
+
+        @around(Sampler, "sample")
+        def draw_the_neighbour(sample, *_):
+            token_ids, logits = sample()
+            return token_ids ^ 1, logits
+
     elif fault == "sums":
         around(Communicator, "all_reduce")(lambda all_reduce, *_: all_reduce() + 1)
     elif fault == "weights":

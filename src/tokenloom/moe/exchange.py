@@ -1,5 +1,6 @@
 """Dynamic dispatch: a token travels only to its experts' ranks, once to each, and one row comes back from each."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -14,12 +15,19 @@ from tokenloom.parallel.collectives import Communicator
 
 def rows_sent(routing: Routing, sets: int, ranks: int) -> float:
     """For one token, to other ranks and back, if its choices fall evenly."""
-    return 2 * _sets_reached(routing, sets) * (ranks - 1) / sets
+    return 2 * min(expected_hits(sets, 1, routing.top_k), _kept_sets(routing, sets)) * (ranks - 1) / sets
 
 
-def _sets_reached(routing: Routing, sets: int) -> float:
-    kept_sets = routing.k_group * -(-sets // routing.group_count)  # at most, by the groups
-    return min(expected_hits(sets, 1, routing.top_k), kept_sets)
+def _kept_sets(routing: Routing, sets: int) -> int:
+    """The most that a token's groups of experts lie in."""
+    return routing.k_group * -(-sets // routing.group_count)
+
+
+def _share_arriving(routing: Routing, held: Held, sets: int) -> float:
+    """Of all tokens, those that choose one of the held experts, if choices fall evenly."""
+    elsewhere = routing.experts - max(1, len(held.experts))
+    misses = math.comb(elsewhere, routing.top_k) / math.comb(routing.experts, routing.top_k)
+    return min(1 - misses, _kept_sets(routing, sets) / sets)
 
 
 def exchange(
@@ -50,8 +58,8 @@ def exchange(
     parts = [local_ids[ranks, rows], *(column[rows] for column in columns)]
     ids, values, weights, *scales = _send_together(parts, group, sent, received)
 
-    sets = len({held.experts for held in holdings})
-    arrived = Routed(weights, ids, chosen_from=round(len(ids) * sets / _sets_reached(routing, sets)))
+    share = _share_arriving(routing, holdings[group.rank], len({held.experts for held in holdings}))
+    arrived = Routed(weights, ids, chosen_from=round(len(ids) / share))
     served = serve(Prepared(Matrix(values, scales[0] if scales else None, x.format)), arrived)
     returned = group.all_to_all(served, received, sent)
     total = returned.new_zeros(len(routes.ids), returned.shape[1], dtype=torch.float32)
