@@ -1,10 +1,13 @@
 """Adapters match PEFT, whatever runs beside them and wherever their prefix comes from."""
 
 import pytest
+import torch
 
 from tests.lora.adapters import assert_each_matches
 from tests.oracle import load, random_prompts
-from tokenloom.kernels.ops.lora import LORA
+from tokenloom.kernels.gpu.lora import lora as triton_lora
+from tokenloom.kernels.op import Random
+from tokenloom.kernels.ops.lora import LORA, LoraCase
 
 
 @pytest.mark.parametrize("max_loras", [1, 4])
@@ -42,3 +45,19 @@ def test_an_engine_without_enable_lora_holds_and_binds_nothing_of_it(llama):
             runner = llm.session.engine.engine.runner
             bound = {op for op, _ in runner.model.lm_head._site.kernels.bound}
             assert (LORA in bound) == bool(runner.adapters.device_tensors) == enable_lora
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_a_row_has_the_same_bits_in_any_batch_of_the_triton_kernels(gated):
+    """A few tokens and many take different ways through the shrink, whose columns here make several runs."""
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    dtype = torch.bfloat16 if device.type == "cuda" else torch.float16
+    case = LoraCase(tokens=130, adapters=2, rank=16, parts=(32, 32), columns=300, gated=gated, dtype=dtype)
+    inputs = LORA.inputs(case, Random(device))
+
+    def run(rows):
+        return triton_lora(**inputs | {name: inputs[name][rows].clone() for name in ("x", "slots", "y")})
+
+    whole = run(slice(None))
+    for rows in ([129], [70], [0, 129, 64, 100]):
+        assert torch.equal(run(rows), whole[rows])

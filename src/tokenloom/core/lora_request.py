@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, field
+from numbers import Integral
 
 from tokenloom.core.errors import InvalidRequestError
 
@@ -19,6 +20,8 @@ class LoRARequest:
     def __post_init__(self) -> None:
         if not isinstance(self.lora_name, str) or not self.lora_name:
             raise InvalidRequestError("lora_name must be a text that is not empty.", "lora_name")
+        if not isinstance(self.lora_int_id, Integral):
+            raise InvalidRequestError("lora_int_id must be a whole number.", "lora_int_id")
         if not isinstance(self.lora_path, str | os.PathLike) or not os.fspath(self.lora_path):
             raise InvalidRequestError("lora_path must name a folder, or an adapter on Hugging Face.", "lora_path")
 

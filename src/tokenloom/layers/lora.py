@@ -13,13 +13,6 @@ from tokenloom.kernels.ops.activation import silu_and_mul
 from tokenloom.kernels.ops.lora import LORA, LoraCase
 from tokenloom.layers.base import Site
 
-_RANK_UNIT = 16  # the matrix instructions' depth
-
-
-def padded_rank(rank: int) -> int:
-    """For slots that lie side by side in one product. With whole instructions for each, its number changes no bit."""
-    return rank + -rank % _RANK_UNIT
-
 
 class AdapterSlots:
     """What all adapted layers of a model share. A slot holds one adapter; slot 0 is the base model."""

@@ -10,16 +10,19 @@ from tokenloom.kernels.matrix import Matrix
 from tokenloom.kernels.ops.activation import ACTIVATE, ActivationCase
 from tokenloom.kernels.ops.experts import GROUPED_LINEAR, Experts, GroupedCase
 from tokenloom.layers.base import Site
-from tokenloom.layers.lora import AdapterSlots, padded_rank
+from tokenloom.layers.lora import AdapterSlots
 from tokenloom.moe.bank import Bank
 from tokenloom.moe.pipeline import Pipeline, Prepared, Routed
+
+_LEAST_RANK = 16  # the matrix instructions' depth
 
 
 class StackLora:
     """The factors of one of a bank's two stacks."""
 
     def __init__(self, site: Site, slots: AdapterSlots, product: GroupedCase, rank: int) -> None:
-        self.rank, self._count = padded_rank(rank), slots.count
+        # A power of two, so that products cut their depth alike in every slot, and its number changes no bit.
+        self.rank, self._count = max(_LEAST_RANK, 1 << (rank - 1).bit_length()), slots.count
         depth = slots.count * self.rank
         self.a = torch.zeros(product.experts, depth, product.columns, dtype=site.dtype, device=site.device)
         self.b = self.a.new_zeros(product.experts, product.rows, depth)

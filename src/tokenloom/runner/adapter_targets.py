@@ -9,12 +9,13 @@ from tokenloom.core.errors import ConfigError
 from tokenloom.kernels.ops.lora import MOST_PARTS
 from tokenloom.layers.base import Site
 from tokenloom.layers.embedding import Embedding, Head
+from tokenloom.layers.latent_attention import LatentAttention
 from tokenloom.layers.linear import Linear
 from tokenloom.layers.lora import AdapterSlots, EmbeddingLora, LoraTarget
 from tokenloom.loading.adapter_experts import ExpertsLora, adapt_router, expert_modules, router_parts
 from tokenloom.moe.layer import MoE
 from tokenloom.parallel.equations import stages_of
-from tokenloom.parallel.placement import Replicate
+from tokenloom.parallel.placement import ModuleSpec, Replicate
 from tokenloom.parallel.reader import equations_of
 
 _OTHER_TOKENS = (
@@ -44,6 +45,8 @@ class AdapterTargets:
                     parts = set(module.part_names(name))
                     if self._is_wanted([name, *parts], obstacle) and len(parts) <= MOST_PARTS:
                         self.layers.append(module.take_adapters(name, slots))
+                case LatentAttention() if self._is_wanted([f"{name}.kv_b_proj"], obstacle):
+                    self.layers.append(module.take_adapters(site, f"{name}.kv_b_proj", slots))
                 case Embedding() if hasattr(model.get_submodule(self.trunk), "embed_norm"):
                     self._obstacles[name] = "PEFT adds its term behind this family's embedding norm"
                 case Embedding() if self._is_wanted([name], obstacle):
@@ -83,11 +86,17 @@ class AdapterTargets:
 
 def _modules_with_own_tokens(model: nn.Module, site: Site) -> Iterator[nn.Module]:
     """Those that get the rows of this rank's attention group: only of these does it know the adapters."""
-    layout = site.layout
-    if layout.world_size == 1:
+    layout, stages = site.layout, list(stages_of(equations_of(model)))
+
+    def has_own(spec: ModuleSpec) -> bool:
+        placement = spec.input_placement
+        return isinstance(placement, Replicate) and layout.size(placement.group) == layout.tensor_parallel
+
+    # A stage without a placement takes what the rank holds, which is known only if the tokens never move.
+    placed = [spec for _, spec in stages if spec.input_placement is not None]
+    if layout.world_size == 1 or all(has_own(spec) and spec.exchanged_rows is None for spec in placed):
         yield from model.modules()
         return
-    for name, spec in stages_of(equations_of(model)):
-        placement = spec.input_placement
-        if isinstance(placement, Replicate) and layout.size(placement.group) == layout.tensor_parallel:
+    for name, spec in stages:
+        if has_own(spec):
             yield from model.get_submodule(name).modules()
