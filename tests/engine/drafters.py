@@ -3,13 +3,15 @@
 import copy
 import json
 
+import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from safetensors.torch import load_file, save_file
 
 from tests.models import catalog
 from tests.models.tiny import FAMILIES
-from tests.oracle import random_model
+from tests.oracle import random_model, randomize
 
 FOUR_LAYERS = {"num_hidden_layers": 4}
 WINDOWS = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
@@ -26,6 +28,9 @@ CASES = {
     "mtp, glm": ("glm4_moe", GLM, "mtp"),
     "mtp, sparse": (*catalog.FAMILIES["deepseek_v32"][:2], "mtp"),
     "mtp, qwen3.5": (*FAMILIES["qwen3_5_moe"], "mtp"),
+    "mtp, qwen4": (*catalog.FAMILIES["qwen4_moe"][:2], "mtp"),
+    "mtp, qwen4 with n-grams": (*catalog.FAMILIES["qwen4_exp"][:2], "mtp"),
+    "mtp, nemotron": (*catalog.FAMILIES["nemotron_latent"][:2], "mtp"),
 }
 
 
@@ -155,11 +160,8 @@ class MtpReference:
         names = [f"{layer}.enorm", f"{layer}.hnorm", f"{layer}.eh_proj", layer, f"{layer}.shared_head.norm"]
         if self.target.config.model_type.startswith("qwen"):
             names = ["mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.layers.0", "mtp.norm"]
-        tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
-        for part, name in zip(("enorm", "hnorm", "eh_proj", "mtp_block", "post_norm"), names, strict=True):
-            tensors |= getattr(self.mtp.layers[0], part).state_dict(prefix=f"{name}.")
-        save_file(tensors, folder / "model.safetensors")
-        return {"method": "mtp"}
+        parts = [getattr(self.mtp.layers[0], own) for own in ("enorm", "hnorm", "eh_proj", "mtp_block", "post_norm")]
+        return add_to_checkpoint(folder, dict(zip(names, parts, strict=True)))
 
     def from_target(self, token_ids):
         return self.target.model(torch.tensor([token_ids])).last_hidden_state[0]
@@ -170,6 +172,81 @@ class MtpReference:
             positions = positions.expand(4, 1, -1)  # text, then the three axes of images
         hidden = self.mtp.forward_layer(0, target_hidden[None], positions, None, input_ids=torch.tensor([token_ids]))[0]
         return self.mtp.shared_head(hidden), hidden
+
+
+def add_to_checkpoint(folder, parts):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    for name, part in parts.items():
+        tensors |= part.state_dict(prefix=f"{name}.")
+    save_file(tensors, folder / "model.safetensors")
+    return {"method": "mtp"}
+
+
+def input_of(module, run):
+    """What the module is given while `run` runs, and the result of that."""
+    inputs = []
+    hook = module.register_forward_pre_hook(lambda _, given: inputs.append(given[0][0]))
+    result = run()
+    hook.remove()
+    return inputs[0], result
+
+
+class StreamsMtpReference:
+    """transformers' own MTP module for Qwen4. The residual streams are taken ahead of each last mix."""
+
+    def __init__(self, target):
+        from transformers.modeling_layers import MtpModel
+
+        self.target, main = target, copy.deepcopy(target)
+        main.config.num_mtp_layers, main.config.mtp_layer_types = 1, ["indexed_attention"]
+        main.model.layers[-1] = next(layer for layer in main.model.layers if hasattr(layer, "self_attn"))
+        self.mtp = MtpModel(main, 1).float().eval()
+        self.mtp.layers.device = torch.device("cpu")
+        randomize(self.mtp.layers, seed=1)
+        self.target_ids = torch.arange(target.config.vocab_size)
+
+    def save(self, folder):
+        names = {"enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden", "e_proj": "fc_embedding"}
+        names |= {"h_proj": "fc_hidden", "mtp_block": "layers.0", "hyper_connection_mixer": "hyper_connection_mixer"}
+        return add_to_checkpoint(folder, {f"mtp.{names[own]}": x for own, x in self.mtp.layers[0].named_children()})
+
+    def from_target(self, token_ids):
+        model = self.target.model
+        return input_of(model.hyper_connection_mixer, lambda: model(torch.tensor([token_ids])))[0]
+
+    def run(self, token_ids, target_hidden):
+        positions, ids = torch.arange(1, len(token_ids) + 1).expand(4, 1, -1), torch.tensor([token_ids])
+        streams, hidden = input_of(
+            self.mtp.layers[0].hyper_connection_mixer,
+            lambda: self.mtp.forward_layer(0, target_hidden[None], positions, None, input_ids=ids)[0],
+        )
+        return self.mtp.shared_head(hidden), streams
+
+
+class NemotronMtpReference:
+    """transformers has none, so its blocks come from a second model, of attention and then experts."""
+
+    def __init__(self, target, settings):
+        kinds = {"layers_block_type": ["full_attention", "moe"], "num_hidden_layers": 2}
+        self.target, self.blocks = target, random_model("nemotron_h", seed=1, **settings | kinds).model
+        size, eps = target.config.hidden_size, target.config.layer_norm_epsilon
+        self.join = torch.nn.ModuleDict({name: torch.nn.RMSNorm(size, eps) for name in ("enorm", "hnorm")})
+        self.join["eh_proj"], self.join.device = torch.nn.Linear(2 * size, size, bias=False), torch.device("cpu")
+        randomize(self.join, seed=2)
+        self.target_ids = torch.arange(target.config.vocab_size)
+
+    def save(self, folder):
+        parts = {"mtp.layers.0": self.join, "mtp.layers.1.final_layernorm": self.blocks.norm_f}
+        return add_to_checkpoint(folder, parts | {"mtp.layers": self.blocks.layers})
+
+    def from_target(self, token_ids):
+        return self.target.model(torch.tensor([token_ids])).last_hidden_state[0]
+
+    def run(self, token_ids, target_hidden):
+        embedded = self.target.get_input_embeddings().weight[token_ids]
+        joined = self.join.eh_proj(torch.cat([self.join.enorm(embedded), self.join.hnorm(target_hidden)], 1))
+        hidden = self.blocks(inputs_embeds=joined[None], use_cache=False).last_hidden_state[0]
+        return self.target.lm_head(hidden), hidden
 
 
 @torch.no_grad()
@@ -187,12 +264,17 @@ def draft_logits(reference, confirmed, drafts):
 def save_case(folder, name):
     """A target with so few tokens that random drafts often hold. Returns it, the reference, and the config."""
     model_type, settings, drafter = CASES[name]
+    if model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"transformers {transformers.__version__} has no {model_type}")
     target = random_model(model_type, **({"vocab_size": 6} | settings))
     target.save_pretrained(folder)
     if drafter == "ngram":
         return target, None, {"method": "ngram"}
     if drafter == "mtp":
-        reference = MtpReference(target)
+        if model_type == "nemotron_h":
+            reference = NemotronMtpReference(target, settings)
+        else:
+            reference = (StreamsMtpReference if model_type.startswith("qwen4") else MtpReference)(target)
         return target, reference, reference.save(folder)
     reference = Eagle3Reference(target, drafter)
     return target, reference, reference.save(folder / "drafter")

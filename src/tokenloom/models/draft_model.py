@@ -16,13 +16,16 @@ class DraftModel(nn.Module):
     def __init__(self, site: Site, hidden_size: int) -> None:
         super().__init__()
         self.hidden_size, self.dtype = hidden_size, site.dtype
+        self.carried_size = hidden_size  # of the hidden state that it takes from the target, and hands on to itself
         self._scheme = site.quantization
 
-    def set_stages(self, *modules: nn.Module, capture_after: nn.Module, target_layers: Sequence[int]) -> None:
+    def set_stages(
+        self, *modules: nn.Module, capture_after: nn.Module, target_layers: Sequence[int], target_root: str = "model"
+    ) -> None:
         """It needs its own residual after one of `modules`, and the target's after each of `target_layers`."""
         self.stages = nn.ModuleList(modules)
         self.captures = [str(modules.index(capture_after))]
-        self.target_captures = [f"model.layers.{layer}" for layer in target_layers]
+        self.target_captures = [f"{target_root}.layers.{layer}" for layer in target_layers]
 
     def load(self, source: TensorSource, parts: Mapping[str, nn.Module]) -> WeightMap:
         """Loads the parts that it does not share with the target, each from under its name."""

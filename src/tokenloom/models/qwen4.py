@@ -24,9 +24,7 @@ class Qwen4(nn.Module):
     def __init__(self, site: Site, config: Config) -> None:
         super().__init__()
         require_silu(config)
-        streams = StreamsShape(
-            hidden_size=config.hidden_size, streams=config.hc_count, rank=config.hc_lowrank, eps=config.rms_norm_eps
-        )
+        streams = streams_of(config)
         self.model = nn.Module()
         self.model.embed_tokens = embedding = Embedding(site, config.vocab_size, config.hidden_size)
         self.model.repeat = Repeat(streams.streams)
@@ -37,14 +35,22 @@ class Qwen4(nn.Module):
         self.lm_head = Head(site, embedding, tied=config.tie_word_embeddings)
 
 
+def streams_of(config: Config) -> StreamsShape:
+    return StreamsShape(
+        hidden_size=config.hidden_size, streams=config.hc_count, rank=config.hc_lowrank, eps=config.rms_norm_eps
+    )
+
+
 class Qwen4Block(nn.Module):
+    """A layer past the model's last, as the one that predicts drafts is, has attention."""
+
     def __init__(self, site: Site, config: Config, streams: StreamsShape, layer: int) -> None:
         super().__init__()
         with_ngrams = getattr(config, "ple_layer_ids", [])  # which count from one
         has_ngrams = layer + 1 in with_ngrams
         self.ple = NgramLayer(site, streams, _ngram_shape(config, with_ngrams.index(layer + 1))) if has_ngrams else None
         self.attn_hyper_connection, self.attn_injection = Mix(site, streams), Inject()
-        if config.layer_types[layer] == "linear_attention":
+        if layer < config.num_hidden_layers and config.layer_types[layer] == "linear_attention":
             self._attention_name = "linear_attn"
             delta_net = SigmoidGatedDeltaNet if config.output_gate_type == "sigmoid" else GatedDeltaNet
             self.linear_attn = delta_net(site, delta_shape(config))

@@ -28,7 +28,7 @@ class ModelDrafter:
         self._slots = slots
         self.model = model
         self._executor = executor
-        self._target_hidden = slots.token_ids.new_zeros(slots.count + 1, model.hidden_size, dtype=model.dtype)
+        self._target_hidden = slots.token_ids.new_zeros(slots.count + 1, model.carried_size, dtype=model.dtype)
 
     def admit(self, admitted: Sequence[Admission]) -> None:
         """All that it knows of a request is in the cache."""
