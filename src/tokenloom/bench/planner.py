@@ -40,6 +40,7 @@ from tokenloom.parallel.plan import (
 )
 from tokenloom.parallel.reader import equations_of
 from tokenloom.runner.kv_layout import KVLayout
+from tokenloom.runner.vision import TowerMemory
 
 CONTEXT = 4096  # of every request, for the estimates
 _MOST_REQUESTS = 256
@@ -228,10 +229,12 @@ class LayoutStudy:
                     text = _STEP_WORDS[type(step)]
             yield StepDescription(layer, text, placements, sent)
 
-    def estimate(self, card: GpuFigures, measured: Mapping[int, GroupTimes]) -> Estimate:
-        weight_bytes = sum(cut.weight_bytes(group) for group, cut in self._cuts.items())
+    def estimate(self, card: GpuFigures, measured: Mapping[int, GroupTimes], tower: TowerMemory | None) -> Estimate:
+        tower_bytes, encoding_bytes, _ = tower or (0, 0, 0)
+        weight_bytes = tower_bytes + sum(cut.weight_bytes(group) for group, cut in self._cuts.items())
         cache = KVLayout(self._meta_model.caches, self._options.block_size)
         room = card.memory_gib * 2**30 * self._options.gpu_memory_utilization - weight_bytes - _WORKING_BYTES
+        room -= encoding_bytes
         context = min(CONTEXT, self._description.max_context)
         requests = max(0, int(room // (cache.paging.most_held(context, 1) * cache.page_bytes + 2 * cache.state_bytes)))
         batch = max(1, min(requests, _MOST_REQUESTS))
@@ -292,12 +295,13 @@ def rank_layouts(
     gpus: int,
     card: GpuFigures,
     measured: Mapping[int, GroupTimes],
+    tower: TowerMemory | None,
 ) -> list[Estimate]:
     """Every valid layout: those that fit first, by throughput over latency, so that either can win.
 
     `measured` has the times of collectives for some sizes of group; those of the others are guessed.
     """
-    estimates = [study.estimate(card, measured) for study in _valid_layouts(description, options, gpus)]
+    estimates = [study.estimate(card, measured, tower) for study in _valid_layouts(description, options, gpus)]
     return sorted(
         estimates, key=lambda e: (not e.fits, -e.tokens_per_second / e.seconds_per_token if e.fits else e.weight_bytes)
     )

@@ -27,10 +27,11 @@ LAYOUT_FLAGS = (
     "moe_dispatcher",
 )
 MODEL_FLAGS = ("revision", "hf_overrides", "dtype", "quantization", "kv_cache_dtype", "gpu_memory_utilization")
+_PICTURE_FLAGS = ("language_model_only", "mm_processor_kwargs")
 _GIB = 2**-30
 
 
-@with_engine_flags(LAYOUT_FLAGS + MODEL_FLAGS)
+@with_engine_flags(LAYOUT_FLAGS + MODEL_FLAGS + _PICTURE_FLAGS)
 def plan(
     model: Annotated[str, typer.Argument(help="A Hugging Face name, a folder or a preset. Only its config is read.")],
     settings: EngineSettings,
@@ -49,6 +50,7 @@ def plan(
     from tokenloom.bench.planner import CARDS, LayoutStudy, rank_layouts
     from tokenloom.loading.config_files import ConfigFiles
     from tokenloom.models.describe import describe_model
+    from tokenloom.runner.vision import plan_tower
 
     if gpu.lower() not in CARDS:
         raise ConfigError(f"There are no figures for {gpu!r}, only for {', '.join(CARDS)}. Give your own with --gpu-*.")
@@ -58,28 +60,37 @@ def plan(
         raise ConfigError("--times serves the ranking of layouts, so it needs --gpus.")
     measured = {} if times is None else read_times(times)
     options = engine_options(model, **settings)
-    description = describe_model(ConfigFiles(options, config_only=True))
+    files = ConfigFiles(options, config_only=True)
+    description = describe_model(files)
+    tower, about_pictures = plan_tower(files, description)
     content: dict[str, Any]
     if gpus:
         own = {"memory_gib": gpu_memory, "bandwidth_gbs": gpu_bandwidth, "tflops": gpu_tflops, "link_gbs": gpu_link}
         card = replace(CARDS[gpu.lower()], **{name: value for name, value in own.items() if value})
-        estimates = rank_layouts(description, options, gpus, card, measured)
+        estimates = rank_layouts(description, options, gpus, card, measured, tower)
         launch = _launch_line(model, settings, estimates[0].flags) if estimates[0].fits else None
         content = {"card": card, "estimates": estimates, "launch": launch, "collectives": [*measured.values()]}
     else:
         content = _describe_layout(LayoutStudy(description, options))
     if as_json:
+        content["vision_tower"] = tower and tower._asdict()
         print(report.as_json({"format_version": report.FORMAT_VERSION, "kind": "plan", "model": model} | content))
     elif gpus:
         _print_ranking(**content)
     else:
         _print_layout(**content)
+    if about_pictures and not as_json:
+        print(f"\n{about_pictures}")
 
 
 def _launch_line(model: str, settings: EngineSettings, layout_flags: str) -> str:
     words = ["tokenloom", "serve", model, *layout_flags.split()]
     for name, value in settings.items():
-        words += [f"--{name.replace('_', '-')}", json.dumps(value) if isinstance(value, dict) else str(value)]
+        flag = name.replace("_", "-")
+        if isinstance(value, bool):
+            words += [f"--{flag}"] if value else []
+        else:
+            words += [f"--{flag}", json.dumps(value) if isinstance(value, dict) else str(value)]
     return shlex.join(words)
 
 

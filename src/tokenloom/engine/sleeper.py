@@ -34,6 +34,8 @@ class Sleeper:
         """No request may hold a page."""
         runner = self._runner
         if not self.asleep:
+            if runner.pictures is not None and runner.pictures.encoder is not None:
+                runner.pictures.encoder.leave_tower_alone()
             self._wait_for_device()
             runner.drop_graphs()
         if "kv_cache" not in self.asleep:

@@ -11,10 +11,13 @@ import torch
 
 from tokenloom.core.errors import ModelError, NotEnoughMemoryError, one_line
 from tokenloom.core.pictures import PictureInfo
+from tokenloom.kernels.op import Platform
+from tokenloom.kernels.registry import Registry
 from tokenloom.layers.base import Site
 from tokenloom.loading.config_files import ConfigFiles
 from tokenloom.loading.description import ModelDescription
 from tokenloom.loading.loader import open_weights
+from tokenloom.loading.meta_model import site_for
 from tokenloom.media.limits import max_pictures
 from tokenloom.models.draft_model import DraftModel
 from tokenloom.models.families import built_in_family
@@ -34,6 +37,7 @@ from tokenloom.runner.pictures import PictureSteps
 logger = logging.getLogger(__name__)
 
 _WARM_UP_SIZE = (256, 256)
+_USUAL_STEP_TOKENS = 8192
 _FEWEST_TOKENS = 1024  # where memory is short, the largest picture is halved, but not below this
 _ACTIVATIONS_PER_CHANNEL = 32  # an upper estimate of the values that a decoder holds at once, for one of a token's
 
@@ -217,6 +221,19 @@ class Vision:
         if is_gpu:
             tower.encode(preprocess.of_image(Image.new("RGB", _WARM_UP_SIZE), {"do_resize": True}))
         return PictureEncoder(tower, preprocess, 1 + self._sight.deepstack_layers, encodes_ahead=not is_gpu)
+
+
+def plan_tower(files: ConfigFiles, description: ModelDescription) -> tuple[TowerMemory | None, str]:
+    """Its memory on a GPU, and a sentence about it. A model that reads only text has neither."""
+    site = site_for(description, files.options, Registry(Platform("cuda")), torch.device("meta"))
+    vision = Vision(files, description, site)
+    if (tower := vision.planned_memory(_USUAL_STEP_TOKENS)) is None:
+        return None, f"It takes no pictures: {vision.absence}." if files.whole.get("vision_config") else ""
+    weights, encoding = tower.weight_bytes / memory.GIB, tower.encoding_bytes / memory.GIB
+    return tower, (
+        f"The vision tower takes {weights:.2f} GiB on the first rank of each tensor-parallel group, and up to "
+        f"{encoding:.2f} GiB to encode a picture of {tower.max_tokens:,} tokens. --language-model-only saves both."
+    )
 
 
 def _cannot_load(error: Exception) -> str:
