@@ -17,7 +17,8 @@ from tests.lora.adapters import (
     save_adapter,
     save_wide_adapter,
 )
-from tests.models import catalog, test_dense_families, tiny
+from tests.marks import opt_in_unless
+from tests.models.every_family import SAVERS
 from tests.moe import quantized
 from tests.moe import tiny as moe
 from tests.oracle import load, random_prompts, save_random_model
@@ -27,19 +28,7 @@ from tests.vision.engines import mixed_prompts, start
 from tokenloom import LoRARequest, SamplingParams
 from tokenloom.core.errors import InvalidRequestError
 
-SAVERS = {
-    **{
-        name: partial(save_random_model, model_type=name, **settings)
-        for name, settings in (test_dense_families.FAMILIES | moe.FAMILIES).items()
-    },
-    **{name: partial(tiny.save_family, family=name) for name in tiny.FAMILIES},
-    **{name: partial(catalog.save_tiny, family=name) for name in catalog.FAMILIES},
-}
 BY_DEFAULT = {"granite", "gpt_oss", "deepseek_v3", "qwen3_5_moe", "glm5", "gemma3", "nemotron_latent", "phi3"}
-
-
-def opt_in_unless(names, by_default):
-    return [pytest.param(name, marks=() if name in by_default else pytest.mark.opt_in) for name in names]
 
 
 def assert_two_match_beside_the_base(base, folder, model_folder, ends=ENDS, **settings):

@@ -3,7 +3,8 @@
 import pytest
 
 from tests.lora.adapters import ATTENTION, ENDS, Tuned, assert_each_matches, save_adapter
-from tests.lora.test_families import SAVERS, assert_two_match_beside_the_base
+from tests.lora.test_families import assert_two_match_beside_the_base
+from tests.models.every_family import SAVERS
 from tests.moe import quantized
 from tests.moe.tiny import following_its_limit
 from tests.oracle import load, random_prompts

@@ -135,8 +135,14 @@ def _request(engine: EngineClient, name: str, length: int, max_tokens: int, logp
     """A bias forces its reply, so that all stages score the same tokens however they round."""
     *prompt, forced = random.Random(name).choices(range(engine.info.vocab_size), k=length + 1)
     sampling = Sampling(temperature=0, logit_bias={forced: 1e4})
-    asked = {"logprobs": logprobs, "prompt_logprobs": logprobs}
-    return EngineRequest(id=name, prompt_token_ids=prompt, max_tokens=max_tokens, sampling=sampling, **asked)
+    return EngineRequest(
+        id=name,
+        prompt_token_ids=prompt,
+        max_tokens=max_tokens,
+        sampling=sampling,
+        logprobs=logprobs,
+        prompt_logprobs=logprobs,
+    )
 
 
 def _events(engine: EngineClient, requests: Sequence[EngineRequest]) -> Iterator[RequestEvent]:

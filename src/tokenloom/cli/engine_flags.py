@@ -53,7 +53,8 @@ def _parameter(field: msgspec.structs.FieldInfo) -> inspect.Parameter:
         show_default=False if field.default in (None, False) else str(field.default),
         rich_help_panel="Engine",
     )
-    annotation = Annotated[{dict: str, list: list[str]}.get(kind, kind) | None, option]  # type: ignore[valid-type]
+    typed_as: dict[type, type] = {dict: str, list: list[str]}
+    annotation = Annotated[typed_as.get(kind, kind) | None, option]  # type: ignore[valid-type]
     return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 

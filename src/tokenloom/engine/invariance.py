@@ -28,7 +28,7 @@ def _problem(options: EngineOptions, description: ModelDescription, model: nn.Mo
         return "--moe-dispatcher dynamic, which sums in another order than padded steps do"
     if description.own_loader is not None:
         return f"{options.model}, which runs on transformers' own modules"
-    kinds = dict.fromkeys(map(type, model.modules()))
+    kinds = dict.fromkeys(type(module) for module in model.modules())
     for refused, name in _REFUSED_LAYERS.items():
         if any(issubclass(kind, refused) for kind in kinds):
             return name

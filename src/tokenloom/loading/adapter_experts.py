@@ -11,7 +11,7 @@ from tokenloom.layers.base import Site
 from tokenloom.layers.lora import AdapterSlots, Factors, LinearLora, Part, take_factors
 from tokenloom.moe.bank import Bank
 from tokenloom.moe.layer import MoE
-from tokenloom.moe.lora import AdaptedPipeline
+from tokenloom.moe.lora import AdaptedPipeline, StackLora
 from tokenloom.moe.shape import Names
 
 # One expert's factors: those of its first stack, whose ranks lie side by side, and of its second.
@@ -52,7 +52,7 @@ class ExpertsLora:
         self._shape, self._rank, self._dtype = layer.shape, slots.rank, site.dtype
         self._blocks = _blocks(layer, name)
         self._banks = list(filter(None, (layer.bank, layer.shared_bank)))
-        self._stacks = []
+        self._stacks: list[StackLora] = []
         for bank in self._banks:
             bank.pipeline = pipeline = AdaptedPipeline(site, slots, bank)
             self._stacks += pipeline.stacks

@@ -57,7 +57,8 @@ class _Predictor(MultiTokenPredictor):
     ) -> None:
         embedding, layers, target_norm = target.get_submodule(root).children()
         super().__init__(site, size := embedding.weight.shape[1])
-        make_norm = partial(type(target_norm), site, size, eps)
+        norm_class: type[RMSNorm] = type(target_norm)
+        make_norm = partial(norm_class, site, size, eps)
         self.target_norm, self.norm, join = target_norm, make_norm(), _Join(site, size, make_norm)
         own = join.embedding_norm, join.hidden_norm, join.projection, self.norm
         self.parts = dict(zip(names, own, strict=True)) | blocks

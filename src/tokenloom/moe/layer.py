@@ -94,7 +94,8 @@ class MoE(Layer):
 
     def exchange(self, x: Tensor, batch: Batch, group: Communicator) -> Tensor:
         tokens, routing = x.shape[0], self._routing
-        routes = Routed(*(x.new_empty(0, routing.choices, dtype=dtype) for dtype in (torch.float32, torch.int32)))
+        no_choices = x.new_empty(0, routing.choices)
+        routes = Routed(no_choices.float(), no_choices.int())
         if tokens:
             logits, x = self.router_logits(x, None)
             routes = self.route(logits, Held(range(routing.experts)), None)

@@ -1,6 +1,7 @@
 """A group for broadcasts from a trainer to an engine's ranks, beside whatever groups either side already has."""
 
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,7 +18,7 @@ class BroadcastGroup:
         store: dist.Store = dist.TCPStore(host, port, world_size, rank == 0, self._timeout)
         for prefix in ("default_pg", "0/", "cuda/" if self._is_nccl else "cpu/"):
             store = dist.PrefixStore(prefix, store)
-        kind = dist.ProcessGroupNCCL if self._is_nccl else dist.ProcessGroupGloo
+        kind: Any = dist.ProcessGroupNCCL if self._is_nccl else dist.ProcessGroupGloo
         self._group = kind(store, rank, world_size, self._timeout)
 
     @property

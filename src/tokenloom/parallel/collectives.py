@@ -8,9 +8,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tokenloom.kernels.op import Function
-from tokenloom.kernels.ops.reduce_norm import PeerBuffers
-
 Reduction = Literal["sum", "prod", "min", "max"]
 _REDUCTIONS = {
     "sum": dist.ReduceOp.SUM,
@@ -29,15 +26,16 @@ _LOCAL_REDUCTIONS: dict[str, Callable[[Tensor, int], Tensor]] = {
 class FusedReduction(NamedTuple):
     """The kernel of `all_reduce_add_norm` that a group has passed its start-up test with."""
 
-    kernel: Function
-    peers: PeerBuffers
+    kernel: Callable[..., Tensor]
+    peers: object  # the kernel's last argument
     max_tokens: int
+    width: int
+    dtype: torch.dtype
     memory: object  # which `peers` are views of
 
     def takes(self, x: Tensor) -> bool:
         """All ranks of the group must answer alike, so it asks only for shapes and dtypes."""
-        inbox = self.peers.inboxes[0]
-        return 0 < len(x) <= self.max_tokens and x.shape[1:] == inbox.shape[3:] and x.dtype == inbox.dtype
+        return 0 < len(x) <= self.max_tokens and x.shape[1:] == (self.width,) and x.dtype == self.dtype
 
 
 class Communicator:

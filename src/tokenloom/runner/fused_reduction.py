@@ -93,7 +93,9 @@ class Trial:
                 verdict.max_tokens = MAX_TOKENS
             else:
                 self._race(kernel, peers._replace(patience=self.patience), verdict)
-            self.group.fused = FusedReduction(kernel, peers, verdict.max_tokens, memory)
+            self.group.fused = FusedReduction(
+                kernel, peers, verdict.max_tokens, self.case.width, self.case.dtype, memory
+            )
         except _Unusable as problem:
             verdict.problem = str(problem)
             if choice.named and not choice.is_reference:

@@ -44,7 +44,8 @@ class Scheduler:
     def __init__(self, config: SchedulerConfig, pacer: Pacer | None = None) -> None:
         self.config = config
         self.pacer = pacer
-        self.host_tier = config.host_tier and HostTier(config.host_tier, config.num_pages, config.num_states)
+        tier = config.host_tier
+        self.host_tier = None if tier is None else HostTier(tier, config.num_pages, config.num_states)
         self.pool = self.host_tier.pool if self.host_tier else PagePool(config.num_pages)
         self.state_pool = self.host_tier.state_pool if self.host_tier else PagePool(config.num_states)
         self.sequences: dict[str, SequenceState] = {}

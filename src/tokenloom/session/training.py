@@ -81,7 +81,7 @@ class Training:
                     self.resume()
 
     def wake_up(self, tags: Iterable[Any] | None = None) -> None:
-        waking = list(get_args(SleepTag) if tags is None else [tags] if isinstance(tags, str) else tags)
+        waking: list[Any] = list(get_args(SleepTag) if tags is None else [tags] if isinstance(tags, str) else tags)
         for tag in waking:
             _check_choice("A tag", tag, get_args(SleepTag))
         with self._changing():

@@ -103,7 +103,7 @@ def _with_in_place_forms(functions: dict[str, Function]) -> dict[str, Function]:
 
 
 # By name, which a function shares with its method. A call with arguments that a stand-in lacks fails.
-_ON_ANY_DEVICE = _with_in_place_forms({"addmm": _addmm}) | {
+_ON_ANY_DEVICE: dict[str, Function] = _with_in_place_forms({"addmm": _addmm}) | {
     "sum": _sum,
     "mean": _mean,
     "linalg_vector_norm": _length,

@@ -1,0 +1,1 @@
+from tests.forked_ranks import forked_ranks  # noqa: F401

@@ -1,0 +1,73 @@
+"""The mode's own kernels: on a GPU the real ones, elsewhere in Triton's interpreter."""
+
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from itertools import pairwise
+
+import pytest
+import torch
+
+from tests.marks import opt_in_unless
+from tokenloom.bench.kernel_check import check_kernel
+from tokenloom.kernels.batch import DecodeMetadata, PrefillMetadata, Span, query_tiles
+from tokenloom.kernels.catalog import OPS
+from tokenloom.kernels.invariant.catalog import VARIANTS
+from tokenloom.kernels.op import Random
+from tokenloom.kernels.ops.attention import PREFILL_ATTENTION, AttentionCase
+from tokenloom.kernels.registry import Registry, detect_platform
+
+pytest.importorskip("triton")
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's numpy, on infinities
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+OWN = [name for name, variant in VARIANTS.items() if variant.target or variant.tiling]
+QUICK = OWN if DEVICE.type == "cuda" else {"linear", "delta_decode", "absorbed_attention"}
+
+
+@pytest.mark.parametrize("name", opt_in_unless(OWN, QUICK))
+def test_a_variant_matches_the_ops_reference(name):
+    op, registry = OPS[name], Registry(detect_platform(DEVICE), batch_invariant=True)
+    [kernel] = [kernel for kernel in registry.kernels(op) if kernel.name == VARIANTS[name].name]
+    cases = [replace(case, dtype=torch.float16) for case in op.checks]
+    # The mode has its sets of ranks take no turns at the shared experts, unlike the plain reference.
+    cases = [case for case in cases if not (name == "route" and case.held)]
+    cases = [case for case in cases if registry.refusal(kernel, case) is None]
+    verdicts = [check_kernel(op, registry.fit(op, kernel, case), case, DEVICE) for case in cases]
+    assert verdicts
+    assert [verdict for verdict in verdicts if not verdict.passed] == []
+
+
+@pytest.mark.parametrize("window", [None, 300])
+def test_a_querys_attention_has_the_same_bits_in_any_chunk_and_in_decoding(window, monkeypatch):
+    from tokenloom.kernels.invariant import gpu_attention
+
+    case = AttentionCase(tokens=12, past=505, heads=2, kv_heads=1, head_size=32, window=window, sinks=True)
+    inputs = PREFILL_ATTENTION.inputs(replace(case, dtype=torch.float16), Random(DEVICE))
+    q, whole = inputs.pop("q"), inputs.pop("metadata")
+
+    def attend(first, end, decodes=False):
+        rows = whole.positions[first:end], whole.slots[first:end], whole.block_table, whole.page_size, window
+        spans = [Span(0, 0, case.past + first, end - first)]
+        tiles = torch.tensor(query_tiles(spans), dtype=torch.int32, device=DEVICE)
+        metadata = DecodeMetadata(*rows, query_len=end - first) if decodes else PrefillMetadata(*rows, spans, tiles)
+        return gpu_attention.prefill_attention(q[first:end], metadata=metadata, **inputs)
+
+    expected = attend(0, 12)
+    for programs_an_sm in (0, 1000):  # contexts whole, and their splits shared out
+        monkeypatch.setattr(gpu_attention, "_PROGRAMS_AN_SM", programs_an_sm)
+        assert torch.equal(torch.cat([attend(*chunk) for chunk in pairwise([0, 5, 12])]), expected)
+        assert torch.equal(torch.cat([attend(*chunk, decodes=True) for chunk in pairwise([6, 7, 10])]), expected[6:10])
+
+
+@pytest.mark.parametrize(
+    ("capability", "flags"),
+    [(90, ["--once"]), *(pytest.param(capability, [], marks=pytest.mark.opt_in) for capability in (80, 89, 90))],
+    ids=["90, once", "80", "89", "90"],
+)
+def test_the_variants_compile_so_that_every_tile_sums_alike(capability, flags):
+    environ = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    script = [sys.executable, "-m", "tests.invariance.compile_variants", str(capability), *flags]
+    done = subprocess.run(script, env=environ | {"CUDA_VISIBLE_DEVICES": ""}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
