@@ -24,7 +24,7 @@ from tokenloom.kernels.ops.quantized import QuantizedCase
 from tokenloom.kernels.paged import FP8
 from tokenloom.kernels.registry import Registry
 
-FORMATS = [Format("fp8"), Format("fp8", 128, 128), Format("int8"), INT4, NVFP4]
+FORMATS = [Format("fp8"), Format("fp8", 128, 128), Format("int8"), INT4, NVFP4, MXFP4]
 PRODUCTS = [
     ("linear", LinearCase(rows=4096, columns=4096)),
     ("grouped_linear", GroupedCase(experts=128, choices=8, rows=1536, columns=2048, gate=SILU)),
@@ -78,8 +78,8 @@ def main(capability, once):
     def check(shape):
         products = [kernel for kernel in compiled if kernel.name in ("_gemm", "_attend")]
         assert products
-        assert not any(kernel.metadata.enable_fp_fusion for kernel in products)
-        print(shape, [(sorted(set(re.findall(r"kWidth = (\d+)", k.asm["ttgir"]))), set(re.findall(r"versionMajor = (\d+)", k.asm["ttgir"])), usage(k)) for k in products], flush=True)
+        assert not any(kernel.metadata.enable_fp_fusion for kernel in products), shape
+        assert len({columns_of_a_thread(kernel) for kernel in products}) == 1, shape
         compiled.clear()
 
     for name, shape in PRODUCTS[: 1 if once else None]:
@@ -95,11 +95,6 @@ def main(capability, once):
     for name in (name for name, variant in VARIANTS.items() if variant.target and "attention" not in name):
         launch(registry, name, OPS[name].checks[-1])
 
-def usage(k):
-    import subprocess,triton
-    open("/tmp/inv.cubin","wb").write(k.asm["cubin"])
-    o=subprocess.run([triton.knobs.nvidia.cuobjdump.path,"-res-usage","/tmp/inv.cubin"],capture_output=True,text=True).stdout
-    return re.search(r"REG:\d+ STACK:\d+",o)[0]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()

@@ -12,6 +12,7 @@ from tokenloom.kernels.batch import DecodeMetadata
 from tokenloom.kernels.op import Function
 from tokenloom.kernels.ops import delta_net, mamba, routing
 from tokenloom.kernels.ops.masks import dense_batches
+from tokenloom.kernels.ops.routing import Held, Routing
 
 
 def absorbed_attention(q: Tensor, q_rotary: Tensor, cache: Tensor, metadata: DecodeMetadata, scale: float) -> Tensor:
@@ -52,8 +53,8 @@ def _mamba_by_token(state: Tensor, writes: Tensor, b: Tensor, c: Tensor, decays:
 def without_turns(route: Function) -> Function:
     """Sets of ranks take turns at the shared experts by a token's row, which moves their term within the ranks' sum."""
 
-    def route_by_token(logits: Tensor, how: routing.Routing, held: routing.Held, *others: Tensor | None) -> Any:
-        return route(logits, how, replace(held, takes_turns=False), *others)
+    def route_by_token(logits: Tensor, routing: Routing, held: Held, *args: Any, **kwargs: Any) -> Any:
+        return route(logits, routing, replace(held, takes_turns=False), *args, **kwargs)
 
     return route_by_token
 

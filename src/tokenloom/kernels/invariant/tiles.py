@@ -7,6 +7,7 @@ product with a sum.
 
 import math
 
+from tokenloom.kernels.matrix import MXFP4
 from tokenloom.kernels.op import Platform
 from tokenloom.kernels.tiles import gemm
 from tokenloom.kernels.tiles.gemm import GemmShape, GemmTile, gemm_tiling
@@ -44,12 +45,20 @@ def _unsplit(shape: GemmShape, tile: GemmTile) -> UnsplitTile:
     return UnsplitTile(tokens, rows, columns, warps, stages)
 
 
+def _of_one_instruction(shape: GemmShape) -> GemmShape:
+    """MXFP4's tiles of 64 tokens and more take an instruction that meets the columns in another order."""
+    if shape.format != MXFP4:
+        return shape
+    return shape._replace(tokens=min(shape.tokens, 16 * shape.experts or 32))
+
+
 def _rule(platform: Platform, shape: GemmShape) -> UnsplitTile:
-    return _unsplit(shape, gemm.rule(platform, shape))
+    return _unsplit(shape, gemm.rule(platform, _of_one_instruction(shape)))
 
 
 def _candidates(platform: Platform, shape: GemmShape) -> list[UnsplitTile]:
-    return list(dict.fromkeys(_unsplit(shape, tile) for tile in gemm.candidates(platform, shape)))
+    tiles = gemm.candidates(platform, _of_one_instruction(shape))
+    return list(dict.fromkeys(_unsplit(shape, tile) for tile in tiles))
 
 
 UNSPLIT_TILING = gemm_tiling("unsplit_gemm", _rule, _candidates)
