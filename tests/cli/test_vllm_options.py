@@ -59,7 +59,8 @@ def notices(caplog, monkeypatch):
             "--served-model-name a m --chat-template '-x{{ 1 }}'",
             {"served_model_name": ["a"], "chat_template": "-x{{ 1 }}"},
         ),
-        ("m -pp 1 --tokenizer-mode auto --no-enable-lora --cpu-offload-gb 0 --max-logprobs 5 -O3", {}),
+        ("m -pp 1 --tokenizer-mode auto --no-enable-lora --cpu-offload-gb 0 -O3", {}),
+        ("m --max-logprobs 5", {"max_logprobs": 5}),
         ("m --structured-outputs-config.reasoning_parser qwen3", {"reasoning_parser": "qwen3"}),
         ("""m --rope-scaling '{"factor": 2}'""", {"hf_overrides": '{"rope_scaling": {"factor": 2}}'}),
         (

@@ -80,7 +80,8 @@ def test_a_drafters_logits_match_its_reference(tmp_path, name):
     with load(tmp_path, speculative_config=config, block_size=4, max_num_batched_tokens=16) as llm:
         records = record_drafts(llm)
         [prompt, other] = prompts_of(22, 3)
-        generate(llm, [prompt, other], max_tokens=12)
+        # Sampled, since a random model's greedy reply may never meet a draft.
+        generate(llm, [prompt, other], max_tokens=12, ignore_eos=True, temperature=5.0, seed=0)
         # The same pages with another token after them, which the drafter's last key of them depends on.
         branch = [*prompt[:20], (prompt[20] + 1) % 6, 0]
         results = generate(llm, [[*prompt, 1], branch], max_tokens=4)
@@ -156,7 +157,8 @@ def test_sampling_keeps_the_targets_distribution_and_a_biased_verifier_does_not(
 def script(llm, reply, prompt_length):
     """The model says this, whatever its logits."""
     tokens = torch.tensor([0] * (prompt_length - 1) + reply + [0] * 16, dtype=torch.int32)
-    llm.session.engine.engine.runner.sampler.sample = lambda rows, logits, slots, positions, allowed: tokens[positions]
+    sampler = llm.session.engine.engine.runner.sampler
+    sampler.sample = lambda rows, logits, slots, positions, allowed: (tokens[positions], logits)
 
 
 def test_the_draft_length_follows_acceptance_down_to_none_and_up_again(tmp_path):

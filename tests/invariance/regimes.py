@@ -82,16 +82,22 @@ def regimes_that_differ(
         assert any(result.num_cached_tokens for result in again)
         found["from the prefix cache"] = replies_of(again[-len(requests) :])
 
-    tight = {"num_gpu_blocks_override": _pages_of_one_request(folder, settings), "max_num_batched_tokens": longest}
-    for name, speculation in {"after preemption": None, "with drafts": drafts}.items():
-        with load(folder, speculative_config=speculation, **(roomy if speculation else tight), **settings) as llm:
-            found[name] = replies_of(shuffled(llm, requests))
-            stats = llm.session.engine.stats
-            assert stats.drafted_tokens if speculation else stats.preemptions, name
+    pool = _pages_of_one_request(folder, chunk, settings)
+    with load(folder, max_num_batched_tokens=chunk, num_gpu_blocks_override=pool, **settings) as llm:
+        for _ in range(10):  # in some orders, the requests fit
+            llm.reset_prefix_cache()
+            found["after preemption"] = replies_of(shuffled(llm, requests))
+            if llm.session.engine.stats.preemptions:
+                break
+        assert llm.session.engine.stats.preemptions
+
+    with load(folder, speculative_config=drafts, **roomy, **settings) as llm:
+        found["with drafts"] = replies_of(shuffled(llm, requests))
+        assert llm.session.engine.stats.drafted_tokens
     return {name for name, replies in found.items() if replies != expected}
 
 
-def _pages_of_one_request(folder, settings):
+def _pages_of_one_request(folder, chunk, settings):
     options = engine_options(folder, **settings)
     caches = MetaModel(describe_model(ConfigFiles(options, config_only=True)), options, "cpu").caches
-    return KVLayout(caches, options.block_size, 0, 0).paging.most_held(options.max_model_len, options.max_model_len) + 2
+    return KVLayout(caches, options.block_size, 0, 0).paging.most_held(options.max_model_len, chunk) + 2

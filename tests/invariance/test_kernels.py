@@ -6,6 +6,7 @@ import sys
 from dataclasses import replace
 from itertools import pairwise
 
+import numpy as np
 import pytest
 import torch
 
@@ -39,6 +40,19 @@ def test_a_variant_matches_the_ops_reference(name):
     assert [verdict for verdict in verdicts if not verdict.passed] == []
 
 
+@pytest.fixture
+def rows_sum_alike(monkeypatch):
+    """As in a card's matrix instruction. The interpreter's BLAS rounds a row by its place in the tile."""
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    def dot(self, a, b, sums, *precision):
+        products = a.data.astype(np.float64) @ b.data.astype(np.float64)
+        return TensorHandle((products + sums.data).astype(sums.data.dtype), sums.dtype.scalar)
+
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", dot)
+
+
+@pytest.mark.usefixtures("rows_sum_alike")
 @pytest.mark.parametrize("window", [None, 300])
 def test_a_querys_attention_has_the_same_bits_in_any_chunk_and_in_decoding(window, monkeypatch):
     from tokenloom.kernels.invariant import gpu_attention

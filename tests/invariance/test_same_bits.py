@@ -51,7 +51,6 @@ SETTINGS = {
     "bf16 and an fp8 cache": {"dtype": "bfloat16", "kv_cache_dtype": "fp8"},
     "float16": {"dtype": "float16"},
     "fp8 at load": {"quantization": "fp8"},
-    "processed logprobs": {"logprobs_mode": "processed_logprobs"},
 }
 
 
@@ -61,10 +60,16 @@ def test_other_number_formats_keep_their_bits(tmp_path, name):
     assert_same_bits(tmp_path, **SETTINGS[name])
 
 
+def test_processed_logprobs_keep_their_bits_and_a_prompts_stay_raw(tmp_path):
+    SAVERS["qwen3_moe"](tmp_path)
+    differ = regimes_that_differ(tmp_path, batch_invariant=True, logprobs_mode="processed_logprobs")
+    assert differ == {"scored as a prompt", "scored in chunks"}
+
+
 @pytest.mark.parametrize("name", opt_in_unless([*SCHEMES, *quantized.CHECKPOINTS], {"compressed, mixed"}))
 def test_quantised_weights_keep_their_bits(tmp_path, name):
     (save_scheme if name in SCHEMES else quantized.save)(tmp_path, name)
-    assert_same_bits(tmp_path, lengths=(18, 1, 7), reply_length=8)
+    assert_same_bits(tmp_path)
 
 
 @pytest.mark.parametrize("name", opt_in_unless(["eagle3, qwen3", "mtp, deepseek", "mtp, qwen3.5"], ()))

@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.engine.drafters import save_case
 from tests.lora.adapters import ATTENTION, assert_each_matches, generate_with, save_adapter
+from tests.marks import opt_in_unless
 from tests.models import catalog, tiny
 from tests.moe import tiny as moe
 from tests.oracle import assert_matches, generate, load
@@ -35,7 +36,7 @@ NORM, DOWN = "model.norm.weight", "model.layers.1.mlp.down_proj.weight"
 
 
 def by_default(names):
-    return [pytest.param(name, marks=() if name in BY_DEFAULT else pytest.mark.opt_in) for name in names]
+    return opt_in_unless(names, BY_DEFAULT & set(names))
 
 
 def saved_tensors(folder):

@@ -2,17 +2,14 @@
 
 import pytest
 
+from tests.marks import opt_in_unless
 from tests.vision.checkpoints import FAMILIES, Reference, noise
 from tests.vision.engines import SMALL, TALL, WIDE, encoder_of, engine_of, generate, mixed_prompts, start
 
 _NEAR_COPIES = {"qwen3_5_moe", "qwen4_moe", "qwen4_exp", "qwen3_vl_moe", "ministral3", "smolvlm"}
 
 
-def _cases(by_default):
-    return [pytest.param(name, marks=() if name in by_default else pytest.mark.opt_in) for name in FAMILIES]
-
-
-@pytest.mark.parametrize("family", _cases(FAMILIES.keys() - _NEAR_COPIES))
+@pytest.mark.parametrize("family", opt_in_unless(FAMILIES, FAMILIES.keys() - _NEAR_COPIES))
 def test_a_family_matches_transformers_in_every_regime(tmp_path, family):
     reference = Reference.saved(tmp_path, family)
     prompts = mixed_prompts(reference)
@@ -38,14 +35,14 @@ def test_a_family_matches_transformers_in_every_regime(tmp_path, family):
     pages = paging.most_held(length, length)
     with start(reference, max_num_batched_tokens=7, num_gpu_blocks_override=pages, max_model_len=length) as llm:
         reference.assert_matches(prompts, generate(llm, prompts, prompt_logprobs=1))
-        crowd = [reference.prompt(f"{row}{{}}", (TALL, SMALL)[row % 2]) for row in range(4)]
+        crowd = [reference.prompt(f"{row}{{}} ok", (TALL, SMALL)[row % 2]) for row in range(4)]
         reference.assert_matches(crowd, generate(llm, crowd, max_tokens=60))
         assert llm.session.engine.stats.preemptions > 0
         assert llm.session.engine.stats.used_pages == 0
         assert encoder_of(llm).encoded == 3
 
 
-@pytest.mark.parametrize("family", _cases({"qwen3_vl"}))
+@pytest.mark.parametrize("family", opt_in_unless(FAMILIES, {"qwen3_vl"}))
 def test_a_family_matches_transformers_on_two_ranks(tmp_path, family):
     reference = Reference.saved(tmp_path, family)
     prompts = mixed_prompts(reference)
