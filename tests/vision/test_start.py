@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests.marks import opt_in_unless
 from tests.oracle import save_random_model
 from tests.quant.integer_writers import awq, gptq
 from tests.quant.writers import compressed, compressed_config, modelopt_fp8
@@ -133,9 +134,7 @@ QUANTIZED = {
 
 
 @pytest.mark.parametrize("tower_too", [True, pytest.param(False, marks=pytest.mark.opt_in)])
-@pytest.mark.parametrize(
-    "scheme", [pytest.param(name, marks=() if name == "int4" else pytest.mark.opt_in) for name in QUANTIZED]
-)
+@pytest.mark.parametrize("scheme", opt_in_unless(QUANTIZED, {"int4"}))
 def test_a_quantised_checkpoint_sees_whether_or_not_its_tower_is_quantised(tmp_path, scheme, tower_too):
     """The config does not say that a tower is left out, as many published ones do not."""
     usual, (write, config) = FAMILIES["qwen3_vl"], QUANTIZED[scheme]
