@@ -28,17 +28,33 @@ def logprob_errors(results, exact, peer):
     return [(values - truth).square().mean().sqrt().item() for values in (torch.tensor(ours), theirs)]
 
 
+def rounded_copy(model, dtype=torch.bfloat16):
+    """Buffers, such as the rotary frequencies, stay as they are."""
+    peer = copy.deepcopy(model)
+    for parameter in peer.parameters():
+        parameter.data = parameter.data.to(dtype)
+    return peer
+
+
+def round_weights(model, dtype=torch.bfloat16):
+    """`model` stays in float32. Returns its copy in `dtype`."""
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype).float()
+    return rounded_copy(model, dtype)
+
+
 def assert_matches_in_16_bits(model, folder, dtype=torch.bfloat16, **settings):
     """`model` is a float32 model on the GPU, with a small vocabulary. It is saved to `folder` in `dtype`."""
-    peer = copy.deepcopy(model)
-    for parameter, rounded in zip(model.parameters(), peer.parameters(), strict=True):
-        rounded.data = rounded.data.to(dtype)
-        parameter.data = rounded.data.float()
+    peer = round_weights(model, dtype)
     peer.save_pretrained(folder)
-    settings = {"device": "cuda", "dtype": dtype, "num_gpu_blocks_override": 4096} | settings
-    vocab_size = model.config.vocab_size
+    assert_as_close_as_peer(model, peer, folder, dtype=dtype, **settings)
+
+
+def assert_as_close_as_peer(model, peer, folder, **settings):
+    settings = {"device": "cuda", "num_gpu_blocks_override": 4096} | settings
+    vocab_size = model.config.get_text_config().vocab_size
     with load(folder, **settings) as llm:
-        batches = [(3,), (700,), (40, 900, 5)]
+        batches = [(3,), (700,), (40, 900, 5), (250,)]
         batches += [
             [5 + row % 37 for row in range(max(1, size - 1))]
             for size in llm.session.engine.engine.runner.decode_steps.buckets

@@ -1,11 +1,9 @@
 """Adapters in bf16 under real graphs: the error against float32 is at most twice that of PEFT's own bf16."""
 
-import copy
-
 import pytest
 import torch
 
-from tests.gpu_oracle import logprob_errors
+from tests.gpu_oracle import logprob_errors, round_weights
 from tests.lora.adapters import Tuned, generate_with, save_wide_adapter
 from tests.oracle import load, random_model, random_prompts
 
@@ -22,22 +20,13 @@ MODELS = {
 BATCHES = [(3,), (700,), (40, 900, 5, 64, 17), *([5 + row % 37 for row in range(size)] for size in (7, 32, 140))]
 
 
-def in_bf16(model):
-    """Rounds `model`'s own weights too. Buffers, such as the rotary frequencies, stay as they are."""
-    peer = copy.deepcopy(model)
-    for parameter, rounded in zip(model.parameters(), peer.parameters(), strict=True):
-        rounded.data = rounded.data.bfloat16()
-        parameter.data = rounded.data.float()
-    return peer
-
-
 @pytest.mark.parametrize("family", MODELS)
 def test_mixed_adapters_match_peft_in_bf16(tmp_path, family):
     base = random_model(family, device="cuda", **WIDE | MODELS[family])
-    in_bf16(base).save_pretrained(tmp_path / "base")
+    round_weights(base).save_pretrained(tmp_path / "base")
     tuned = [save_wide_adapter(base, tmp_path / str(rank), seed=rank, r=rank) for rank in (16, 5, 32)]
     tuned.append(Tuned(base, None))
-    peers = [in_bf16(own.model) for own in tuned]
+    peers = [round_weights(own.model) for own in tuned]
     settings = {"device": "cuda", "dtype": torch.bfloat16, "num_gpu_blocks_override": 4096, "max_lora_rank": 32}
     with load(tmp_path / "base", enable_lora=True, **settings) as llm:
         assert llm.session.engine.engine.runner.decode_steps.has_graphs

@@ -3,10 +3,11 @@
 from typing import NamedTuple
 
 import pytest
+import torch
 import transformers
 
 from tests.models.tiny import HYBRID, LATENT, YARN
-from tests.oracle import TINY, randomize, save_random_model
+from tests.oracle import TINY, random_model, randomize
 
 WINDOWS = {"num_hidden_layers": 3, "sliding_window": 6}
 WINDOWS |= {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
@@ -135,17 +136,23 @@ FAMILIES = {
 }
 
 
-def save_tiny(folder, family, **changes):
-    """Returns transformers' model."""
+def random_family(family, device="cpu", **changes):
+    """transformers' model."""
     model_type, settings, tower = FAMILIES[family]
     if model_type not in transformers.CONFIG_MAPPING:
         pytest.skip(f"transformers {transformers.__version__} has no {model_type}")
     if tower is None:
-        return save_random_model(folder, model_type, **settings | changes)
+        return random_model(model_type, device=device, **settings | changes)
     config = transformers.AutoConfig.for_model(model_type, text_config=TINY | settings | changes, vision_config=tower)
     for size in ("projector_hidden_size", "projection_hidden_size", "out_hidden_size"):
         if hasattr(config, size):
             setattr(config, size, 16)
-    model = randomize(transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="eager"))
+    with torch.device(device):
+        model = transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="eager")
+    return randomize(model)
+
+
+def save_tiny(folder, family, **changes):
+    model = random_family(family, **changes)
     model.save_pretrained(folder)
     return model

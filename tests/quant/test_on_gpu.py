@@ -2,13 +2,40 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests.gpu_oracle import assert_as_close_as_peer, rounded_copy
 from tests.moe.quantized import save_quantized
 from tests.oracle import assert_matches, generate, load, random_model, random_prompts
 from tests.quant.integer_writers import HEAD_TOO, MATRICES, SIZES, awq, by_name, gptq
+from tests.quant.writers import SCHEMES
 
 pytestmark = pytest.mark.gpu
 
 GPTQ = {"quant_method": "gptq", "group_size": 32}
+# Qwen3-30B-A3B's, with a dense layer first. Every token takes every expert, so that no rounding changes a route.
+REAL_WIDTHS = {"vocab_size": 4096, "max_position_embeddings": 2048, "hidden_size": 2048, "intermediate_size": 6144}
+REAL_WIDTHS |= {"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128, "mlp_only_layers": [0]}
+REAL_WIDTHS |= {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 768}
+
+
+@pytest.mark.parametrize(
+    ("scheme", "dtype"),
+    [
+        ("compressed int4", torch.bfloat16),
+        ("compressed int4 with zero points", torch.bfloat16),
+        ("compressed int4 by channel", torch.bfloat16),
+        ("awq", torch.float16),
+        ("compressed int8", torch.bfloat16),
+        ("compressed int8 with zero points", torch.bfloat16),
+        ("compressed nvfp4", torch.bfloat16),
+        ("modelopt nvfp4", torch.float16),
+        ("compressed mxfp4", torch.bfloat16),
+        ("compressed mxfp8", torch.bfloat16),
+    ],
+    ids=str,
+)
+def test_a_device_format_matches_at_real_widths_in_every_bucket(tmp_path, scheme, dtype):
+    meant = save_quantized(random_model("qwen3_moe", **REAL_WIDTHS), tmp_path, *SCHEMES[scheme]).cuda()
+    assert_as_close_as_peer(meant, rounded_copy(meant, dtype), tmp_path, dtype=dtype, max_num_seqs=128)
 
 
 @pytest.mark.parametrize(
