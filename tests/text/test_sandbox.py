@@ -1,12 +1,13 @@
 import os
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
-from tokenloom.text.sandbox import OverBudgetError, Sandbox
+from tokenloom.text.sandbox import OverBudgetError, Sandbox, separate_budget
 
 
 def service():
@@ -43,3 +44,23 @@ def test_the_children_end_when_their_parent_is_killed():
     assert len(children) == 2
     _, alive = psutil.wait_procs(children, timeout=2)
     assert all(child.status() == psutil.STATUS_ZOMBIE for child in alive)
+
+
+def burn(seconds):
+    end = time.process_time() + seconds
+    while time.process_time() < end:
+        pass
+
+
+def burn_apart_then_own(apart, own):
+    with separate_budget(5):
+        burn(apart)
+    burn(own)
+
+
+def test_work_on_a_separate_budget_leaves_the_jobs_own_as_it_was():
+    sandbox = Sandbox("tests.text.test_sandbox:service")
+    sandbox.call(burn_apart_then_own, 0.4, 0, seconds=0.2)
+    with pytest.raises(OverBudgetError):
+        sandbox.call(burn_apart_then_own, 0, 0.4, seconds=0.2)
+    sandbox.close()

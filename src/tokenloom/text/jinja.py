@@ -5,10 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 from tokenloom.core.errors import InvalidRequestError, ModelError
-from tokenloom.text.sandbox import Sandbox
+from tokenloom.text.sandbox import Sandbox, separate_budget
 
 _MAX_PROMPT_CHARACTERS = 2**26
-_BASE_SECONDS = 0.5
+_COMPILING_SECONDS = 2.0  # once for each worker
+_BASE_SECONDS = 0.25
 _SECONDS_A_MESSAGE = 0.001  # some templates look at every later message for each call, and agents' sessions get long
 _SECONDS_A_TOOL = 0.005
 _MAX_SECONDS = 5.0
@@ -38,6 +39,8 @@ def renderer() -> Callable[[str, list[dict[str, Any]], dict[str, Any]], str]:
 
     def render(source: str, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
         try:
+            with separate_budget(_COMPILING_SECONDS):
+                render_jinja_template([], chat_template=source)
             [text], _ = render_jinja_template([messages], chat_template=source, **variables)
         except jinja2.TemplateSyntaxError as error:
             raise ModelError(f"The chat template is not valid Jinja: line {error.lineno}: {error.message}") from None

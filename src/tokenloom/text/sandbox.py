@@ -15,7 +15,7 @@ import subprocess
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -110,6 +110,16 @@ class Sandbox:
             process.wait()
             raise failure
         return process, control
+
+
+@contextlib.contextmanager
+def separate_budget(seconds: float) -> Iterator[None]:
+    """Inside a job, for work that its request does not control: the job's own time stands still."""
+    left, _ = signal.setitimer(signal.ITIMER_PROF, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, left)
 
 
 def _connection(end: socket.socket) -> Connection:
