@@ -110,3 +110,9 @@ def test_bad_processor_settings_are_refused_with_their_cause(parts, kwargs, caus
     _, processor, _ = parts("qwen3_5")
     with pytest.raises(InvalidRequestError, match=cause):
         processor.expand([processor.token_id], [from_image(noise(30, 30))], kwargs)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen2_5_vl", "gemma3", "gemma4_moe", "mistral3", "idefics3"])
+def test_every_tower_takes_the_picture_that_warms_it_up_on_a_gpu(parts, family):
+    reference, _, preprocess = parts(family)
+    assert len(tower_of(reference).encode(preprocess.for_warm_up())) > 0

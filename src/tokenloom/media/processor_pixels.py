@@ -11,6 +11,8 @@ from tokenloom.core.pictures import PictureInfo
 from tokenloom.media import files
 from tokenloom.media.processor import settings_of
 
+_WARM_UP_SIDE = 224  # whole tokens of 28 or 32 pixels, for a processor that does not resize
+
 
 class Preprocessor:
     """Safe to share between threads."""
@@ -22,9 +24,12 @@ class Preprocessor:
         self._processor_class = getattr(transformers, self._settings.processor_class)
 
     def __call__(self, data: bytes, kwargs: Mapping[str, Any]) -> dict[str, Tensor]:
-        return self.of_image(files.decode(data), kwargs)
+        return self._of_image(files.decode(data), kwargs)
 
-    def of_image(self, image: Image.Image, kwargs: Mapping[str, Any]) -> dict[str, Tensor]:
+    def for_warm_up(self) -> dict[str, Tensor]:
+        return self._of_image(Image.new("RGB", (_WARM_UP_SIDE, _WARM_UP_SIDE)), {})
+
+    def _of_image(self, image: Image.Image, kwargs: Mapping[str, Any]) -> dict[str, Tensor]:
         settings = self._settings.adjusted(kwargs)
         if (size := settings.accepted_size(*image.size)) != image.size:
             image = image.resize(size, Image.Resampling.BICUBIC)

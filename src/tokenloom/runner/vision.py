@@ -36,7 +36,6 @@ from tokenloom.runner.pictures import PictureSteps
 
 logger = logging.getLogger(__name__)
 
-_WARM_UP_SIZE = (256, 256)
 _USUAL_STEP_TOKENS = 8192
 _FEWEST_TOKENS = 1024  # where memory is short, the largest picture is halved, but not below this
 _ACTIVATIONS_PER_CHANNEL = 32  # an upper estimate of the values that a decoder holds at once, for one of a token's
@@ -205,8 +204,6 @@ class Vision:
         return context == limit or (options.max_model_len is None and context >= max(2, context_without / 2))
 
     def _load_encoder(self, tower: Tower) -> PictureEncoder:
-        from PIL import Image
-
         from tokenloom.media.processor_pixels import Preprocessor
 
         assert self.info is not None
@@ -219,7 +216,7 @@ class Vision:
             torch.cuda.synchronize(site.device)
         tower.weight_map(open_weights(self._files.options, site), site.quantization).load()
         if is_gpu:
-            tower.encode(preprocess.of_image(Image.new("RGB", _WARM_UP_SIZE), {"do_resize": True}))
+            tower.encode(preprocess.for_warm_up())
         return PictureEncoder(tower, preprocess, 1 + self._sight.deepstack_layers, encodes_ahead=not is_gpu)
 
 
