@@ -17,7 +17,7 @@ MODELS = {
     "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention"]},
 }
 ON_THE_CARD = {"device": "cuda", "dtype": "bfloat16", "block_size": 16, "vocab_size": WIDE["vocab_size"]}
-ON_THE_CARD |= {"lengths": (2500, 1, 700, 255, *range(5, 41)), "max_num_seqs": 48}
+ON_THE_CARD |= {"lengths": (2500, 1, 700, 255, *range(5, 41)), "max_num_seqs": 48, "reply_length": 48}
 
 
 def save(folder, model_type):

@@ -42,7 +42,7 @@ class Format:
     block_rows: int = 1
     block_columns: int | None = None  # None: the whole row
     zero_points: bool = False
-    weights_only: bool = False  # 8-bit values that were made for 16-bit activations
+    weights_only: bool = False  # 8-bit values that always meet 16-bit activations
 
     @property
     def dtype(self) -> torch.dtype:

@@ -16,7 +16,7 @@ from tokenloom.quant.scheme import Rule
 QuantizationConfig = Mapping[str, Any]
 
 ALL, HEAD = [""], ["lm_head$"]
-_MXFP8 = Format("fp8", 1, 32)
+_MXFP8 = Format("fp8", 1, 32, weights_only=True)  # scaling a product every 32 columns leaves W8A8 no gain
 _MODELOPT: dict[str, Encoding] = {
     "FP8": Bytes(Format("fp8")),
     "FP8_PER_CHANNEL_PER_TOKEN": Bytes(Format("fp8")),
@@ -180,7 +180,7 @@ def _compressed(weights: QuantizationConfig, packing: str | None) -> Encoding:
         case "int", 8 if is_in_bytes:
             return Bytes(Format("int8", rows, columns, zero_points=not symmetric))
         case "float", 8 if is_in_bytes and symmetric:
-            return Bytes(Format("fp8", rows, columns))
+            return Bytes(_MXFP8 if (rows, columns) == (1, 32) else Format("fp8", rows, columns))
         case "float", 4 if "fp4" in packing and symmetric and (rows, columns) in ((1, 16), (1, 32)):
             return PackedFp4(NVFP4 if columns == 16 else MXFP4)
     raise refusal

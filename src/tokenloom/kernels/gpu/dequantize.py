@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenloom.kernels.gpu.activation import silu_and_mul
-from tokenloom.kernels.gpu.formats import format_constants, kernel_scales, kernel_values
+from tokenloom.kernels.gpu.formats import format_constants, kernel_scales, kernel_values, upcast
 from tokenloom.kernels.gpu.four_bits import gain_of, is_in_blocks, load_weights
 from tokenloom.kernels.gpu.launch import blocks
 from tokenloom.kernels.matrix import Matrix
@@ -36,15 +36,15 @@ def _dequantize(
         ).to(tl.float32) * gain_of(FORMAT, DTYPE)  # fmt: skip
         if row_scales is not None:
             tile *= tl.load(row_scales + rows)[:, None]
-    else:  # int8, in runs of eight that share a scale
+    else:  # 8 bits, in runs of eight that share a scale
         BLOCK: tl.constexpr = DEPTH if BLOCK_COLUMNS is None else BLOCK_COLUMNS
         runs = tl.minimum(start + 8 * tl.arange(0, COLUMNS // 8), DEPTH - 1)
         at = (rows[:, None] // BLOCK_ROWS * ((DEPTH + BLOCK - 1) // BLOCK) + runs[None, :] // BLOCK)[:, :, None]
         codes = tl.load(values + rows[:, None] * DEPTH + columns, columns < DEPTH, eviction_policy="evict_first")
-        codes = tl.reshape(codes, (ROWS, COLUMNS // 8, 8)).to(tl.int32)
+        codes = upcast(tl.reshape(codes, (ROWS, COLUMNS // 8, 8)), FORMAT, tl.float32)
         if zeros is not None:
             codes -= tl.load(zeros + at)
-        tile = tl.reshape(codes.to(tl.float32) * tl.load(scales + at), (ROWS, COLUMNS))
+        tile = tl.reshape(codes * tl.load(scales + at), (ROWS, COLUMNS))
     tl.store(out + wanted[:, None] * DEPTH + columns, tile, (wanted[:, None] < HEIGHT) & (columns < DEPTH))
 
 

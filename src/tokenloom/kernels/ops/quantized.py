@@ -174,8 +174,8 @@ def _tiles_refuse(platform: Platform, case: QuantizedCase) -> str | None:
 
 
 def _dequantizing_refuses(platform: Platform, case: QuantizedCase) -> str | None:
-    if not case.format.in_blocks and (case.format.kind != "int8" or case.format.for_inputs):
-        return "takes int4, NVFP4, and int8 that is not for 8-bit activations"
+    if case.format == MXFP4 or case.format.for_inputs:
+        return "takes int4, NVFP4, and 8-bit weights that are not for 8-bit activations"
     if case.tokens <= 256:
         return "up to 256 tokens, writing the weights out costs more than it saves"
     if case.rows * case.columns * case.dtype.itemsize > _MOST_DEQUANTIZED_BYTES:
@@ -255,6 +255,7 @@ QUANTIZED_LINEAR = Op(
         QuantizedCase(rows=5, columns=200, format=Format("int8", 1, 64, zero_points=True)),
         QuantizedCase(tokens=5, rows=70, columns=608, format=Format("int4", 1, 48, zero_points=True), gated=True),
         QuantizedCase(tokens=257, rows=6, columns=96, format=Format("int8", zero_points=True), gated=True, bias=True),
+        QuantizedCase(tokens=257, rows=5, columns=96, format=Format("fp8", 1, 32, weights_only=True)),
         QuantizedCase(tokens=257, rows=33, columns=96, format=NVFP4, adds=True),
         QuantizedCase(tokens=257, rows=9, columns=96, format=Format("int4", 1, 32), bias=True),
         QuantizedCase(tokens=19, rows=130, columns=576, format=_FP8_BLOCKS, adds=True),
