@@ -53,7 +53,7 @@ def test_a_decode_steps_splits_cover_each_context_once(pasts, window):
 def work_for(*spans):
     tiles = torch.tensor(query_tiles(spans))
     metadata = PrefillMetadata(tiles, tiles, tiles, 16, None, spans, tiles)
-    return plan_work(metadata, TILES[128], heads=32, kv_heads=8, size=128, programs=132)
+    return plan_work(metadata, TILES[128], heads=32, kv_heads=8, size=128, programs=132, may_split=True)
 
 
 def test_a_short_turn_behind_a_long_context_fills_the_chip_and_a_long_prompt_is_not_split():

@@ -133,10 +133,8 @@ class Gemma4Experts(MoE):
         return super().router_logits(x, router)[0], input_norm.forward(x)
 
     def route(self, logits: Tensor, held: Held, token_mask: Tensor | None) -> Routed:
-        routes = super().route(logits, held, token_mask)
-        if held.experts:  # a choice that goes nowhere has a negative id, and its weight does not matter
-            routes.weights.mul_(self._norms[0].per_expert_scale[held.experts.start :][routes.ids])
-        return routes
+        scales = self._norms[0].per_expert_scale
+        return Routed(*self._choose[len(logits)](logits, self._routing, held, None, token_mask, scales))
 
 
 def _per_layer_size(config: Config) -> int:

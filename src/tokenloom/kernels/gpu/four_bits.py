@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from tokenloom.kernels.gpu.formats import load_columns
-from tokenloom.kernels.gpu.pairs import both_halves, fma_pairs, halves, permute_bytes
+from tokenloom.kernels.gpu.pairs import both_halves, fma_pairs, halves, mask_and_set, permute_bytes
 
 _MINUS_ZEROS = tl.constexpr(-0x7FFF8000)  # added to a product, it changes nothing
 
@@ -51,19 +51,20 @@ def _times(pairs: tl.tensor, factors: tl.tensor, DTYPE: tl.constexpr) -> tl.tens
 
 
 @triton.jit
-def _int4_plane(words: tl.tensor, scales: tl.tensor, zeros: tl.tensor, PLANE: tl.constexpr) -> tl.tensor:
+def int4_plane(words: tl.tensor, scales: tl.tensor, zeros: tl.tensor, PLANE: tl.constexpr) -> tl.tensor:
     """Pairs of (code - zero) * scale, rounded once. Odd planes stay where they are, and so are 16 times too large."""
     DTYPE: tl.constexpr = scales.dtype
     UP: tl.constexpr = PLANE % 2 * 4
-    codes = words >> PLANE // 2 * 8 & 0x000F000F << UP
-    scales = scales.to(tl.uint16, bitcast=True).to(tl.int32) * 0x10001
+    words, mask = words >> PLANE // 2 * 8, 0x000F000F << UP
+    scales = both_halves(scales.to(tl.uint16, bitcast=True).to(tl.int32), HIGH=False)
     if tl.float16 == DTYPE:  # from 1024 on, a float16's lowest bits count whole numbers
         offsets = _powers(10 - UP, DTYPE, negative=True) + (8 if zeros is None else zeros.to(tl.int32)) * (
             0x10001 << UP
         )
-        return _times(fma_pairs(codes | _powers(10, DTYPE), _powers(-UP, DTYPE), offsets, DTYPE), scales, DTYPE)
+        codes = mask_and_set(words, mask, _powers(10, DTYPE))
+        return _times(fma_pairs(codes, _powers(-UP, DTYPE), offsets, DTYPE), scales, DTYPE)
     else:  # a bfloat16's lowest byte counts steps of 2^-133
-        factors = _times(scales, _powers(133 - 32 - UP, DTYPE), DTYPE)
+        codes, factors = words & mask, _times(scales, _powers(133 - 32 - UP, DTYPE), DTYPE)
         if zeros is None:  # eight times a scale is exact, so one instruction does it all
             return fma_pairs(codes, factors, _times(scales, _powers(3 - 32, DTYPE, negative=True), DTYPE), DTYPE)
         else:
@@ -72,23 +73,28 @@ def _int4_plane(words: tl.tensor, scales: tl.tensor, zeros: tl.tensor, PLANE: tl
 
 
 @triton.jit
-def _nvfp4_plane(words: tl.tensor, scales: tl.tensor, PLANE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
-    """Pairs of value * scale, which are exact. `scales` are a block's two e4m3, as an int16.
+def nvfp4_factors(scales: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """For `e2m1_plane`, the pair of a block's two e4m3 scales, which come as an int16.
 
     Both kinds of small float become a wider one's sign, lowest exponent bits and top mantissa bits.
     """
     extended = permute_bytes(scales.to(tl.int32), 0, 0x9180)
     if tl.float16 == DTYPE:  # the scales are then 2^8 times too small, and the values 2^14
-        factors = _times(extended << 7 & -0x407F4080, _powers(8 + 14 - 7, DTYPE), DTYPE)
+        return _times(extended << 7 & -0x407F4080, _powers(8 + 14 - 7, DTYPE), DTYPE)
+    else:  # 2^120 and 2^126
+        return _times(_times(extended << 4 & -0x780F7810, _powers(120, DTYPE), DTYPE), _powers(126 - 32, DTYPE), DTYPE)
+
+
+@triton.jit
+def e2m1_plane(words: tl.tensor, factors: tl.tensor, PLANE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """Pairs of value * factor, which are exact."""
+    if tl.float16 == DTYPE:
         top = words << 12 - 4 * PLANE
         values = top & _MINUS_ZEROS | top >> 3 & 0x0E000E00
-    else:  # 2^120 and 2^126
-        factors = _times(
-            _times(extended << 4 & -0x780F7810, _powers(120, DTYPE), DTYPE), _powers(126 - 32, DTYPE), DTYPE
-        )
+    else:
         UP: tl.constexpr = PLANE % 2 * 4
         values = (words >> PLANE // 2 * 8 & 0x000F000F << UP) * (0x1040 >> UP) & -0x7E3F7E40
-    return _times(values, both_halves(factors, HIGH=PLANE >= 2), DTYPE)
+    return _times(values, factors, DTYPE)
 
 
 @triton.jit
@@ -122,9 +128,10 @@ def _plane(
         low = _float32_values(words >> 4 * PLANE, scales, zeros, FORMAT, PLANE)
         high = _float32_values(words >> 4 * PLANE + 16, scales, zeros, FORMAT, PLANE)
     elif FORMAT == "int4":
-        low, high = halves(_int4_plane(words, scales, zeros, PLANE), DTYPE)
+        low, high = halves(int4_plane(words, scales, zeros, PLANE), DTYPE)
     else:
-        low, high = halves(_nvfp4_plane(words, scales, PLANE, DTYPE), DTYPE)
+        factors = both_halves(nvfp4_factors(scales, DTYPE), HIGH=PLANE >= 2)
+        low, high = halves(e2m1_plane(words, factors, PLANE, DTYPE), DTYPE)
     return tl.join(low, high)
 
 

@@ -7,7 +7,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenloom.kernels.gpu.hopper_fp4 import permute_inputs
 from tokenloom.kernels.gpu.launch import blocks, pdl_kwargs, power_of_two, wait_for_inputs
 
 
@@ -42,6 +41,12 @@ def find_group(
     return tl.sum(is_before.to(tl.int32)), first, tl.sum(tl.where(is_before | is_own, counts, 0)), tl.sum(tiles)
 
 
+@triton.jit
+def _in_fp4_order(row: tl.tensor) -> tl.tensor:
+    """Column 32t + 8j + 4e + p of each 128 goes to 32j + 8p + 2t + e; see hopper_gemm/four_bits.py."""
+    return tl.ravel(tl.permute(tl.reshape(row, (row.shape[0] // 128, 4, 4, 2, 4)), (0, 2, 4, 1, 3)))
+
+
 @triton.jit(do_not_specialize=["groups", "tiles", "pairs_a_row"])
 def _sort_inputs(
     x: tl.tensor, order: tl.tensor, sizes: tl.tensor, out: tl.tensor, token_tiles: tl.tensor,
@@ -62,7 +67,7 @@ def _sort_inputs(
         pair, columns = (program - tiles).to(tl.int64), tl.arange(0, BLOCK)
         source = (tl.load(order + pair) // pairs_a_row).to(tl.int64)
         row = tl.load(x + source * DEPTH + columns, columns < DEPTH, 0.0)
-        tl.store(out + pair * PADDED + columns, permute_inputs(row) if FOR_FP4 else row, columns < PADDED)
+        tl.store(out + pair * PADDED + columns, _in_fp4_order(row) if FOR_FP4 else row, columns < PADDED)
 
 
 def sort_inputs(x: Tensor, groups: Groups, tile_tokens: int, for_fp4: bool) -> tuple[Tensor, Tensor]:

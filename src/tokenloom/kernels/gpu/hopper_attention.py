@@ -6,6 +6,8 @@ the matrix units, and each runs one tile's softmax while the product of the tile
 
 A work item is some rows of one KV head's queries, against one split of their context. A row is one query head of one
 token, so that even a few tokens fill a tile. Keys go from the newest to the oldest.
+
+With a `SPLIT_WIDTH`, an item takes its whole context, by the arithmetic of fixed_splits.py.
 """
 
 from typing import TypeAlias
@@ -17,6 +19,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from tokenloom.kernels.batch import PrefillMetadata
+from tokenloom.kernels.gpu import fixed_splits
 from tokenloom.kernels.gpu.gluon_compat import async_load
 from tokenloom.kernels.gpu.hopper_ring import Ring, new_ring, publish, release, wait_empty, wait_full
 from tokenloom.kernels.gpu.launch import card_of
@@ -166,22 +169,38 @@ def _masked(scores: gl.tensor, positions: gl.tensor, WINDOW: gl.constexpr) -> gl
 
 
 @gluon.jit
-def _online_softmax(scores: gl.tensor, scale: gl.tensor, m_i: gl.tensor, l_i: gl.tensor) -> tuple[gl.tensor, ...]:
-    m_new = gl.maximum(m_i, gl.max(scores, 1) * scale)
-    p, alpha = gl.exp2(scores * scale - m_new[:, None]), gl.exp2(m_i - m_new)
-    return p, alpha, m_new, l_i * alpha + gl.sum(p, 1)
+def _online_softmax(
+    scores: gl.tensor, scale: gl.tensor, m_i: gl.tensor, l_i: gl.tensor, SPLIT_WIDTH: gl.constexpr
+) -> tuple[gl.tensor, ...]:
+    if SPLIT_WIDTH:
+        return fixed_splits.softmax_step(scores, scale, m_i, l_i)
+    else:
+        m_new = gl.maximum(m_i, gl.max(scores, 1) * scale)
+        p, alpha = gl.exp2(scores * scale - m_new[:, None]), gl.exp2(m_i - m_new)
+        return p, alpha, m_new, l_i * alpha + gl.sum(p, 1)
+
+
+@gluon.jit
+def _for_rows_of(acc: gl.tensor, factors: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(factors, gl.SliceLayout(1, acc.type.layout), assert_trivial=True)
 
 
 @gluon.jit
 def _scaled(acc: gl.tensor, factors: gl.tensor) -> gl.tensor:
-    return acc * gl.convert_layout(factors, gl.SliceLayout(1, acc.type.layout), assert_trivial=True)[:, None]
+    return acc * _for_rows_of(acc, factors)[:, None]
+
+
+@gluon.jit
+def _fold(folded: gl.tuple, m_i: gl.tensor, l_i: gl.tensor, acc: gl.tensor) -> gl.tuple:
+    m_all, l_all, alpha, beta = fixed_splits.fold_factors(folded[0], folded[1], m_i, l_i)
+    return m_all, l_all, fixed_splits.fold_outputs(folded[2], _for_rows_of(acc, alpha), acc, _for_rows_of(acc, beta))
 
 
 @gluon.jit
 def _consume(
     out: gl.tensor, split_lse: gl.tensor, sinks: gl.tensor, scale: gl.tensor,
     work: _Work, mailbox: gl.shared_memory_descriptor, q_ring: Ring, k_ring: Ring, v_ring: Ring,
-    GROUP: gl.constexpr, KV_HEADS: gl.constexpr, WINDOW: gl.constexpr, HALF: gl.constexpr,
+    GROUP: gl.constexpr, KV_HEADS: gl.constexpr, WINDOW: gl.constexpr, SPLIT_WIDTH: gl.constexpr, HALF: gl.constexpr,
 ) -> None:  # fmt: skip
     """Takes half of an item's rows; or, where one warp group cannot hold whole heads, half of its output columns."""
     ROWS: gl.constexpr = q_ring[0].shape[1]
@@ -214,11 +233,14 @@ def _consume(
         if sinks is not None and split == 0:
             m_i = gl.load(sinks + kv_head * GROUP + row % GROUP).to(gl.float32) * LOG2_E
             l_i += 1.0
+        acc = gl.zeros([_CONSUMER_ROWS, COLUMNS], gl.float32, OUTPUTS)
+        if SPLIT_WIDTH:
+            folded, m_i, l_i = (m_i, l_i, acc), gl.full_like(m_i, INITIAL_MAX), gl.zeros_like(l_i)
         scores = warpgroup_mma_wait(0, deps=[qk])
         release(k_ring, turn)
-        scores, alpha, m_i, l_i = _online_softmax(_masked(scores, positions - start, WINDOW), scale, m_i, l_i)
+        scores = _masked(scores, positions - start, WINDOW)
+        scores, alpha, m_i, l_i = _online_softmax(scores, scale, m_i, l_i, SPLIT_WIDTH)
         p = gl.convert_layout(scores.to(q.dtype), OPERAND, assert_trivial=True)
-        acc = gl.zeros([_CONSUMER_ROWS, COLUMNS], gl.float32, OUTPUTS)
 
         for _ in range(count - 1):
             start -= KEYS
@@ -235,7 +257,11 @@ def _consume(
                 needs_mask |= start <= newest - WINDOW
             if needs_mask:
                 scores = _masked(scores, positions - start, WINDOW)
-            scores, alpha, m_i, l_i = _online_softmax(scores, scale, m_i, l_i)
+            if SPLIT_WIDTH:  # the split before is folded once its last product has come
+                is_new_split = fixed_splits.starts_split(start + KEYS, SPLIT_WIDTH, WINDOW)
+                m_before, l_before = m_i, l_i
+                m_i, l_i = gl.where(is_new_split, INITIAL_MAX, m_i), gl.where(is_new_split, 0.0, l_i)
+            scores, alpha, m_i, l_i = _online_softmax(scores, scale, m_i, l_i, SPLIT_WIDTH)
             # The compilers would wait for the product first, and lose the overlap. An opaque use of the softmax's last
             # result holds LLVM back, and the branch of a wait that is already over holds back ptxas.
             l_i = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [l_i], dtype=gl.float32, is_pure=False, pack=1)
@@ -243,6 +269,8 @@ def _consume(
             acc = warpgroup_mma_wait(0, deps=[pv])
             release(v_ring, turn)
             p = gl.convert_layout(scores.to(q.dtype), OPERAND, assert_trivial=True)
+            if SPLIT_WIDTH and is_new_split:
+                folded, alpha = _fold(folded, m_before, l_before, acc), gl.zeros_like(alpha)
             turn += 1
 
         release(q_ring, q_turn)
@@ -252,8 +280,10 @@ def _consume(
         turn += 1
         q_turn += 1
 
+        if SPLIT_WIDTH:
+            m_i, l_i, acc = _fold(folded, m_i, l_i, acc)
         l_i = gl.maximum(l_i, 1e-30)
-        result = _scaled(acc, 1 / l_i).to(out.dtype.element_ty)
+        result = _scaled(acc, fixed_splits.reciprocal(l_i) if SPLIT_WIDTH else 1 / l_i).to(out.dtype.element_ty)
         if split_lse is not None:
             gl.store(split_lse + _head_index(tile, kv_head, row, GROUP, KV_HEADS) * splits + split, m_i + gl.log2(l_i))
         else:
@@ -272,6 +302,7 @@ def _hopper_prefill(
     table_width: gl.tensor, items: gl.tensor, pieces: gl.tensor, splits: gl.tensor, heads_together: gl.tensor,
     GROUP: gl.constexpr, KV_HEADS: gl.constexpr, SIZE: gl.constexpr, PAGE: gl.constexpr, WINDOW: gl.constexpr,
     ROWS: gl.constexpr, KEYS: gl.constexpr, STAGES: gl.constexpr, QUERY_STAGES: gl.constexpr,
+    SPLIT_WIDTH: gl.constexpr,
 ) -> None:  # fmt: skip
     """With `split_lse`, `out` is [tokens, heads, splits, size]."""
     q_ring = new_ring(queries.dtype.element_ty, QUERY_STAGES, ROWS, SIZE)
@@ -282,9 +313,9 @@ def _hopper_prefill(
     gl.warp_specialize(
         [
             (_consume, (out, split_lse, sinks, scale, work, mailbox, q_ring, k_ring, v_ring,
-                        GROUP, KV_HEADS, WINDOW, 0)),
+                        GROUP, KV_HEADS, WINDOW, SPLIT_WIDTH, 0)),
             (_consume, (out, split_lse, sinks, scale, work, mailbox, q_ring, k_ring, v_ring,
-                        GROUP, KV_HEADS, WINDOW, 1)),
+                        GROUP, KV_HEADS, WINDOW, SPLIT_WIDTH, 1)),
             (_produce, (queries, cache, block_table, table_width, counter,
                         work, mailbox, q_ring, k_ring, v_ring, GROUP, KV_HEADS, WINDOW, PAGE)),
         ],
@@ -294,14 +325,15 @@ def _hopper_prefill(
 
 
 def prefill_attention(
-    q: Tensor, cache: Tensor, metadata: PrefillMetadata, scale: float, sinks: Tensor | None = None, *, tile: HopperTile
-) -> Tensor:
+    q: Tensor, cache: Tensor, metadata: PrefillMetadata, scale: float, sinks: Tensor | None = None,
+    *, tile: HopperTile, split_width: int = 0,
+) -> Tensor:  # fmt: skip
     """Warp-specialised flash attention over the paged cache, for 16-bit heads of 64, 128, 256 or 512."""
     (tokens, heads, size), kv_heads = q.shape, cache.shape[2]
     programs = card_of(q.device).multiprocessors
     if (key := (tile, heads, kv_heads, size)) not in metadata.derived:
         counter = torch.zeros(1, dtype=torch.int32, device=q.device)  # each launch leaves it at zero
-        metadata.derived[key] = counter, plan_work(metadata, tile, heads, kv_heads, size, programs)
+        metadata.derived[key] = counter, plan_work(metadata, tile, heads, kv_heads, size, programs, not split_width)
     counter, work = metadata.derived[key]
     out = q.new_empty(q.shape)
     split_out = out if work.splits == 1 else q.new_empty(tokens, heads, work.splits, size, dtype=torch.float32)
@@ -310,7 +342,8 @@ def prefill_attention(
         q.contiguous(), cache, split_out, split_lse, metadata.tiles, metadata.block_table, sinks, counter,
         scale, metadata.block_table.stride(0), *work,
         GROUP=heads // kv_heads, KV_HEADS=kv_heads, SIZE=size, PAGE=metadata.page_size, WINDOW=metadata.window or 0,
-        ROWS=tile.rows, KEYS=tile.keys, STAGES=tile.stages, QUERY_STAGES=tile.query_stages, num_warps=4, maxnreg=168,
+        ROWS=tile.rows, KEYS=tile.keys, STAGES=tile.stages, QUERY_STAGES=tile.query_stages, SPLIT_WIDTH=split_width,
+        num_warps=4, maxnreg=168, enable_fp_fusion=not split_width,
     )  # fmt: skip
     if split_lse is not None:
         merge_rows(split_out, split_lse, out)

@@ -56,6 +56,12 @@ def only_if(condition: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def prefetch_sectors(pointers: tl.tensor) -> None:
+    """Brings the few bytes around each address into L2."""
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, False, 1)
+
+
+@triton.jit
 def prefetch_to_l2(pointers: tl.tensor, size: tl.tensor, wanted: tl.tensor) -> None:
     """Has the copy engine bring `size` bytes into L2, from each address that is wanted. Both are multiples of 16.
 

@@ -84,6 +84,16 @@ def permute_bytes(low: tl.tensor, high: tl.tensor, selectors: tl.tensor) -> tl.t
 
 
 @triton.jit
+def mask_and_set(words: tl.tensor, mask: tl.tensor, bits: tl.tensor) -> tl.tensor:
+    """words & mask | bits. Of two constants, the compiler would make two instructions."""
+    if _INTERPRETED:
+        return words & mask | bits
+    else:
+        CODE: tl.constexpr = "lop3.b32 $0, $1, $2, $3, 0xEA;"
+        return tl.inline_asm_elementwise(CODE, "=r,r,r,r", [words, mask, bits], tl.int32, True, 1)
+
+
+@triton.jit
 def dot_pairs(pairs: tl.tensor, bytes: tl.tensor, total: tl.tensor, HIGH: tl.constexpr) -> tl.tensor:
     """total, plus two signed 16-bit integers times the two low or the two high unsigned bytes."""
     if _INTERPRETED:

@@ -10,6 +10,7 @@ from tokenloom.kernels.gpu.launch import blocks, pdl_kwargs, power_of_two, wait_
 from tokenloom.kernels.ops.attention import Rotation
 
 _TOKENS = 8
+_ELEMENTS_AT_ONCE = tl.constexpr(512)  # of a token's queries
 
 
 @triton.jit
@@ -75,23 +76,29 @@ def _rotate_and_cache(
     position = tl.load(positions + token)
     location = locate(block_table + tl.load(slots + token) * table_width, position, PAGE)
     row = qkv + token * ((GROUP + 2) * KV_HEADS * SIZE)
-    wait_for_inputs(PDL)
     if rotary_positions is not None:
+        wait_for_inputs(PDL)
         position = tl.load(rotary_positions + token)
+    key_own, key_other = rotation_factors(table, key_norm, position, SIZE, ROTARY, BLOCK)
+    own, other = rotation_factors(table, query_norm, position, SIZE, ROTARY, BLOCK)
+    wait_for_inputs(PDL and rotary_positions is None)
 
-    own, other = rotation_factors(table, key_norm, position, SIZE, ROTARY, BLOCK)
     new_keys = row + (GROUP * KV_HEADS + kv_head) * SIZE
-    keys = rotate(new_keys, own, other, eps, SIZE, ROTARY, key_norm is not None)
+    keys = rotate(new_keys, key_own, key_other, eps, SIZE, ROTARY, key_norm is not None)
     values = tl.load(new_keys[:, None] + KV_HEADS * SIZE + d, d < SIZE)
+    # No load may pass a store, so some heads are loaded before any is stored.
+    AT_ONCE: tl.constexpr = max(1, _ELEMENTS_AT_ONCE // BLOCK)
+    for first in tl.static_range(0, GROUP, AT_ONCE):
+        queries = ()  # type: tuple[tl.tensor, ...]
+        for member in tl.static_range(first, min(first + AT_ONCE, GROUP)):
+            head = row + (kv_head * GROUP + member) * SIZE
+            queries += (rotate(head, own, other, eps, SIZE, ROTARY, query_norm is not None),)
+        for member in tl.static_range(len(queries)):
+            at = (token[:, None] * KV_HEADS + kv_head) * GROUP + first + member
+            tl.store(out + at * SIZE + d, queries[member], d < SIZE)
     entry = cache + (location[:, None] * 2 * KV_HEADS + kv_head) * SIZE + d
     tl.store(entry, as_cached(keys, cache), d < SIZE)
     tl.store(entry + KV_HEADS * SIZE, as_cached(values, cache), d < SIZE)
-
-    own, other = rotation_factors(table, query_norm, position, SIZE, ROTARY, BLOCK)
-    for member in range(GROUP):
-        head = kv_head * GROUP + member
-        queries = rotate(row + head * SIZE, own, other, eps, SIZE, ROTARY, query_norm is not None)
-        tl.store(out + (token[:, None] * GROUP * KV_HEADS + head) * SIZE + d, queries, d < SIZE)
 
 
 def rotate_and_cache(qkv: Tensor, cache: Tensor, metadata: AttentionMetadata, rotation: Rotation) -> Tensor:

@@ -27,8 +27,8 @@ def _in_kept_groups(
 
 @triton.jit
 def _route(
-    logits: tl.tensor, correction: tl.tensor, token_mask: tl.tensor, weights: tl.tensor, ids: tl.tensor,
-    scale: tl.tensor,
+    logits: tl.tensor, correction: tl.tensor, token_mask: tl.tensor, expert_scales: tl.tensor,
+    weights: tl.tensor, ids: tl.tensor, scale: tl.tensor,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, SOFTMAX: tl.constexpr, RENORMALIZE: tl.constexpr,
     GROUPS: tl.constexpr, KEPT: tl.constexpr, MODE: tl.constexpr, SHARED: tl.constexpr, SHARED_GATE: tl.constexpr,
     FIRST: tl.constexpr, HELD: tl.constexpr, SET: tl.constexpr, SETS: tl.constexpr,
@@ -39,6 +39,8 @@ def _route(
     expert = group * (EXPERTS // GROUPS) + member
     real = (group < GROUPS) & (member < EXPERTS // GROUPS)
     merit = 0.0 if correction is None else tl.load(correction + expert, real).to(tl.float32)
+    if expert_scales is not None:
+        scale *= tl.load(expert_scales + expert, real)
     wait_for_inputs(PDL)
     is_live = True if token_mask is None else tl.load(token_mask + token)
     logits += token * (EXPERTS + SHARED_GATE)
@@ -74,14 +76,19 @@ def _route(
 
 
 def route(
-    logits: Tensor, routing: Routing, held: Held, correction: Tensor | None = None, token_mask: Tensor | None = None
+    logits: Tensor,
+    routing: Routing,
+    held: Held,
+    correction: Tensor | None = None,
+    token_mask: Tensor | None = None,
+    expert_scales: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """One warp for each token of logits [tokens, experts], so that no step of the top-k waits at a barrier."""
     shape = (logits.shape[0], routing.choices)
     weights, ids = logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int32)
     groups = routing.group_count if routing.k_group < routing.group_count else 1
     _route[shape[:1]](
-        logits.contiguous(), correction, token_mask, weights, ids, float(routing.scale),
+        logits.contiguous(), correction, token_mask, expert_scales, weights, ids, float(routing.scale),
         EXPERTS=routing.experts, TOP_K=routing.top_k, SOFTMAX=routing.scoring == "softmax",
         RENORMALIZE=routing.renormalize, GROUPS=groups, KEPT=routing.k_group, MODE=routing.group_select_mode,
         SHARED=routing.shared, SHARED_GATE=int(routing.shared_gate),

@@ -1,7 +1,7 @@
 """Which kernels the batch-invariant mode runs.
 
-An op has one kernel for all token counts. On a GPU that is the one named here, and on a CPU the op's reference on
-invariant arithmetic. Every other kernel is passed over, a plug-in's and a new op's too.
+An op has one kernel for all token counts. On a GPU that is the one named here, or on Hopper the Gluon GEMM, and on a
+CPU the op's reference on invariant arithmetic. Every other kernel is passed over, a plug-in's and a new op's too.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 from tokenloom.core.errors import ConfigError
 from tokenloom.kernels.invariant import references
 from tokenloom.kernels.invariant.arithmetic import invariant
-from tokenloom.kernels.invariant.tiles import UNSPLIT_TILING
+from tokenloom.kernels.invariant.tiles import UNSPLIT_HOPPER_TILING, UNSPLIT_TILING
 from tokenloom.kernels.op import Function, Kernel, Op, Platform, Tiling
+from tokenloom.kernels.ops import experts, linear, routing
 
 _ATTENTION, _RECURRENT = "tokenloom.kernels.invariant.gpu_attention", "tokenloom.kernels.invariant.gpu_recurrent"
 
@@ -47,6 +48,13 @@ VARIANTS = dict.fromkeys(_AS_THEY_ARE, _Variant()) | {
     "route": _Variant(target="tokenloom.kernels.invariant.gpu_routing:route"),
     "sample": _Variant(target="tokenloom.kernels.invariant.gpu_sampling:sample"),
 }
+# By op, why its kernel "gluon" cannot run a shape, at whichever token count.
+ON_HOPPER: dict[str, Callable[[Platform, Any], str | None]] = {
+    "linear": linear.gluon_cannot,
+    "quantized_linear": linear.gluon_cannot,
+    "router_logits": routing.gluon_cannot,
+    "grouped_linear": experts.gluon_cannot,
+}
 _REFERENCES: dict[str, Function] = {
     "absorbed_attention": references.absorbed_attention,
     "delta_prefill": references.delta_prefill,
@@ -71,8 +79,7 @@ _REFERENCE_NEEDS_A_CPU = {"sample", *_ALIKE[0], *_ALIKE[1]}
 
 def kernels_of(op: Op[Any], plugins: Sequence[Kernel[Any]], reference: Kernel[Any]) -> list[Kernel[Any]]:
     """The op's kernels in this mode. Those that it passes over stay listed, so that the registry can say why."""
-    variant = VARIANTS.get(op.name)
-    own = [_varied(own, variant) if variant and own.name == variant.name else _passed_over(own) for own in op.kernels]
+    own = [_in_the_mode(op, kernel) for kernel in op.kernels]
     reference = replace(reference, target=invariant(_REFERENCES.get(op.name, op.reference)))
     if op.name in _REFERENCE_NEEDS_A_CPU:
         reference = replace(reference, refuses=_needs_a_cpu)
@@ -87,7 +94,11 @@ def check_overrides(overrides: Mapping[str, str], reference_name: str) -> None:
             raise ConfigError(f"Under --batch-invariant, --kernels must name one kernel for all of {', '.join(group)}.")
 
 
-def _varied(kernel: Kernel[Any], variant: _Variant) -> Kernel[Any]:
+def _in_the_mode(op: Op[Any], kernel: Kernel[Any]) -> Kernel[Any]:
+    if kernel.name == "gluon" and op.name in ON_HOPPER:
+        return replace(kernel, refuses=ON_HOPPER[op.name], tiling=UNSPLIT_HOPPER_TILING)
+    if (variant := VARIANTS.get(op.name)) is None or kernel.name != variant.name:
+        return _passed_over(kernel)
     kernel = replace(kernel, refuses=partial(_refuses_one_token, kernel.refuses))
     if variant.target is not None:
         return replace(kernel, target=variant.target, tiling=None)

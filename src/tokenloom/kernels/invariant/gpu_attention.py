@@ -1,10 +1,4 @@
-"""Attention on a GPU: one kernel for prefill, decoding, drafts and MLA, so that a query's bits go by its position.
-
-A context is cut into splits at fixed positions. Each split starts its own online softmax, over tiles of keys at fixed
-positions, and the splits' results are folded together in order. One program may do all of that, or many may share
-the splits: the arithmetic is the same. A tile or a split that a query cannot see leaves its sums exactly as they were,
-so it does not matter which other queries share its program.
-"""
+"""Attention on a GPU, for prefill, decoding, drafts and MLA, all by the arithmetic of gpu/fixed_splits.py."""
 
 from typing import NamedTuple
 
@@ -15,34 +9,35 @@ from torch import Tensor
 
 from tokenloom.kernels.batch import QUERY_TILE, DecodeMetadata, PrefillMetadata
 from tokenloom.kernels.gpu.absorbed_attention import load_rows
-from tokenloom.kernels.gpu.launch import Card, blocks, card_of, pdl_kwargs, power_of_two, wait_for_inputs
+from tokenloom.kernels.gpu.fixed_splits import (
+    fold_factors,
+    fold_outputs,
+    plan_splits,
+    reciprocal,
+    softmax_step,
+    split_of,
+    split_start,
+    starts_split,
+)
+from tokenloom.kernels.gpu.launch import (
+    Card,
+    blocks,
+    card_of,
+    pdl_kwargs,
+    power_of_two,
+    prefetch_sectors,
+    wait_for_inputs,
+)
 from tokenloom.kernels.gpu.rotary import locate, rotate_and_cache
 from tokenloom.kernels.gpu.softmax import INITIAL_MAX, LOG2_E, causal_mask
 from tokenloom.kernels.ops.attention import Rotation
 from tokenloom.kernels.tiles.attention import padded
+from tokenloom.kernels.tiles.hopper_attention import TILES
 
-_LEAST_SPLIT = 256  # keys
-_SPLITS_A_DOUBLING = tl.constexpr(8)  # of the context: splits grow with their position, so that they stay few
-_SPLITS_A_WINDOW = 16
 _PROGRAMS_AN_SM = 8  # that a launch should have, before its contexts stay whole
 _MOST_SPLIT_ELEMENTS = 2**25  # float32 results
 _FOLDED_AT_ONCE = tl.constexpr(8)  # splits whose loads are under way together
-_ONE = tl.constexpr(0x3F800000)  # as a float32's bits
-
-
-@triton.jit
-def _split_start(split: tl.tensor, WIDTH: tl.constexpr, WINDOW: tl.constexpr) -> tl.tensor:
-    split = tl.cast(split, tl.int32)
-    doublings = split * 0 if WINDOW else tl.maximum(split // _SPLITS_A_DOUBLING - 1, 0)
-    return (split - doublings * _SPLITS_A_DOUBLING) * WIDTH << doublings
-
-
-@triton.jit
-def _split_of(position: tl.tensor, WIDTH: tl.constexpr, WINDOW: tl.constexpr) -> tl.tensor:
-    widths = tl.cast(position, tl.int32) // WIDTH
-    log2 = ((widths // _SPLITS_A_DOUBLING).to(tl.float32).to(tl.int32, bitcast=True) - _ONE) >> 23
-    doublings = widths * 0 if WINDOW else tl.maximum(log2, 0)
-    return doublings * _SPLITS_A_DOUBLING + (widths >> doublings)
+_PREFETCHED_KEYS = tl.constexpr(128)
 
 
 @triton.jit
@@ -64,15 +59,21 @@ def _fold(
     m_all: tl.tensor, l_all: tl.tensor, acc_all: tl.tensor, m_i: tl.tensor, l_i: tl.tensor, acc: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The splits so far, with one more."""
-    m_new = tl.maximum(m_all, m_i)
-    alpha, beta = tl.exp2(m_all - m_new), tl.exp2(m_i - m_new)
-    return m_new, l_all * alpha + l_i * beta, acc_all * alpha[:, None] + acc * beta[:, None]
+    m_all, l_all, alpha, beta = fold_factors(m_all, l_all, m_i, l_i)
+    return m_all, l_all, fold_outputs(acc_all, alpha, acc, beta)
 
 
 @triton.jit
-def _row_sums(p: tl.tensor) -> tl.tensor:
-    """Of at most 128 values from 0 to 1. As whole multiples of 2**-23, since the tile decides a sum's order."""
-    return tl.sum((p + 1.0).to(tl.int32, bitcast=True) - _ONE, 1).to(tl.float32) * 2.0**-23
+def _prefetch_keys(
+    cache: tl.tensor, pages: tl.tensor, newest: tl.tensor, oldest: tl.tensor,
+    KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Brings a program's first keys and values into L2, in runs of 32 elements, while the kernels before still run."""
+    position = tl.maximum(newest - tl.arange(0, _PREFETCHED_KEYS), oldest)
+    run = tl.minimum(32 * tl.arange(0, triton.cdiv(BLOCK, 32)), SIZE - 1)
+    entry = cache + locate(pages, position, PAGE)[:, None] * (2 * KV_HEADS * SIZE) + run[None, :]
+    prefetch_sectors(entry)
+    prefetch_sectors(entry + KV_HEADS * SIZE)
 
 
 @triton.jit(do_not_specialize=["tiles", "positions", "slots", "block_table", "table_width", "query_len", "pieces"])
@@ -89,7 +90,6 @@ def _attend(
 
     With `split_sums`, the grid's last dimension shares out the splits, and `out` is [tokens, heads, SPLITS, size].
     """
-    wait_for_inputs(PDL)
     kv_head, index = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS
     run, first_row = index // pieces, (pieces - 1 - index % pieces) * ROWS
     if tiles is None:
@@ -98,6 +98,7 @@ def _attend(
         first_token, length = tl.load(tiles + run * 4 + 1), tl.load(tiles + run * 4 + 3)
     last_row = tl.minimum(first_row + ROWS, length * GROUP) - 1
     if first_row > last_row:
+        wait_for_inputs(PDL)
         return
     is_row = first_row + tl.arange(0, ROWS) <= last_row
     row = tl.minimum(first_row + tl.arange(0, ROWS), last_row)
@@ -107,32 +108,42 @@ def _attend(
     first, last = tl.min(own), tl.max(own)
     oldest = _oldest_key(first, WINDOW)
     pages = block_table + tl.load(slots + first_token).to(tl.int64) * table_width
+    cache += kv_head * SIZE
+    first_split, own_split = split_of(oldest, WIDTH, WINDOW), split_of(last, WIDTH, WINDOW) - tl.program_id(1)
+    if PDL and tiles is None and rotary_queries is None and own_split >= first_split:
+        newest = tl.minimum(split_start(own_split + 1, WIDTH, WINDOW) - 1, last)
+        reach = tl.maximum(split_start(own_split, WIDTH, WINDOW), oldest)
+        _prefetch_keys(cache, pages, newest, reach, KV_HEADS, SIZE, PAGE, BLOCK)
+    wait_for_inputs(PDL)
+    if own_split < first_split:
+        return
     q = load_rows(queries + at * SIZE, SIZE, BLOCK)
     q_rotary = None if rotary_queries is None else load_rows(rotary_queries + at * ROTARY, ROTARY, ROTARY_BLOCK)
-    cache += kv_head * SIZE
     scale *= LOG2_E
     d = tl.arange(0, BLOCK)[None, :]
 
-    first_split = _split_of(oldest, WIDTH, WINDOW)
     if split_sums is None:
         # One loop over all splits, or the pipeline of loads would run dry at the end of each.
         m_all, l_all, acc_all = _blank(sinks, head, BLOCK)
         m_i, l_i, acc = _blank(None, head, BLOCK)
-        for start in range(oldest // KEYS * KEYS, last + 1, KEYS):
+        for done in range(last // KEYS + 1 - oldest // KEYS):
+            start = (last // KEYS - done) * KEYS
             m_i, l_i, acc = _take_tile(
                 q, q_rotary, cache, pages, start, own, first, oldest, last, scale, m_i, l_i, acc,
                 KV_HEADS, SIZE, ROTARY, PAGE, WINDOW, KEYS,
             )  # fmt: skip
-            if _split_of(start + KEYS, WIDTH, WINDOW) > _split_of(start, WIDTH, WINDOW):
+            if starts_split(start, WIDTH, WINDOW):
                 m_all, l_all, acc_all = _fold(m_all, l_all, acc_all, m_i, l_i, acc)
                 m_i, l_i, acc = _blank(None, head, BLOCK)
         m_all, l_all, acc_all = _fold(m_all, l_all, acc_all, m_i, l_i, acc)
-        tl.store(out + at[:, None] * SIZE + d, _normalized(acc_all, l_all), is_row[:, None] & (d < SIZE))
+        tl.store(out + at[:, None] * SIZE + d, acc_all * reciprocal(l_all)[:, None], is_row[:, None] & (d < SIZE))
     else:
-        for split in range(first_split + tl.program_id(1), _split_of(last, WIDTH, WINDOW) + 1, tl.num_programs(1)):
+        for older in range(0, own_split + 1 - first_split, tl.num_programs(1)):
+            split = own_split - older
             m_i, l_i, acc = _blank(None, head, BLOCK)
-            begin = tl.maximum(_split_start(split, WIDTH, WINDOW), oldest // KEYS * KEYS)
-            for start in range(begin, tl.minimum(_split_start(split + 1, WIDTH, WINDOW), last + 1), KEYS):
+            top = tl.minimum(split_start(split + 1, WIDTH, WINDOW) - 1, last) // KEYS
+            for done in range(top + 1 - tl.maximum(split_start(split, WIDTH, WINDOW), oldest) // KEYS):
+                start = (top - done) * KEYS
                 m_i, l_i, acc = _take_tile(
                     q, q_rotary, cache, pages, start, own, first, oldest, last, scale, m_i, l_i, acc,
                     KV_HEADS, SIZE, ROTARY, PAGE, WINDOW, KEYS,
@@ -167,15 +178,8 @@ def _take_tile(
         scores = tl.dot(q, tl.trans(values), scores, input_precision="ieee")
     if WINDOW or start + KEYS - 1 > first:
         scores = tl.where(causal_mask(own, position, WINDOW), scores, -float("inf"))
-    m_new = tl.maximum(m_i, tl.max(scores, 1) * scale)
-    p, alpha = tl.exp2(scores * scale - m_new[:, None]), tl.exp2(m_i - m_new)
-    acc = tl.dot(p.to(q.dtype), values, acc * alpha[:, None], input_precision="ieee")
-    return m_new, l_i * alpha + _row_sums(p), acc
-
-
-@triton.jit
-def _normalized(acc: tl.tensor, l_i: tl.tensor) -> tl.tensor:
-    return acc * tl.div_rn(tl.full(l_i.shape, 1.0, tl.float32), l_i)[:, None]
+    p, alpha, m_i, l_i = softmax_step(scores, scale, m_i, l_i)
+    return m_i, l_i, tl.dot(p.to(q.dtype), values, acc * alpha[:, None], input_precision="ieee")
 
 
 @triton.jit(do_not_specialize=["positions"])
@@ -185,20 +189,21 @@ def _fold_splits(
     ROWS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Some of one token's heads. Those past the end repeat the last, and store the same values again."""
-    wait_for_inputs(PDL)
     head = tl.minimum(tl.program_id(1) * ROWS + tl.arange(0, ROWS), HEADS - 1)
     at, d = tl.program_id(0).to(tl.int64) * HEADS + head, tl.arange(0, BLOCK)[None, :]
     position = tl.load(positions + tl.program_id(0))
-    end = _split_of(position, WIDTH, WINDOW) + 1
+    newest = split_of(position, WIDTH, WINDOW)
+    count = newest + 1 - split_of(_oldest_key(position, WINDOW), WIDTH, WINDOW)
     m_all, l_all, acc_all = _blank(sinks, head, BLOCK)
-    for start in range(_split_of(_oldest_key(position, WINDOW), WIDTH, WINDOW), end, _FOLDED_AT_ONCE):
+    wait_for_inputs(PDL)
+    for done in range(0, count, _FOLDED_AT_ONCE):
         for step in tl.static_range(_FOLDED_AT_ONCE):
-            place, exists = at * SPLITS + (start + step) % SPLITS, head * 0 + start + step < end
+            place, exists = at * SPLITS + (newest - done - step) % SPLITS, head * 0 + done + step < count
             m_i = tl.load(split_sums + 2 * place, exists, INITIAL_MAX)
             l_i = tl.load(split_sums + 2 * place + 1, exists, 0.0)
             acc = tl.load(split_out + place[:, None] * SIZE + d, exists[:, None] & (d < SIZE), 0.0)
             m_all, l_all, acc_all = _fold(m_all, l_all, acc_all, m_i, l_i, acc)
-    tl.store(out + at[:, None] * SIZE + d, _normalized(acc_all, l_all), d < SIZE)
+    tl.store(out + at[:, None] * SIZE + d, acc_all * reciprocal(l_all)[:, None], d < SIZE)
 
 
 class _Tile(NamedTuple):
@@ -217,13 +222,9 @@ def _tile(card: Card, head_bytes: int, itemsize: int, run_rows: int) -> _Tile:
     return _Tile(rows, keys, 8 if rows * head_bytes >= 16384 else 4, 3 if is_roomy and head_bytes <= 256 else 2)
 
 
-def _splits(window: int | None, longest: int) -> tuple[int, int]:
-    """The width of a split, or of the first ones; and how many a run of tokens may reach into."""
-    if window:
-        width = max(_LEAST_SPLIT, power_of_two(blocks(window, _SPLITS_A_WINDOW)))
-        return width, (window + QUERY_TILE) // width + 2
-    doublings = max(0, (longest // _LEAST_SPLIT // _SPLITS_A_DOUBLING.value).bit_length() - 1)
-    return _LEAST_SPLIT, _SPLITS_A_DOUBLING.value * doublings + (longest // _LEAST_SPLIT >> doublings) + 1
+def _suits_hopper(card: Card, q: Tensor, cache: Tensor) -> bool:
+    """Wider heads leave its kernel no registers for a second output."""
+    return card.generation == 9 and q.element_size() == 2 and cache.dtype == q.dtype and q.shape[2] in (64, 128)
 
 
 def _launch(
@@ -243,11 +244,18 @@ def _launch(
     group = heads // kv_heads
     tile = _tile(card, padded(size) * q.element_size(), q.element_size(), run_length * group)
     pieces = blocks(run_length * group, tile.rows)
-    width, splits = _splits(metadata.window, table.shape[1] * metadata.page_size)
+    width, splits = plan_splits(metadata.window, table.shape[1] * metadata.page_size)
     sharers = min(splits, _PROGRAMS_AN_SM * card.multiprocessors // (kv_heads * runs * pieces))
+    is_shared = sharers > 1 and q.numel() * splits <= _MOST_SPLIT_ELEMENTS
+    is_too_few = is_shared and sharers > _PROGRAMS_AN_SM  # for whole contexts to fill the chip
+    if isinstance(metadata, PrefillMetadata) and not is_too_few and _suits_hopper(card, q, cache):
+        from tokenloom.kernels.gpu import hopper_attention
+
+        own = TILES[size]._replace(keys=tile.keys, stages=4)
+        return hopper_attention.prefill_attention(q, cache, metadata, scale, sinks, tile=own, split_width=width)
     out = q.new_empty(q.shape)
     split_out, split_sums = out, None
-    if sharers > 1 and q.numel() * splits <= _MOST_SPLIT_ELEMENTS:
+    if is_shared:
         split_out, split_sums = (q.new_empty(tokens, heads, splits, last, dtype=torch.float32) for last in (size, 2))
     shared = {"SIZE": size, "WINDOW": metadata.window or 0, "WIDTH": width, "SPLITS": splits, "BLOCK": padded(size)}
     shared |= {"enable_fp_fusion": False, **pdl_kwargs(q.device)}

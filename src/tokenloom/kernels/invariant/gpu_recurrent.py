@@ -61,4 +61,4 @@ def mamba_conv(xbc: Tensor, weight: Tensor, bias: Tensor, history: Tensor, runs:
 
 
 def mamba_scan(xbc: Tensor, step_logits: Tensor, weights: ScanWeights, memory: Tensor, runs: Runs) -> Tensor:
-    return mamba.mamba_scan(xbc, _aligned(step_logits), weights, memory, _spelled_out(runs, len(xbc)))
+    return mamba.scan_by_token(xbc, _aligned(step_logits), weights, memory, _spelled_out(runs, len(xbc)))

@@ -1,4 +1,4 @@
-"""Tiles of the GEMM kernel that all give a token the same bits.
+"""Tiles of the GEMM kernels that all give a token the same bits.
 
 The matrix instructions add 16 columns at a time to a float32 sum, alike in any tile. So it is enough that one program
 sums all columns in order, that blocks of scales end their sums at the same columns, and that the compiler fuses no
@@ -9,8 +9,9 @@ import math
 
 from tokenloom.kernels.matrix import MXFP4
 from tokenloom.kernels.op import Platform
-from tokenloom.kernels.tiles import gemm
+from tokenloom.kernels.tiles import gemm, hopper_gemm
 from tokenloom.kernels.tiles.gemm import GemmShape, GemmTile, gemm_tiling
+from tokenloom.kernels.tiles.hopper_gemm import HopperTile
 
 _LEAST_SIDE = 32  # rows or tokens, below which a tile would read more activations than weights
 _SCALED_COLUMNS = 128  # the most that are summed ahead of their block's scale
@@ -61,4 +62,21 @@ def _candidates(platform: Platform, shape: GemmShape) -> list[UnsplitTile]:
     return list(dict.fromkeys(_unsplit(shape, tile) for tile in tiles))
 
 
+class UnsplitHopperTile(HopperTile):
+    __slots__ = ()
+
+    @property
+    def fuses_arithmetic(self) -> bool:
+        return False
+
+
+def _hopper_candidates(platform: Platform, shape: GemmShape) -> list[UnsplitHopperTile]:
+    return [UnsplitHopperTile(*tile) for tile in hopper_gemm.candidates(platform, shape) if tile.splits == 1]
+
+
+def _hopper_rule(platform: Platform, shape: GemmShape) -> HopperTile:
+    return hopper_gemm.most_promising(platform, shape, _hopper_candidates(platform, shape))
+
+
 UNSPLIT_TILING = gemm_tiling("unsplit_gemm", _rule, _candidates)
+UNSPLIT_HOPPER_TILING = gemm_tiling("unsplit_hopper_gemm", _hopper_rule, _hopper_candidates)

@@ -126,19 +126,27 @@ def _grouped_refuses(platform: Platform, case: GroupedCase) -> str | None:
     return gemm_format_refusal(platform, case.format, case.dtype, case.quantized_inputs)
 
 
-def _gluon_refuses(platform: Platform, case: GroupedCase) -> str | None:
+def gluon_cannot(platform: Platform, case: GroupedCase) -> str | None:
+    if case.format is None:
+        return "takes quantised experts: Triton gathers its tokens, and is as fast in 16 bits"
     if case.transposed:
         return "reads weights along their rows"
     if case.format == MXFP4 and case.dtype != torch.bfloat16:
         return "takes MXFP4 with bfloat16 only"
-    if case.format != MXFP4 and case.gemm_shape.load <= 16:
-        return "up to 16 tokens an expert, Triton is as fast"
     return hopper_refusal(platform, case.gemm_shape) or _grouped_refuses(platform, case)
+
+
+def _gluon_refuses(platform: Platform, case: GroupedCase) -> str | None:
+    if case.inputs and case.gemm_shape.load <= 16:
+        return "up to 16 tokens an expert, Triton is as fast"
+    return gluon_cannot(platform, case)
 
 
 def _grouped_kernels(function: str) -> list[Kernel[GroupedCase]]:
     return [
-        Kernel("gluon", f"tokenloom.kernels.gpu.hopper_gemm:{function}", 20, _gluon_refuses, tiling=HOPPER_TILING),
+        Kernel(
+            "gluon", f"tokenloom.kernels.gpu.hopper_gemm.launch:{function}", 20, _gluon_refuses, tiling=HOPPER_TILING
+        ),
         Kernel("triton", f"tokenloom.kernels.gpu.gemm:{function}", 10, _grouped_refuses, tiling=GEMM_TILING),
     ]
 
@@ -159,7 +167,8 @@ GROUPED_LINEAR = Op(
         replace(_SMALL, format=Format("fp8", 4, 64), gate=SILU),
         replace(_SMALL, format=Format("int8", 1, 128, weights_only=True)),
         replace(_SMALL, format=Format("int4", 1, 64, zero_points=True), bias=True, gate=SILU),
-        replace(_SMALL, format=NVFP4, rows=40),
+        replace(_SMALL, format=NVFP4, rows=48),
+        replace(_SMALL, format=Format("int4", 1, 32, zero_points=True), rows=160, gate=SILU),
         replace(_SMALL, format=Format("int8", 1, 32, zero_points=True), rows=20, columns=80),
         replace(_SMALL, tokens=150, experts=2, gate=GELU_TANH),
         replace(_SMALL, tokens=60, experts=2, rows=48, format=_FP8_BLOCKS, quantized_inputs=True, bias=True),

@@ -11,6 +11,7 @@ from tokenloom.kernels.ops.activation import silu_and_mul
 from tokenloom.kernels.ops.norm import rms_norm
 from tokenloom.kernels.tiles.gemm import GEMM_TILING, GemmShape
 from tokenloom.kernels.tiles.gemv import GEMV_TILING
+from tokenloom.kernels.tiles.hopper_gemm import HOPPER_TILING, hopper_refusal
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,6 +115,14 @@ def _skinny_refuses(platform: Platform, case: LinearCase) -> str | None:
     return "cuBLAS is faster above 64 tokens" if case.tokens > 64 else None
 
 
+def gluon_cannot(platform: Platform, case: LinearCase) -> str | None:
+    return "every program would repeat the norm" if case.norm else hopper_refusal(platform, case.gemm_shape)
+
+
+def _gluon_refuses(platform: Platform, case: LinearCase) -> str | None:
+    return gluon_cannot(platform, case) or ("cuBLAS is faster above 128 tokens" if case.tokens > 128 else None)
+
+
 LINEAR = Op(
     name="linear",
     reference=linear,
@@ -121,6 +130,7 @@ LINEAR = Op(
     cost=_cost,
     kernels=[
         Kernel("triton_gemv", "tokenloom.kernels.gpu.gemv:linear", 20, gemv_refuses, tiling=GEMV_TILING),
+        Kernel("gluon", "tokenloom.kernels.gpu.hopper_gemm.launch:linear", 15, _gluon_refuses, tiling=HOPPER_TILING),
         Kernel("triton_skinny", "tokenloom.kernels.gpu.gemm:linear", refuses=_skinny_refuses, tiling=GEMM_TILING),
         Kernel("onednn", onednn_linear, refuses=_onednn_refuses, needs_triton=False),
     ],
@@ -128,6 +138,8 @@ LINEAR = Op(
         LinearCase(rows=7, columns=33),
         LinearCase(rows=18, columns=2880, norm=True, gated=True, bias=True),
         LinearCase(rows=16, columns=4096, adds=True),
+        LinearCase(tokens=70, rows=224, columns=1040, gated=True, bias=True),
+        LinearCase(tokens=5, rows=80, columns=2880, adds=True, bias=True),
         LinearCase(tokens=3, rows=70, columns=576, gated=True, bias=True),
         LinearCase(tokens=19, rows=65, columns=1000, adds=True, bias=True),
     ],

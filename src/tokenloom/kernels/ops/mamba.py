@@ -198,6 +198,7 @@ _CHECKS = [
     MambaCase(tokens=6, requests=2, heads=2, head_size=8, groups=1, state_size=128),
     MambaCase(tokens=9, requests=3, heads=2, head_size=8, groups=2, state_size=16, commits=True),
     MambaCase(tokens=70, requests=3, heads=1, head_size=8, groups=1, state_size=16, ragged=True),
+    MambaCase(tokens=140, requests=3, heads=2, head_size=40, groups=1, state_size=20, ragged=True),
 ]
 _BENCHMARKS = [
     MambaCase(tokens=tokens, requests=requests, heads=64, head_size=64, groups=8, state_size=128, ragged=tokens > 64)

@@ -22,7 +22,7 @@ from tokenloom.kernels.matrix import (
     stored_bytes,
 )
 from tokenloom.kernels.op import Case, Cost, Inputs, Kernel, Op, Platform, Random
-from tokenloom.kernels.ops.linear import LINEAR, LinearCase, gemv_refuses, linear
+from tokenloom.kernels.ops.linear import LINEAR, LinearCase, gemv_refuses, gluon_cannot, linear
 from tokenloom.kernels.ops.norm import rms_norm
 from tokenloom.kernels.tiles.gemm import GEMM_TILING, GemmShape
 from tokenloom.kernels.tiles.gemv import GEMV_TILING
@@ -215,7 +215,9 @@ def _cublas_refuses(platform: Platform, case: ScaledCase) -> str | None:
 def _scaled_kernels(function: str) -> list[Kernel[ScaledCase]]:
     return [
         Kernel("cublas", f"tokenloom.kernels.gpu.scaled_mm:{function}", 20, _cublas_refuses, needs_triton=False),
-        Kernel("gluon", f"tokenloom.kernels.gpu.hopper_gemm:{function}", 15, _gluon_refuses, tiling=HOPPER_TILING),
+        Kernel(
+            "gluon", f"tokenloom.kernels.gpu.hopper_gemm.launch:{function}", 15, _gluon_refuses, tiling=HOPPER_TILING
+        ),
         Kernel("triton", f"tokenloom.kernels.gpu.gemm:{function}", 10, _scaled_refuses, tiling=GEMM_TILING),
     ]
 
@@ -239,6 +241,7 @@ QUANTIZED_LINEAR = Op(
     kernels=[
         Kernel("triton_gemv", "tokenloom.kernels.gpu.gemv:linear", 20, _gemv_refuses, tiling=GEMV_TILING),
         Kernel("cublas", "tokenloom.kernels.gpu.dequantize:linear", 15, _dequantizing_refuses),
+        Kernel("gluon", "tokenloom.kernels.gpu.hopper_gemm.launch:linear", 12, gluon_cannot, tiling=HOPPER_TILING),
         Kernel("triton_tiles", "tokenloom.kernels.gpu.gemm:linear", refuses=_tiles_refuse, tiling=GEMM_TILING),
     ],
     checks=[
@@ -254,6 +257,9 @@ QUANTIZED_LINEAR = Op(
         QuantizedCase(rows=12, columns=160, format=NVFP4, gated=True, bias=True),
         QuantizedCase(rows=5, columns=200, format=Format("int8", 1, 64, zero_points=True)),
         QuantizedCase(tokens=5, rows=70, columns=608, format=Format("int4", 1, 48, zero_points=True), gated=True),
+        QuantizedCase(tokens=5, rows=96, columns=608, format=Format("int4", 1, 96, zero_points=True), gated=True),
+        QuantizedCase(tokens=40, rows=80, columns=1152, format=INT4, adds=True, bias=True),
+        QuantizedCase(tokens=3, rows=160, columns=672, format=NVFP4, gated=True, bias=True),
         QuantizedCase(tokens=257, rows=6, columns=96, format=Format("int8", zero_points=True), gated=True, bias=True),
         QuantizedCase(tokens=257, rows=5, columns=96, format=Format("fp8", 1, 32, weights_only=True)),
         QuantizedCase(tokens=257, rows=33, columns=96, format=NVFP4, adds=True),

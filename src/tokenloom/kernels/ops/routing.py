@@ -10,6 +10,7 @@ from torch import Tensor
 from tokenloom.kernels.op import Case, Cost, Inputs, Kernel, Op, Platform, Random
 from tokenloom.kernels.ops.norm import rms_norm
 from tokenloom.kernels.tiles.gemm import GEMM_TILING, GemmShape
+from tokenloom.kernels.tiles.hopper_gemm import HOPPER_TILING, hopper_refusal
 
 NOWHERE = -1  # the id of a choice that this rank does not serve: another rank's expert, or padding
 
@@ -118,6 +119,10 @@ def _no_norm(platform: Platform, case: RouterCase) -> str | None:
     return "every program would repeat the norm" if case.norm else None
 
 
+def gluon_cannot(platform: Platform, case: RouterCase) -> str | None:
+    return _no_norm(platform, case) or hopper_refusal(platform, case.gemm_shape)
+
+
 ROUTER_LOGITS = Op(
     name="router_logits",
     reference=router_logits,
@@ -125,9 +130,16 @@ ROUTER_LOGITS = Op(
     cost=_router_cost,
     kernels=[
         Kernel("triton_gemv", "tokenloom.kernels.gpu.gemv:router_logits", priority=20, refuses=_one_token_only),
+        Kernel(
+            "gluon", "tokenloom.kernels.gpu.hopper_gemm.launch:router_logits", 15, gluon_cannot, tiling=HOPPER_TILING
+        ),
         Kernel("triton_tiles", "tokenloom.kernels.gpu.gemm:router_logits", refuses=_no_norm, tiling=GEMM_TILING),
     ],
-    checks=[RouterCase(rows=5, columns=2880, bias=True, norm=True), RouterCase(tokens=19, rows=33, columns=200)],
+    checks=[
+        RouterCase(rows=5, columns=2880, bias=True, norm=True),
+        RouterCase(tokens=70, rows=32, columns=208, bias=True),
+        RouterCase(tokens=19, rows=33, columns=200),
+    ],
     benchmarks=[RouterCase(tokens=tokens, rows=128, columns=2048) for tokens in (1, 256, 8192)],
 )
 
@@ -138,14 +150,21 @@ class RouteCase(Case):
     held: Held | None = None  # by default, all experts
     corrected: bool = False
     padded: bool = False
+    scaled: bool = False
 
 
 def route(
-    logits: Tensor, routing: Routing, held: Held, correction: Tensor | None = None, token_mask: Tensor | None = None
+    logits: Tensor,
+    routing: Routing,
+    held: Held,
+    correction: Tensor | None = None,
+    token_mask: Tensor | None = None,
+    expert_scales: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Each token's float32 weights and int32 local ids, [tokens, choices], the best expert first.
 
-    `correction` [experts] is added to the scores for the choice only. Tokens that are not `token_mask` go nowhere.
+    `correction` [experts] is added to the scores for the choice only, and `expert_scales` multiply the weights last.
+    Tokens that are not `token_mask` go nowhere.
     """
     tokens, wide = len(logits), logits.float()
     routed = wide[:, : routing.experts]
@@ -160,7 +179,7 @@ def route(
     weights = scores.gather(1, ids)
     if routing.renormalize:
         weights /= weights.sum(-1, keepdim=True) + 1e-20
-    weights *= routing.scale
+    weights *= routing.scale if expert_scales is None else routing.scale * expert_scales[ids]
     if routing.shared:
         gate = wide[:, -1:].sigmoid() if routing.shared_gate else wide.new_ones(tokens, 1)
         weights = torch.cat([weights, gate.expand(-1, routing.shared)], 1)
@@ -183,7 +202,7 @@ def _route_inputs(case: RouteCase, random: Random) -> Inputs:
         "held": case.held or Held(range(routing.experts)),
         "correction": random.normal(routing.experts, dtype=torch.float32, std=0.3) if case.corrected else None,
         "token_mask": random.integers(0, 3, case.tokens) > 0 if case.padded else None,
-    }
+    } | ({"expert_scales": random.normal(routing.experts, dtype=torch.float32, mean=1.0)} if case.scaled else {})
 
 
 _GROUPED = Routing(
@@ -197,6 +216,7 @@ ROUTE = Op(
     kernels=[Kernel("triton", "tokenloom.kernels.gpu.routing:route")],
     checks=[
         RouteCase(routing=Routing(experts=128, top_k=8, renormalize=True)),
+        RouteCase(tokens=2, routing=Routing(experts=6, top_k=2, renormalize=True), scaled=True),
         RouteCase(tokens=4, routing=Routing(experts=12, top_k=3, group_count=4, k_group=2, scale=2.5), corrected=True),
         RouteCase(tokens=5, routing=Routing(experts=7, top_k=7, shared=1, shared_gate=True), padded=True),
         RouteCase(tokens=6, routing=_GROUPED, held=Held(range(10, 20), 1, 3), corrected=True, padded=True),

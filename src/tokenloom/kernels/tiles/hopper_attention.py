@@ -32,7 +32,7 @@ class WorkPlan(NamedTuple):
 
 
 def plan_work(
-    metadata: PrefillMetadata, tile: HopperTile, heads: int, kv_heads: int, size: int, programs: int
+    metadata: PrefillMetadata, tile: HopperTile, heads: int, kv_heads: int, size: int, programs: int, may_split: bool
 ) -> WorkPlan:
     """Splits contexts where too few queries would leave multiprocessors idle, and keeps the keys in use within L2."""
     group, spans = heads // kv_heads, metadata.spans
@@ -49,7 +49,7 @@ def plan_work(
         merging = _MERGE_COST + splits * elements / _MERGED_ELEMENTS_A_COST if splits > 1 else 0
         return rounds * (longest / splits + _ITEM_COST) + merging
 
-    cached = 0 if metadata.window else max(span.first_position for span in spans)
+    cached = 0 if metadata.window or not may_split else max(span.first_position for span in spans)
     most = min(cached // _LEAST_SPLIT, _MOST_SPLITS, _MOST_SPLIT_ELEMENTS // elements)
     splits = min(range(1, most + 1), key=cost, default=1)
     # The fewer heads run together, the more often a key is found in L2. But the last of them must have work enough

@@ -1,15 +1,17 @@
-"""Tiles of the Hopper GEMM in gpu/hopper_gemm.py."""
+"""Tiles of the Hopper GEMM in gpu/hopper_gemm/."""
 
 import math
+from collections.abc import Iterable
 from itertools import product
 from typing import NamedTuple
 
 from tokenloom.kernels.matrix import MXFP4, Format
 from tokenloom.kernels.op import Platform
+from tokenloom.kernels.packing import BLOCK
 from tokenloom.kernels.tiles.gemm import GemmShape, gemm_tiling, token_tile
 
-STEP_COLUMNS = 128
 EVENLY = 1024  # so many splits that every program gets the same number of steps (stream-K)
+_FP8_COLUMNS = 128  # of a step: the tensor cores sum no more by themselves
 _MOST_REGISTERS = {1: 232, 2: 96}  # of a multiplying thread, by the programs on an SM; the loaders take the rest
 
 
@@ -17,58 +19,96 @@ class HopperTile(NamedTuple):
     """What a program computes at a time, and how."""
 
     tokens: int
-    rows: int  # of the weight: 64 or 128 for each of two warpgroups
+    rows: int  # of the weight
+    columns: int  # of a step
     stages: int
     splits: int = 1  # programs for each tile, as far as there are SMs
     residents: int = 1  # programs on each SM
 
+    @property
+    def warpgroups(self) -> int:
+        """Those that multiply; each takes 64 or 128 rows."""
+        return min(2, self.rows // 64)
+
+    @property
+    def fuses_arithmetic(self) -> bool:
+        """Whether the compiler may join a product and a sum into one rounding, which it does tile by tile."""
+        return True
+
 
 def hopper_refusal(platform: Platform, shape: GemmShape) -> str | None:
+    format = shape.format
     if platform.capability != (9, 0) or platform.interprets_triton:
         return "is for Hopper"
-    if shape.format != MXFP4 and not (shape.inputs and shape.inputs.kind == "fp8"):
-        return "takes MXFP4, and fp8 with fp8 activations"
-    if shape.inputs and shape.inputs.block_columns not in (None, STEP_COLUMNS):
-        return f"takes scales by rows or by {STEP_COLUMNS} columns"
+    if format and format.values_per_byte == 1 and not (shape.inputs and shape.inputs.kind == "fp8"):
+        return "takes 8-bit weights only as fp8, with fp8 activations"
+    if shape.inputs and shape.inputs.block_columns not in (None, _FP8_COLUMNS):
+        return f"takes scales by rows or by {_FP8_COLUMNS} columns"
+    if shape.itemsize != 2 and not shape.inputs:
+        return "takes 16-bit activations"
+    if format and format.kind == "int4" and (format.block_columns or BLOCK) % BLOCK:
+        return f"a scale must cover a multiple of {BLOCK} columns"
+    if format == MXFP4 and not shape.experts:
+        return "takes MXFP4 only for experts, whose activations it reorders"
     rows = 32 if shape.gated else 16
     if not shape.rows * shape.columns or shape.rows % rows or shape.columns % 16:
         return f"takes multiples of {rows} rows and 16 columns"
     return None
 
 
-def _registers_needed(format: Format | None, tokens: int, rows: int) -> int:
-    sums = rows * tokens // 256
-    if format == MXFP4:
-        return sums + rows // 4 + 40
-    return 2 * sums + (tokens // 4 if format and format.block_columns else 0) + 40
+def _registers_needed(format: Format | None, tile: HopperTile) -> int:
+    rows = tile.rows // tile.warpgroups
+    sums = rows * tile.tokens // 128
+    if format is None:
+        return sums + 40
+    if format.kind == "fp8":
+        return 2 * sums + (tile.tokens // 4 if format.block_columns else 0) + 40
+    return sums + rows * tile.columns // 256 + 40
 
 
 def registers(format: Format | None, tile: HopperTile) -> int:
     """For each multiplying thread, with some to spare. What is left lets the next kernel start on the same SM."""
-    wanted = math.ceil(_registers_needed(format, tile.tokens, tile.rows) * 1.3 / 8) * 8
+    wanted = math.ceil(_registers_needed(format, tile) * 1.3 / 8) * 8
     return min(max(96, wanted), _MOST_REGISTERS[tile.residents])
 
 
-def _fitted(platform: Platform, shape: GemmShape, tokens: int, rows: int, residents: int) -> HopperTile | None:
-    """With as many stages as fit."""
-    stage = STEP_COLUMNS * (rows * shape.weight_bytes + tokens * shape.input_bytes) + 4 * tokens + 16
-    transposing = min(rows * tokens * (1 if shape.gated else 2), 32768) + 1024  # the results pass through here
-    room = (platform.shared_memory + 1024) // residents - 1024
-    stages = min(12, int((room - transposing) // stage))
-    fits = stages >= 3 and _registers_needed(shape.format, tokens, rows) <= _MOST_REGISTERS[residents]
-    return HopperTile(tokens, rows, stages, residents=residents) if fits else None
+def _fitted(platform: Platform, shape: GemmShape, tile: HopperTile, sharers: int) -> HopperTile | None:
+    """With as many stages as fit, where that many programs share an SM."""
+    stage = tile.columns * (tile.rows * shape.weight_bytes + tile.tokens * shape.input_bytes) + 16
+    stage += 4 * tile.tokens if shape.inputs else 4
+    results = tile.rows * tile.tokens // (2 if shape.gated else 1)
+    transposing = min(2 * results, 32768) if results > 2048 * tile.warpgroups else 0  # they pass through here
+    room = (platform.shared_memory + 1024) // sharers - 1024
+    stages = min(12, int((room - transposing - 1024) // stage))
+    fits = stages >= 3 and _registers_needed(shape.format, tile) <= _MOST_REGISTERS[sharers]
+    return tile._replace(stages=stages) if fits else None
 
 
 def _tiles(shape: GemmShape, tile: HopperTile) -> int:
     return math.ceil(shape.matrices) * math.ceil(shape.load / tile.tokens) * math.ceil(shape.rows / tile.rows)
 
 
-def candidates(platform: Platform, shape: GemmShape) -> list[HopperTile]:
-    most = token_tile(shape, 8 if shape.experts else 16, 128)
+def _outlines(shape: GemmShape) -> list[tuple[int, int, int]]:
+    """Tokens, rows and columns."""
+    most = token_tile(shape, 8 if shape.experts else 16, 128 if shape.inputs or shape.experts else 256)
     token_sizes = (most, most // 2) if most >= (16 if shape.experts else 64) else (most,)
+    if shape.inputs:
+        return list(product(token_sizes, (128, 256), [_FP8_COLUMNS]))
+    row_sizes = (128, 256) if shape.experts or shape.rows >= 16384 or shape.tokens > 512 else (64, 128, 256)
+    return list(product(token_sizes, row_sizes, (128, 256) if shape.format else (64, 128)))
+
+
+def candidates(platform: Platform, shape: GemmShape) -> list[HopperTile]:
     tiles = []
-    for tokens, rows, residents in product(token_sizes, (128, 256), (1, 2) if shape.experts else (1,)):
-        if tile := _fitted(platform, shape, tokens, rows, residents):
+    sharing = (
+        [(1, 1), (2, 2)]
+        if shape.experts
+        else [(1, 1), (1, 2), (2, 2)]
+        if shape.tokens <= 32 and not shape.inputs
+        else [(1, 1)]
+    )
+    for outline, (residents, sharers) in product(_outlines(shape), sharing):
+        if tile := _fitted(platform, shape, HopperTile(*outline, 0, residents=residents), sharers):
             count, programs = _tiles(shape, tile), residents * platform.multiprocessors
             splits = [1, EVENLY] if count < 6 * programs else [1]
             splits += [own for own in (2, 3, 4) if own * count <= programs and not shape.experts]
@@ -79,24 +119,29 @@ def candidates(platform: Platform, shape: GemmShape) -> list[HopperTile]:
 def _microseconds(platform: Platform, shape: GemmShape, tile: HopperTile) -> float:
     """A model of a dense product, fitted on an H200: the time for all weights to leave memory, for the busiest SM to
     take in its steps, and for the partial sums to meet."""
-    tiles, tile_steps = _tiles(shape, tile), math.ceil(shape.columns / STEP_COLUMNS)
+    tiles, tile_steps = _tiles(shape, tile), math.ceil(shape.columns / tile.columns)
     programs = min(platform.multiprocessors, tiles * tile.splits)
     steps = math.ceil(tiles * tile_steps / programs) if tile.splits > 1 else math.ceil(tiles / programs) * tile_steps
-    busiest = steps * STEP_COLUMNS * (tile.rows + tile.tokens) / 100e3
+    busiest = steps * tile.columns * (tile.rows * shape.weight_bytes + tile.tokens * shape.input_bytes) / 100e3
     joining = 0.0
     if steps % tile_steps:
         later_parts = math.ceil(tile_steps / steps) - (0 if tile_steps % steps else 1)
         joining = 1.0 + later_parts * tile.rows * tile.tokens / 10e3
-    return math.hypot(busiest, shape.rows * shape.columns / 4.4e6) + joining
+    return math.hypot(busiest, shape.rows * shape.columns * shape.weight_bytes / 4.4e6) + joining
+
+
+def most_promising(platform: Platform, shape: GemmShape, tiles: Iterable[HopperTile]) -> HopperTile:
+    return min(tiles, key=lambda tile: _microseconds(platform, shape, tile))
 
 
 def rule(platform: Platform, shape: GemmShape) -> HopperTile:
     if not shape.experts:
         return min(candidates(platform, shape), key=lambda tile: _microseconds(platform, shape, tile))
-    tokens = token_tile(shape, 8, 128 if shape.format == MXFP4 and shape.load > 64 else 64)
+    tokens = token_tile(shape, 8, 128 if not shape.inputs and shape.load > 64 else 64)
     # Dequantising has long chains of instructions, which more warps hide.
-    outlines = [(128, 2), (256, 1), (128, 1)] if shape.format == MXFP4 else [(256, 1), (128, 1)]
-    tile = next(own for rows, residents in outlines if (own := _fitted(platform, shape, tokens, rows, residents)))
+    outlines = [(128, 2), (256, 1), (128, 1)] if not shape.inputs else [(256, 1), (128, 1)]
+    options = (HopperTile(tokens, rows, 128, 0, residents=residents) for rows, residents in outlines)
+    tile = next(own for option in options if (own := _fitted(platform, shape, option, option.residents)))
     is_few = _tiles(shape, tile) < 1.5 * tile.residents * platform.multiprocessors
     return tile._replace(splits=EVENLY) if is_few else tile
 
