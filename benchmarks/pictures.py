@@ -8,29 +8,35 @@ import random
 import statistics
 import sys
 import time
+from collections.abc import Sequence
+from itertools import pairwise
 
 from PIL import Image
 
 from tokenloom import LLM, SamplingParams
-from tokenloom.inputs import PromptInput
 from tokenloom.media.processor import settings_of
+from tokenloom.session.pictures import PicturePrompt
+from tokenloom.session.session import Prompt, Request
 
 BATCHES = (1, 32)
-REPEATS = 5
 TEXT_IDS = range(100, 250)
 
 
-def seconds(llm: LLM, prompts: list[PromptInput], tokens: int) -> float:
-    began = time.perf_counter()
-    llm.generate(prompts, SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True), use_tqdm=False)
-    return time.perf_counter() - began
+def arrivals(llm: LLM, prompts: Sequence[Prompt], tokens: int) -> list[list[float]]:
+    """For each prompt, the seconds after which its tokens came."""
+    times: list[list[float]] = [[] for _ in prompts]
+    began, params = time.perf_counter(), SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
+    replies = llm.session.prepare(Request(prompts, params))
+    llm.session.run([replies], lambda reply, delta: times[reply.index].append(time.perf_counter() - began))
+    return times
 
 
-def step_ms(llm: LLM, prompts: list[PromptInput], steps: int) -> float:
-    """The difference of two lengths of reply leaves out all that is spent on the prompts."""
-    seconds(llm, prompts, 8)
-    spent = [seconds(llm, prompts, 8 + steps) - seconds(llm, prompts, 8) for _ in range(REPEATS)]
-    return statistics.median(spent) / steps * 1e3
+def step_ms(llm: LLM, prompts: Sequence[Prompt], steps: int) -> float:
+    """The median of the steps in which all decode."""
+    times = arrivals(llm, prompts, steps)
+    start = max(own[0] for own in times)
+    together = [arrival for arrival in min(times, key=max) if arrival > start]
+    return statistics.median(after - before for before, after in pairwise(together)) * 1e3
 
 
 def main(model: str, steps: int) -> int:
@@ -39,19 +45,19 @@ def main(model: str, steps: int) -> int:
     with LLM(model, **settings) as llm:
         if (info := llm.session.engine.info.pictures) is None:
             sys.exit(f"{model} takes no pictures: {llm.session.engine.info.no_pictures}.")
-        prompts: list[PromptInput] = [
-            {
-                "prompt_token_ids": [settings_of(info).placeholder_id, *draw.choices(TEXT_IDS, k=32)],
-                "multi_modal_data": {"image": Image.frombytes("RGB", (1280, 720), draw.randbytes(1280 * 720 * 3))},
-            }
+        prompts: list[Prompt] = [
+            PicturePrompt(
+                [settings_of(info).placeholder_id, *draw.choices(TEXT_IDS, k=32)],
+                [Image.frombytes("RGB", (1280, 720), draw.randbytes(1280 * 720 * 3))],
+            )
             for _ in range(max(BATCHES))
         ]
-        [first] = llm.generate(prompts[:1], SamplingParams(max_tokens=1), use_tqdm=False)
-        length, first_token = len(first.prompt_token_ids), seconds(llm, prompts[1:2], 1)
+        length = len(llm.session.encode(prompts[0]).token_ids)
+        [_, [first_token]] = (arrivals(llm, [prompt], 1)[0] for prompt in prompts[:2])
         print(f"A new picture of 1280 x 720, {length} tokens: {first_token * 1e3:.0f} ms to the first token")
         seeing = [step_ms(llm, prompts[:batch], steps) for batch in BATCHES]
     with LLM(model, language_model_only=True, **settings) as llm:
-        prompts = [{"prompt_token_ids": draw.choices(TEXT_IDS, k=length)} for _ in prompts]
+        prompts = [draw.choices(TEXT_IDS, k=length) for _ in prompts]
         reading = [step_ms(llm, prompts[:batch], steps) for batch in BATCHES]
     for batch, pictures, text in zip(BATCHES, seeing, reading, strict=True):
         print(f"batch {batch}: {pictures:.3f} ms a step, and {text:.3f} on text: {pictures / text - 1:+.1%}")

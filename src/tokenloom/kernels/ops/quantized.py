@@ -178,6 +178,8 @@ def _dequantizing_refuses(platform: Platform, case: QuantizedCase) -> str | None
         return "takes int4, NVFP4, and 8-bit weights that are not for 8-bit activations"
     if case.tokens <= 256:
         return "up to 256 tokens, writing the weights out costs more than it saves"
+    if case.tokens <= 2048 and gluon_cannot(platform, case) is None:
+        return "up to 2,048 tokens, Gluon is faster"
     if case.rows * case.columns * case.dtype.itemsize > _MOST_DEQUANTIZED_BYTES:
         return "the matrix would take more than 1 GiB"
     return _tiles_refuse(platform, case)

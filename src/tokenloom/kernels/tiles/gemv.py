@@ -7,6 +7,8 @@ from tokenloom.kernels.matrix import MXFP4, Format
 from tokenloom.kernels.op import Platform, Tiling
 from tokenloom.kernels.tiles.gemm import GemmShape, power_of_two
 
+_MOST_PREFETCHED_BYTES = 2**24  # of a larger matrix, L2 would lose the first rows before they are read
+
 
 class GemvTile(NamedTuple):
     """What one program computes, and how."""
@@ -60,8 +62,10 @@ def rule(shape: GemmShape) -> GemvTile:
     rows, depth = shape.rows, shape.columns
     if shape.format is None:
         return _plain_rule(rows, depth)
-    if shape.format.in_blocks:  # a tall matrix has programs enough, so each thread sums more before the threads meet
-        return _four_bit_tile(8, depth, 1024 if rows >= 16384 else 4096)
+    if shape.format.in_blocks:
+        is_tall = rows >= 16384  # it has programs enough, so each thread sums more before the threads meet
+        tile = _four_bit_tile(16 if is_tall and shape.format.kind == "int4" else 8, depth, 1024 if is_tall else 4096)
+        return tile._replace(prefetch=int(rows * depth // 2 <= _MOST_PREFETCHED_BYTES or depth <= tile.columns))
     if shape.format == MXFP4 or depth <= 2048 or (depth == 4096 and (rows >= 16384 or not shape.format.block_columns)):
         return expert_rule(shape.format, rows, depth)
     return GemvTile(8, 1024, 4) if depth > 8192 else GemvTile(4, 2048, 4)

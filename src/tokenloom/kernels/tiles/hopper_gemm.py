@@ -11,6 +11,8 @@ from tokenloom.kernels.packing import BLOCK
 from tokenloom.kernels.tiles.gemm import GemmShape, gemm_tiling, token_tile
 
 EVENLY = 1024  # so many splits that every program gets the same number of steps (stream-K)
+# Of 4-bit weights. A wgmma from registers takes 20 cycles however few its tokens, and they add to the dequantising.
+MOST_TOKENS_WITHOUT_WGMMA = 32
 _FP8_COLUMNS = 128  # of a step: the tensor cores sum no more by themselves
 _MOST_REGISTERS = {1: 232, 2: 96}  # of a multiplying thread, by the programs on an SM; the loaders take the rest
 
@@ -63,7 +65,9 @@ def _registers_needed(format: Format | None, tile: HopperTile) -> int:
         return sums + 40
     if format.kind == "fp8":
         return 2 * sums + (tile.tokens // 4 if format.block_columns else 0) + 40
-    return sums + rows * tile.columns // 256 + 40
+    if tile.tokens <= MOST_TOKENS_WITHOUT_WGMMA:
+        return sums + rows * tile.columns // 1024 + 64
+    return sums + rows * tile.columns // 256 + 48
 
 
 def registers(format: Format | None, tile: HopperTile) -> int:
@@ -72,15 +76,15 @@ def registers(format: Format | None, tile: HopperTile) -> int:
     return min(max(96, wanted), _MOST_REGISTERS[tile.residents])
 
 
-def _fitted(platform: Platform, shape: GemmShape, tile: HopperTile, sharers: int) -> HopperTile | None:
-    """With as many stages as fit, where that many programs share an SM."""
+def _fitted(platform: Platform, shape: GemmShape, tile: HopperTile) -> HopperTile | None:
+    """With as many stages as fit."""
     stage = tile.columns * (tile.rows * shape.weight_bytes + tile.tokens * shape.input_bytes) + 16
     stage += 4 * tile.tokens if shape.inputs else 4
     results = tile.rows * tile.tokens // (2 if shape.gated else 1)
     transposing = min(2 * results, 32768) if results > 2048 * tile.warpgroups else 0  # they pass through here
-    room = (platform.shared_memory + 1024) // sharers - 1024
+    room = (platform.shared_memory + 1024) // tile.residents - 1024
     stages = min(12, int((room - transposing - 1024) // stage))
-    fits = stages >= 3 and _registers_needed(shape.format, tile) <= _MOST_REGISTERS[sharers]
+    fits = stages >= 3 and _registers_needed(shape.format, tile) <= _MOST_REGISTERS[tile.residents]
     return tile._replace(stages=stages) if fits else None
 
 
@@ -90,25 +94,20 @@ def _tiles(shape: GemmShape, tile: HopperTile) -> int:
 
 def _outlines(shape: GemmShape) -> list[tuple[int, int, int]]:
     """Tokens, rows and columns."""
-    most = token_tile(shape, 8 if shape.experts else 16, 128 if shape.inputs or shape.experts else 256)
+    most = token_tile(shape, 8 if shape.experts else 16, 128 if shape.format else 256)
     token_sizes = (most, most // 2) if most >= (16 if shape.experts else 64) else (most,)
     if shape.inputs:
         return list(product(token_sizes, (128, 256), [_FP8_COLUMNS]))
     row_sizes = (128, 256) if shape.experts or shape.rows >= 16384 or shape.tokens > 512 else (64, 128, 256)
-    return list(product(token_sizes, row_sizes, (128, 256) if shape.format else (64, 128)))
+    outlines = product(token_sizes, row_sizes, (128, 256) if shape.format else (64, 128))
+    return [(tokens, rows, columns) for tokens, rows, columns in outlines if tokens <= 2 * rows]
 
 
 def candidates(platform: Platform, shape: GemmShape) -> list[HopperTile]:
     tiles = []
-    sharing = (
-        [(1, 1), (2, 2)]
-        if shape.experts
-        else [(1, 1), (1, 2), (2, 2)]
-        if shape.tokens <= 32 and not shape.inputs
-        else [(1, 1)]
-    )
-    for outline, (residents, sharers) in product(_outlines(shape), sharing):
-        if tile := _fitted(platform, shape, HopperTile(*outline, 0, residents=residents), sharers):
+    may_share = shape.experts or (shape.weight_bytes < 1 and shape.tokens <= MOST_TOKENS_WITHOUT_WGMMA)
+    for outline, residents in product(_outlines(shape), (1, 2) if may_share else (1,)):
+        if tile := _fitted(platform, shape, HopperTile(*outline, 0, residents=residents)):
             count, programs = _tiles(shape, tile), residents * platform.multiprocessors
             splits = [1, EVENLY] if count < 6 * programs else [1]
             splits += [own for own in (2, 3, 4) if own * count <= programs and not shape.experts]
@@ -116,18 +115,28 @@ def candidates(platform: Platform, shape: GemmShape) -> list[HopperTile]:
     return tiles
 
 
+def _step_microseconds(shape: GemmShape, tile: HopperTile) -> float:
+    """For one SM to take in a step's operands, or to multiply them."""
+    loading = tile.columns * (tile.rows * shape.weight_bytes + tile.tokens * shape.input_bytes) / 100e3
+    weights = tile.rows * tile.columns
+    multiplying = weights * tile.tokens * shape.input_bytes / 6.8e6
+    if shape.weight_bytes < 1:
+        multiplying += weights / 100e3 + (0.06 if tile.warpgroups * tile.residents == 1 else 0.02)
+    return max(loading, multiplying)
+
+
 def _microseconds(platform: Platform, shape: GemmShape, tile: HopperTile) -> float:
-    """A model of a dense product, fitted on an H200: the time for all weights to leave memory, for the busiest SM to
-    take in its steps, and for the partial sums to meet."""
+    """A model of a product, fitted on an H200: the time for all weights to leave memory, for the busiest SM to take its
+    steps, and for the partial sums to meet."""
     tiles, tile_steps = _tiles(shape, tile), math.ceil(shape.columns / tile.columns)
-    programs = min(platform.multiprocessors, tiles * tile.splits)
+    programs = min(platform.multiprocessors * tile.residents, tiles * tile.splits)
     steps = math.ceil(tiles * tile_steps / programs) if tile.splits > 1 else math.ceil(tiles / programs) * tile_steps
-    busiest = steps * tile.columns * (tile.rows * shape.weight_bytes + tile.tokens * shape.input_bytes) / 100e3
+    busiest = steps * math.ceil(programs / platform.multiprocessors) * _step_microseconds(shape, tile)
     joining = 0.0
     if steps % tile_steps:
         later_parts = math.ceil(tile_steps / steps) - (0 if tile_steps % steps else 1)
-        joining = 1.0 + later_parts * tile.rows * tile.tokens / 10e3
-    return math.hypot(busiest, shape.rows * shape.columns * shape.weight_bytes / 4.4e6) + joining
+        joining = 1.0 + later_parts * tile.rows * tile.tokens / 5e3
+    return math.hypot(busiest, shape.matrices * shape.rows * shape.columns * shape.weight_bytes / 4.4e6) + joining
 
 
 def most_promising(platform: Platform, shape: GemmShape, tiles: Iterable[HopperTile]) -> HopperTile:
@@ -136,12 +145,12 @@ def most_promising(platform: Platform, shape: GemmShape, tiles: Iterable[HopperT
 
 def rule(platform: Platform, shape: GemmShape) -> HopperTile:
     if not shape.experts:
-        return min(candidates(platform, shape), key=lambda tile: _microseconds(platform, shape, tile))
+        return most_promising(platform, shape, candidates(platform, shape))
     tokens = token_tile(shape, 8, 128 if not shape.inputs and shape.load > 64 else 64)
     # Dequantising has long chains of instructions, which more warps hide.
     outlines = [(128, 2), (256, 1), (128, 1)] if not shape.inputs else [(256, 1), (128, 1)]
     options = (HopperTile(tokens, rows, 128, 0, residents=residents) for rows, residents in outlines)
-    tile = next(own for option in options if (own := _fitted(platform, shape, option, option.residents)))
+    tile = next(own for option in options if (own := _fitted(platform, shape, option)))
     is_few = _tiles(shape, tile) < 1.5 * tile.residents * platform.multiprocessors
     return tile._replace(splits=EVENLY) if is_few else tile
 
