@@ -1,6 +1,6 @@
 """Makes this card's shipped table of tiles: what `tokenloom kernels tune` does, for several models at once.
 
-python benchmarks/tune_tables.py SECONDS [MODEL:FORMAT ...]    a format is plain, fp8 or block-fp8
+python benchmarks/tune_tables.py SECONDS [MODEL:FORMAT ...]    see FORMATS
 """
 
 import sys
@@ -19,16 +19,21 @@ from tokenloom.models.describe import describe_model
 FORMATS: dict[str, dict[str, Any]] = {
     "plain": {},
     "fp8": {"quantization": "fp8"},
+    "int4": {"quantization": "int4"},
+    "nvfp4": {"hf_overrides": {"quantization_config": {"quant_algo": "NVFP4", "ignore": ["lm_head"]}}},
     "block-fp8": {"hf_overrides": {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}},
 }
 MODELS = [
     "Qwen3-8B:plain",
     "Qwen3-8B:fp8",
     "Qwen3-8B:block-fp8",
+    "Qwen3-8B:int4",
+    "Qwen3-8B:nvfp4",
     "Qwen/Qwen3.5-27B:block-fp8",
     "gpt-oss-20b:plain",
     "Qwen3-30B-A3B:plain",
     "Qwen3-30B-A3B:block-fp8",
+    "Qwen3-30B-A3B:int4",
 ]
 
 
@@ -46,6 +51,8 @@ def main(seconds: float, models: list[str]) -> None:
     device = torch.device("cuda", 0)
     registry = Registry(detect_platform(device))
     searches = searches_for(models, registry)
+    plain = [model for model in models if model.endswith(":plain")]
+    searches += searches_for(plain, Registry(registry.platform, batch_invariant=True))
     results = tune_into_table(searches, device, seconds, table_path(SHIPPED, registry.platform.card))
     for tuned in results:
         before, now = (tuned.seconds.get(tile, 0) * 1e6 for tile in (tuned.search.tiles[0], tuned.best))

@@ -27,10 +27,11 @@ from tokenloom.kernels.registry import Registry
 FORMATS = [Format("fp8"), Format("fp8", 128, 128), Format("int8"), INT4, NVFP4, MXFP4]
 PRODUCTS = [
     ("linear", LinearCase(rows=4096, columns=4096)),
+    ("quantized_linear", QuantizedCase(rows=4096, columns=4096, format=FORMATS[0])),
     ("grouped_linear", GroupedCase(experts=128, choices=8, rows=1536, columns=2048, gate=SILU)),
     ("grouped_linear", GroupedCase(experts=32, choices=4, rows=2880, columns=2880, format=MXFP4)),
     ("grouped_linear", GroupedCase(experts=128, choices=8, rows=2048, columns=768, format=FORMATS[1])),
-    *(("quantized_linear", QuantizedCase(rows=4096, columns=4096, format=format)) for format in FORMATS),
+    *(("quantized_linear", QuantizedCase(rows=4096, columns=4096, format=format)) for format in FORMATS[1:]),
 ]
 HEADS = [
     AttentionCase(heads=32, kv_heads=8, head_size=128),
@@ -65,9 +66,9 @@ def launch_attention(registry, shape):
 
 
 def columns_of_a_thread(kernel):
-    """Up to 4, an instruction takes 16 consecutive columns, as it does from shared memory. Above, they interleave."""
+    """With 2, an instruction takes 16 consecutive columns, as it does from shared memory. Above, they interleave."""
     widths = [int(width) for width in re.findall(r"kWidth = (\d+)", kernel.asm["ttgir"])]
-    return max([4, *widths])
+    return max([2, *widths])
 
 
 def main(capability, once):
@@ -76,7 +77,9 @@ def main(capability, once):
     registry = Registry(registry_for(capability).platform, batch_invariant=True)
 
     def check(shape):
-        products = [kernel for kernel in compiled if kernel.name in ("_gemm", "_attend")]
+        products = [
+            kernel for kernel in compiled if kernel.name in ("_gemm", "hopper_gemm", "_attend", "_hopper_prefill")
+        ]
         assert products
         assert not any(kernel.metadata.enable_fp_fusion for kernel in products), shape
         assert len({columns_of_a_thread(kernel) for kernel in products}) == 1, shape

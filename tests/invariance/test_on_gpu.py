@@ -30,6 +30,7 @@ def save(folder, model_type):
         *((model_type, {}) for model_type in MODELS),
         ("qwen3", {"quantization": "fp8", "kv_cache_dtype": "fp8"}),
         ("qwen3_moe", {"quantization": "int4"}),
+        ("qwen3_moe", {"quantization": "int8"}),
     ],
     ids=str,
 )

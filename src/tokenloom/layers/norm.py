@@ -9,7 +9,7 @@ from torch import Tensor
 from tokenloom.core.slices import Slice
 from tokenloom.kernels.op import Cost
 from tokenloom.kernels.ops.group_norm import GROUP_RMS_NORM, GroupNormCase
-from tokenloom.kernels.ops.norm import ADD_RMS_NORM, NormCase
+from tokenloom.kernels.ops.norm import ADD_RMS_NORM, RMS_NORM_ADD, NormCase
 from tokenloom.layers.base import Layer, Site, StepSize
 from tokenloom.layers.pieces import Piece, TensorPiece
 from tokenloom.parallel.placement import Fusion, ModuleKind, ModuleSpec
@@ -26,9 +26,14 @@ class RMSNorm(Layer):
         self.eps = float(eps)
         self._case = NormCase(width=width, dtype=site.dtype)
         self._kernel = site.kernels.bind(ADD_RMS_NORM, self._case)
+        self._adding = site.kernels.bind(RMS_NORM_ADD, replace(self._case, adds=True))
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         return self._kernel[x.shape[0]](x, self.weight, self.eps, residual)
+
+    def add_normed(self, x: Tensor, residual: Tensor) -> None:
+        """residual += norm(x), where this norm ends a branch."""
+        self._adding[x.shape[0]](x, self.weight, self.eps, residual)
 
     def pieces(self, name: str) -> Iterator[Piece]:
         yield TensorPiece(f"{name}.weight", self.weight.shape, self.weight, mean=1.0, std=0.1)

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
-from itertools import groupby
+from functools import cached_property, partial
+from itertools import groupby, pairwise
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from tokenloom.kernels.batch import Batch
 from tokenloom.parallel.equations import stages_of
 from tokenloom.parallel.layout import Layout, cut
-from tokenloom.parallel.placement import Call
+from tokenloom.parallel.placement import Call, Fusion
 from tokenloom.parallel.plan import (
     Add,
     AddNorm,
@@ -56,6 +56,11 @@ class _Values:
 
 
 _Call = Callable[[_Values], object]
+
+
+def _add_normed(norm: Any, values: _Values) -> None:
+    if values.hidden.shape[0]:
+        norm.add_normed(values.hidden, values.residual)
 
 
 class _Program:
@@ -124,15 +129,25 @@ class Executor:
         return self.model.get_submodule(name).forward(rows) if spec.call is Call.NORM else rows
 
     def _bind_all(self, steps: Sequence[Step], dynamic: bool = False) -> _Program:
-        calls, is_shared = [], False  # whether hidden's memory is also the residual's or a saved value's
-        for step in steps:
-            if isinstance(step, Run):
+        calls: list[_Call] = []
+        is_shared = False  # whether hidden's memory is also the residual's or a saved value's
+        for before, step in pairwise([None, *steps]):
+            assert step is not None
+            if isinstance(step, Add) and (norm := self._norm_that_can_add(before)):
+                calls[-1:] = [partial(_add_normed, norm), lambda values: None]
+            elif isinstance(step, Run):
                 calls.append(self._bind_run(step, dynamic, is_shared))
                 is_shared = False
             else:
                 calls.append(self._bind(step))
                 is_shared |= isinstance(step, Read | Save | Swap)
         return _Program(steps, calls)
+
+    def _norm_that_can_add(self, step: Step | None) -> nn.Module | None:
+        if not isinstance(step, Run) or self._specs[step.module].fusion is not Fusion.RMS_NORM:
+            return None
+        norm = self.model.get_submodule(step.module)
+        return norm if hasattr(norm, "add_normed") else None
 
     def _bind(self, step: Step) -> _Call:
         match step:

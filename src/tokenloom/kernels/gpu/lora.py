@@ -67,42 +67,59 @@ def _shrink(
 
 
 @triton.jit
-def _prefetch_b(
-    b: tl.tensor, ranks: tl.tensor, lowest: tl.tensor, highest: tl.tensor, first: tl.tensor, length: tl.tensor,
-    PARTS: tl.constexpr, RANK: tl.constexpr, ROWS: tl.constexpr, RANKS: tl.constexpr,
-) -> None:  # fmt: skip
-    slot, index = lowest + tl.arange(0, 128) // RANKS, tl.arange(0, 128) % RANKS
-    wanted = index < tl.load(ranks + slot * PARTS, slot <= highest, 0)
-    rows = ((slot - 1) * RANK + index).to(tl.int64)
-    prefetch_to_l2(b + rows * ROWS + first, length * b.dtype.element_ty.itemsize, wanted)
+def _load_b(
+    b: tl.tensor, ranks: tl.tensor, first_slot: tl.tensor, highest: tl.tensor, first_rank: tl.tensor, inside: tl.tensor,
+    PARTS: tl.constexpr, RANK: tl.constexpr, ROWS: tl.constexpr, RANKS: tl.constexpr, SLOTS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """[SLOTS * RANKS, outputs]: some ranks of some adapters."""
+    depth = tl.arange(0, SLOTS * RANKS)
+    slot, row = first_slot + depth // RANKS, first_rank + depth % RANKS
+    counts = row < tl.load(ranks + slot * PARTS, slot <= highest, 0)
+    return tl.load(b + ((slot - 1) * RANK + row).to(tl.int64)[:, None] * ROWS, counts[:, None] & inside, 0.0)
+
+
+@triton.jit
+def _load_shrunk(
+    shrunk: tl.tensor, own_ranks: tl.tensor, first_rank: tl.tensor, tokens: tl.tensor,
+    PARTS: tl.constexpr, RANK: tl.constexpr, RUNS: tl.constexpr, RANKS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """[tokens, RANKS]: the sum of the shrink's runs."""
+    index = first_rank // RANKS * RANKS + tl.arange(0, RANKS)[None, :]
+    total = tl.zeros([own_ranks.shape[0], RANKS], tl.float32)
+    # A mask that is alike along a row allows wide loads. What lies beyond a row's rank is dropped below.
+    has_rank = (first_rank < own_ranks[:, None]) & (index < RANK)
+    for run in tl.static_range(RUNS):
+        total += tl.load(shrunk + run * tokens * (PARTS * RANK) + index, has_rank, 0.0)
+    return tl.where(index < own_ranks[:, None], total, 0.0)
+
+
+@triton.jit
+def _add_product(
+    delta: tl.tensor, low: tl.tensor, weights: tl.tensor, own_slots: tl.tensor, first_slot: tl.tensor
+) -> tl.tensor:
+    """A row meets other adapters' weights only with zeros, which change no bit."""
+    SLOTS: tl.constexpr = weights.shape[0] // low.shape[1]
+    low, is_own = low.to(weights.dtype), own_slots[:, None] == first_slot + tl.arange(0, SLOTS)[None, :]
+    spread = tl.where(is_own[:, :, None], low[:, None, :], tl.zeros_like(low)[:, None, :])
+    return tl.dot(tl.reshape(spread, (low.shape[0], weights.shape[0])), weights, delta, input_precision="ieee")
 
 
 @triton.jit
 def _expanded(
-    shrunk: tl.tensor, b: tl.tensor, ranks: tl.tensor, own_slots: tl.tensor, own_ranks: tl.tensor,
-    lowest: tl.tensor, highest: tl.tensor, tokens: tl.tensor, inside: tl.tensor,
+    low: tl.tensor, weights: tl.tensor, shrunk: tl.tensor, b: tl.tensor, ranks: tl.tensor,
+    own_slots: tl.tensor, own_ranks: tl.tensor, most_ranks: tl.tensor, lowest: tl.tensor, highest: tl.tensor,
+    tokens: tl.tensor, inside: tl.tensor,
     PARTS: tl.constexpr, RANK: tl.constexpr, ROWS: tl.constexpr, RUNS: tl.constexpr,
     RANKS: tl.constexpr, SLOTS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """[tokens, outputs] of one part. A row meets other adapters' weights only with zeros, which change no bit."""
-    TOKENS: tl.constexpr = own_slots.shape[0]
-    delta = tl.zeros([TOKENS, inside.shape[1]], tl.float32)
-    depth = tl.arange(0, SLOTS * RANKS)
-    for first_rank in tl.range(0, tl.max(own_ranks), RANKS, num_stages=1):
-        index = tl.multiple_of(first_rank, RANKS) + tl.arange(0, RANKS)[None, :]
-        total = tl.zeros([TOKENS, RANKS], tl.float32)
-        # A mask that is alike along a row allows wide loads. What lies beyond a row's rank is dropped below.
-        has_rank = (first_rank < own_ranks[:, None]) & (index < RANK)
-        for run in tl.static_range(RUNS):
-            total += tl.load(shrunk + run * tokens * (PARTS * RANK) + index, has_rank, 0.0)
-        low = tl.where(index < own_ranks[:, None], total, 0.0).to(b.dtype.element_ty)
-        for first_slot in tl.range(lowest, highest + 1, SLOTS, num_stages=1):
-            is_own = own_slots[:, None] == first_slot + tl.arange(0, SLOTS)[None, :]
-            spread = tl.where(is_own[:, :, None], low[:, None, :], tl.zeros_like(low)[:, None, :])
-            slot, row = first_slot + depth // RANKS, first_rank + depth % RANKS
-            counts = row < tl.load(ranks + slot * PARTS, slot <= highest, 0)
-            weights = tl.load(b + ((slot - 1) * RANK + row).to(tl.int64)[:, None] * ROWS, counts[:, None] & inside, 0.0)
-            delta = tl.dot(tl.reshape(spread, (TOKENS, SLOTS * RANKS)), weights, delta, input_precision="ieee")
+    """[tokens, outputs] of one part, given the operands of its first product, which is often the only one."""
+    delta = _add_product(tl.zeros([low.shape[0], inside.shape[1]], tl.float32), low, weights, own_slots, lowest)
+    for first_rank in tl.range(0, most_ranks, RANKS, num_stages=1):
+        if first_rank > 0:
+            low = _load_shrunk(shrunk, own_ranks, first_rank, tokens, PARTS, RANK, RUNS, RANKS)
+        for first_slot in tl.range(lowest + tl.where(first_rank > 0, 0, SLOTS), highest + 1, SLOTS, num_stages=1):
+            further = _load_b(b, ranks, first_slot, highest, first_rank, inside, PARTS, RANK, ROWS, RANKS, SLOTS)
+            delta = _add_product(delta, low, further, own_slots, first_slot)
     return delta
 
 
@@ -122,7 +139,7 @@ def _expand(
     tokens: tl.tensor, y_stride: tl.tensor, multiplier: tl.tensor,
     END_0: tl.constexpr, END_1: tl.constexpr, END_2: tl.constexpr, ROWS: tl.constexpr, UNIT: tl.constexpr,
     PARTS: tl.constexpr, RANK: tl.constexpr, RUNS: tl.constexpr, TOKENS: tl.constexpr, OUTPUTS: tl.constexpr,
-    RANKS: tl.constexpr, SLOTS: tl.constexpr, PREFETCH: tl.constexpr, PDL: tl.constexpr,
+    RANKS: tl.constexpr, SLOTS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Adds to y, or with `out` stores the gated sum there."""
     HALF: tl.constexpr = ROWS // 2
@@ -139,34 +156,36 @@ def _expand(
     own_slots = tl.load(slots + token, token < tokens, 0)
     highest = tl.max(own_slots)
     lowest = tl.maximum(1, tl.min(tl.where(own_slots > 0, own_slots, highest)))
+    column = first + tl.arange(0, OUTPUTS)[None, :]
+    inside, row, b = column < end, token.to(tl.int64)[:, None], b + column
+    # All that does not depend on the kernels before is loaded ahead of the wait, and the rest at once after it.
     own_ranks = tl.load(ranks + own_slots * PARTS + part)
+    most_ranks = tl.max(own_ranks)
+    weights = _load_b(b, ranks + part, lowest, highest, 0, inside, PARTS, RANK, ROWS, RANKS, SLOTS)
     if out is not None:
         up_ranks = tl.load(ranks + own_slots * PARTS + (PARTS - 1))
-    if PDL and PREFETCH:
-        length = tl.minimum(OUTPUTS, end - first)
-        _prefetch_b(b, ranks + part, lowest, highest, first, length, PARTS, RANK, ROWS, RANKS)
-        if out is not None:
-            _prefetch_b(b, ranks + (PARTS - 1), lowest, highest, first + HALF, length, PARTS, RANK, ROWS, RANKS)
+        most_up_ranks = tl.max(up_ranks)
+        up_weights = _load_b(b + HALF, ranks + (PARTS - 1), lowest, highest, 0, inside, PARTS, RANK, ROWS, RANKS, SLOTS)
     wait_for_inputs(PDL)
 
-    column = first + tl.arange(0, OUTPUTS)[None, :]
-    inside, row = column < end, token.to(tl.int64)[:, None]
     wanted = (own_ranks > 0 if out is None else token < tokens)[:, None] & inside
     y += row * y_stride + column
     shrunk += token[:, None] * (PARTS * RANK)
     total = tl.load(y, wanted, 0.0).to(tl.float32)
+    low = _load_shrunk(shrunk + part * RANK, own_ranks, 0, tokens, PARTS, RANK, RUNS, RANKS)
     if out is not None:
         up = tl.load(y + HALF, wanted, 0.0).to(tl.float32)
+        up_low = _load_shrunk(shrunk + (PARTS - 1) * RANK, up_ranks, 0, tokens, PARTS, RANK, RUNS, RANKS)
     total += multiplier * _expanded(
-        shrunk + part * RANK, b + column, ranks + part, own_slots, own_ranks, lowest, highest, tokens, inside,
-        PARTS, RANK, ROWS, RUNS, RANKS, SLOTS,
+        low, weights, shrunk + part * RANK, b, ranks + part, own_slots, own_ranks, most_ranks, lowest, highest,
+        tokens, inside, PARTS, RANK, ROWS, RUNS, RANKS, SLOTS,
     )  # fmt: skip
     if out is None:
         tl.store(y, total, wanted)
     else:
         up += multiplier * _expanded(
-            shrunk + (PARTS - 1) * RANK, b + HALF + column, ranks + (PARTS - 1), own_slots, up_ranks, lowest, highest,
-            tokens, inside, PARTS, RANK, ROWS, RUNS, RANKS, SLOTS,
+            up_low, up_weights, shrunk + (PARTS - 1) * RANK, b + HALF, ranks + (PARTS - 1), own_slots, up_ranks,
+            most_up_ranks, lowest, highest, tokens, inside, PARTS, RANK, ROWS, RUNS, RANKS, SLOTS,
         )  # fmt: skip
         tl.store(out + row * HALF + column, silu_gate(total, up), wanted)
 
@@ -202,6 +221,6 @@ def lora(
     _expand[(sum(blocks(end - start, outputs) for start, end in pairwise(bounds)), token_tiles)](
         shrunk, b, ranks, slots, y, out, tokens, y.stride(0), multiplier, *ends,
         UNIT=unit, PARTS=parts, RANK=rank, RUNS=runs, TOKENS=_TOKENS, OUTPUTS=outputs, RANKS=rank_tile,
-        SLOTS=min(_DEPTH // rank_tile, power_of_two(adapters)) if is_few else 1, PREFETCH=is_few and unit >= 8, **pdl,
+        SLOTS=min(_DEPTH // rank_tile, power_of_two(adapters)) if is_few else 1, **pdl,
     )  # fmt: skip
     return y if out is None else out

@@ -119,6 +119,13 @@ def _scan(
         tl.store(memory + tl.load(targets + request).to(tl.int64) * (HEADS * SIZE * STATE) + cells, state, inside)
 
 
+@triton.jit
+def _in_two_parts(x: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """x rounded, and what that leaves. Rounded once, a slowly decaying head would be off by more than others' size."""
+    high = x.to(DTYPE)
+    return high, (x - high.to(tl.float32)).to(DTYPE)
+
+
 @triton.jit(do_not_specialize=["sources", "targets", "bounds"])
 def _scan_chunks(
     xbc: tl.tensor, step_logits: tl.tensor, decay_rate: tl.tensor, step_bias: tl.tensor, skip: tl.tensor,
@@ -152,11 +159,13 @@ def _scan_chunks(
         decay = tl.cumsum(rate * step, 0)
         whole = tl.min(decay, 0)
         left = tl.where(place[:, None] >= place[None, :], tl.exp(decay[:, None] - decay[None, :]) * step[None, :], 0.0)
-        y = tl.dot(c, state.to(DTYPE)) * tl.exp(decay)[:, None] + skip_gain * x.to(tl.float32)
-        y = tl.dot((tl.dot(c, tl.trans(b)) * left).to(DTYPE), x, y)
+        high, low = _in_two_parts(state, DTYPE)
+        y = tl.dot(c, high, tl.dot(c, low)) * tl.exp(decay)[:, None] + skip_gain * x.to(tl.float32)
+        near, rest = _in_two_parts(tl.dot(c, tl.trans(b)) * left, DTYPE)
+        y = tl.dot(near, x, tl.dot(rest, x, y))
         tl.store(out + (token[:, None] * HEADS + head) * SIZE + channel[None, :], y, is_token[:, None] & is_channel)
-        writes = x.to(tl.float32) * (step * tl.exp(whole - decay))[:, None]
-        state = tl.dot(tl.trans(b), writes.to(DTYPE), state * tl.exp(whole))
+        high, low = _in_two_parts(x.to(tl.float32) * (step * tl.exp(whole - decay))[:, None], DTYPE)
+        state = tl.dot(tl.trans(b), high, tl.dot(tl.trans(b), low, state * tl.exp(whole)))
     if KEEPS:
         tl.store(memory + tl.load(targets + request).to(tl.int64) * (HEADS * SIZE * STATE) + cells, state, inside)
 

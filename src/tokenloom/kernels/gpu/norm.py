@@ -1,4 +1,4 @@
-"""RMS norm, with the residual add before it or the quantisation after it."""
+"""RMS norm, with the residual add before or after it, or the quantisation after it."""
 
 import torch
 import triton
@@ -13,7 +13,7 @@ from tokenloom.kernels.matrix import Format, Matrix
 @triton.jit
 def _add_rms_norm(
     x: tl.tensor, weight: tl.tensor, residual: tl.tensor, out: tl.tensor, eps: tl.tensor,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, ADDS_TO_OUT: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
@@ -24,20 +24,29 @@ def _add_rms_norm(
     if residual is not None:
         row += tl.load(residual + at, inside, 0.0).to(tl.float32)
         tl.store(residual + at, row, inside)
-    tl.store(out + at, row * tl.rsqrt(tl.sum(row * row) / WIDTH + eps) * gain, inside)
+    if ADDS_TO_OUT:
+        before = tl.load(out + at, inside).to(tl.float32)
+    normed = row * tl.rsqrt(tl.sum(row * row) / WIDTH + eps) * gain
+    tl.store(out + at, before + normed if ADDS_TO_OUT else normed, inside)
+
+
+def _launch(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, out: Tensor, adds_to_out: bool) -> Tensor:
+    """One program holds a whole row in registers, so each byte moves once."""
+    tokens, width = x.shape
+    block = power_of_two(width)
+    _add_rms_norm[(tokens,)](
+        x.contiguous(), weight, residual, out, eps, WIDTH=width, BLOCK=block, ADDS_TO_OUT=adds_to_out,
+        num_warps=min(16, max(1, block // 512)), **pdl_kwargs(x.device),
+    )  # fmt: skip
+    return out
 
 
 def add_rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
-    """One program holds a whole row in registers, so each byte moves once."""
-    tokens, width = x.shape
-    out = x.new_empty(tokens, width)
-    block = power_of_two(width)
-    warps = min(16, max(1, block // 512))
-    _add_rms_norm[(tokens,)](
-        x.contiguous(), weight, residual, out, eps,
-        WIDTH=width, BLOCK=block, num_warps=warps, **pdl_kwargs(x.device),
-    )  # fmt: skip
-    return out
+    return _launch(x, weight, eps, residual, x.new_empty(x.shape), adds_to_out=False)
+
+
+def rms_norm_add(x: Tensor, weight: Tensor, eps: float, residual: Tensor) -> Tensor:
+    return _launch(x, weight, eps, None, residual, adds_to_out=True)
 
 
 @triton.jit

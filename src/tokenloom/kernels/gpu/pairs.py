@@ -19,6 +19,15 @@ def opaque(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def of_unknown_origin(x: tl.tensor) -> tl.tensor:
+    """The same 16-bit floats. Where Triton sees that a product's operand was 8 bits wide, it reorders the columns."""
+    if _INTERPRETED:
+        return x
+    else:
+        return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, False, 2)
+
+
+@triton.jit
 def halves(pairs: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The low and the high 16-bit float of each int32."""
     return pairs.to(tl.int16).to(DTYPE, bitcast=True), (pairs >> 16).to(tl.int16).to(DTYPE, bitcast=True)

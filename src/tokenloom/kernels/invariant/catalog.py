@@ -30,7 +30,8 @@ class _Variant(NamedTuple):
 # These reduce within one token, in a program whose shape the token count does not change.
 _AS_THEY_ARE = (
     "activate", "add_rms_norm", "cache_latents", "combine", "group_rms_norm", "head_linear", "host_rows", "logprobs",
-    "lora", "output_gate", "penalize", "quantize_rows", "rotate_and_cache", "silu_and_mul", "sort_by_expert", "swiglu",
+    "lora", "output_gate", "penalize", "quantize_rows", "rms_norm_add", "rotate_and_cache", "silu_and_mul",
+    "sort_by_expert", "swiglu",
 )  # fmt: skip
 VARIANTS = dict.fromkeys(_AS_THEY_ARE, _Variant()) | {
     "linear": _Variant("triton_skinny", tiling=UNSPLIT_TILING),
@@ -96,7 +97,7 @@ def check_overrides(overrides: Mapping[str, str], reference_name: str) -> None:
 
 def _in_the_mode(op: Op[Any], kernel: Kernel[Any]) -> Kernel[Any]:
     if kernel.name == "gluon" and op.name in ON_HOPPER:
-        return replace(kernel, refuses=ON_HOPPER[op.name], tiling=UNSPLIT_HOPPER_TILING)
+        return replace(kernel, priority=20, refuses=ON_HOPPER[op.name], tiling=UNSPLIT_HOPPER_TILING)
     if (variant := VARIANTS.get(op.name)) is None or kernel.name != variant.name:
         return _passed_over(kernel)
     kernel = replace(kernel, refuses=partial(_refuses_one_token, kernel.refuses))

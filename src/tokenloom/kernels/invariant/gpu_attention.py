@@ -28,6 +28,7 @@ from tokenloom.kernels.gpu.launch import (
     prefetch_sectors,
     wait_for_inputs,
 )
+from tokenloom.kernels.gpu.pairs import of_unknown_origin
 from tokenloom.kernels.gpu.rotary import locate, rotate_and_cache
 from tokenloom.kernels.gpu.softmax import INITIAL_MAX, LOG2_E, causal_mask
 from tokenloom.kernels.ops.attention import Rotation
@@ -155,6 +156,16 @@ def _attend(
 
 
 @triton.jit
+def _load_like(q: tl.tensor, rows: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """Cached rows, in the width and dtype of q. Every tile must meet their columns in the same order."""
+    cached = load_rows(rows, SIZE, q.shape[1])
+    if cached.dtype.is_fp8() and q.dtype.primitive_bitwidth == 16:
+        return of_unknown_origin(cached.to(q.dtype))
+    else:
+        return cached.to(q.dtype)
+
+
+@triton.jit
 def _take_tile(
     q: tl.tensor, q_rotary: tl.tensor, cache: tl.tensor, pages: tl.tensor, start: tl.tensor,
     own: tl.tensor, first: tl.tensor, oldest: tl.tensor, last: tl.tensor, scale: tl.tensor,
@@ -167,13 +178,11 @@ def _take_tile(
     location = locate(pages, tl.minimum(tl.maximum(position, oldest), last), PAGE)
     if q_rotary is None:
         entry = cache + location * (2 * KV_HEADS * SIZE)
-        keys = load_rows(entry, SIZE, q.shape[1]).to(q.dtype)
-        values = load_rows(entry + KV_HEADS * SIZE, SIZE, q.shape[1]).to(q.dtype)
+        keys, values = _load_like(q, entry, SIZE), _load_like(q, entry + KV_HEADS * SIZE, SIZE)
         scores = tl.dot(q, tl.trans(keys), input_precision="ieee")
     else:
         entry = cache + location * (SIZE + ROTARY)
-        values = load_rows(entry, SIZE, q.shape[1]).to(q.dtype)
-        rotary_keys = load_rows(entry + SIZE, ROTARY, q_rotary.shape[1]).to(q.dtype)
+        values, rotary_keys = _load_like(q, entry, SIZE), _load_like(q_rotary, entry + SIZE, ROTARY)
         scores = tl.dot(q_rotary, tl.trans(rotary_keys), input_precision="ieee")
         scores = tl.dot(q, tl.trans(values), scores, input_precision="ieee")
     if WINDOW or start + KEYS - 1 > first:

@@ -31,14 +31,18 @@ class UnsplitTile(GemmTile):
         return False
 
 
-def _unsplit(shape: GemmShape, tile: GemmTile) -> UnsplitTile:
+def _unsplit(platform: Platform, shape: GemmShape, tile: GemmTile) -> UnsplitTile:
     """Where split-K would fill the chip, smaller tiles do."""
     tokens, rows, columns, warps, stages, splits = tile
     least = 2 * _LEAST_SIDE if shape.format and shape.format.in_blocks else _LEAST_SIDE  # those need four warps
     while splits > 1 and max(tokens, rows) > least:
         tokens, rows = (tokens // 2, rows) if tokens >= rows else (tokens, rows // 2)
         splits, warps = splits // 2, min(warps, max(2, rows // 16))
-    if shape.format and shape.format.values_per_byte == 1 and (block := shape.format.block_columns):
+    is_widened = shape.format is not None and shape.format.values_per_byte == 1
+    if is_widened and platform.capability[0] == 9 and (rows < 64 or warps < 4):
+        # Only wgmma: the older instruction would meet these weights' columns in another order.
+        rows, columns, warps = max(64, rows), max(32, columns * min(rows, 64) // 64), 4
+    if is_widened and shape.format and (block := shape.format.block_columns):
         summed = math.gcd(block, _SCALED_COLUMNS, gemm.power_of_two(max(32, shape.columns)))
         if math.gcd(columns, block) != summed:
             # The dequantised weights take about as much shared memory as one more stage.
@@ -54,12 +58,12 @@ def _of_one_instruction(shape: GemmShape) -> GemmShape:
 
 
 def _rule(platform: Platform, shape: GemmShape) -> UnsplitTile:
-    return _unsplit(shape, gemm.rule(platform, _of_one_instruction(shape)))
+    return _unsplit(platform, shape, gemm.rule(platform, _of_one_instruction(shape)))
 
 
 def _candidates(platform: Platform, shape: GemmShape) -> list[UnsplitTile]:
     tiles = gemm.candidates(platform, _of_one_instruction(shape))
-    return list(dict.fromkeys(_unsplit(shape, tile) for tile in tiles))
+    return list(dict.fromkeys(_unsplit(platform, shape, tile) for tile in tiles))
 
 
 class UnsplitHopperTile(HopperTile):

@@ -120,7 +120,8 @@ def gluon_cannot(platform: Platform, case: LinearCase) -> str | None:
 
 
 def _gluon_refuses(platform: Platform, case: LinearCase) -> str | None:
-    return gluon_cannot(platform, case) or ("cuBLAS is faster above 128 tokens" if case.tokens > 128 else None)
+    """It is there for --batch-invariant: where a sum may be split, Triton and cuBLAS are as fast."""
+    return gluon_cannot(platform, case) or ("cuBLAS is as fast above 64 tokens" if case.tokens > 64 else None)
 
 
 LINEAR = Op(
@@ -130,7 +131,7 @@ LINEAR = Op(
     cost=_cost,
     kernels=[
         Kernel("triton_gemv", "tokenloom.kernels.gpu.gemv:linear", 20, gemv_refuses, tiling=GEMV_TILING),
-        Kernel("gluon", "tokenloom.kernels.gpu.hopper_gemm.launch:linear", 15, _gluon_refuses, tiling=HOPPER_TILING),
+        Kernel("gluon", "tokenloom.kernels.gpu.hopper_gemm.launch:linear", 5, _gluon_refuses, tiling=HOPPER_TILING),
         Kernel("triton_skinny", "tokenloom.kernels.gpu.gemm:linear", refuses=_skinny_refuses, tiling=GEMM_TILING),
         Kernel("onednn", onednn_linear, refuses=_onednn_refuses, needs_triton=False),
     ],
@@ -138,7 +139,7 @@ LINEAR = Op(
         LinearCase(rows=7, columns=33),
         LinearCase(rows=18, columns=2880, norm=True, gated=True, bias=True),
         LinearCase(rows=16, columns=4096, adds=True),
-        LinearCase(tokens=70, rows=224, columns=1040, gated=True, bias=True),
+        LinearCase(tokens=60, rows=224, columns=1040, gated=True, bias=True),
         LinearCase(tokens=5, rows=80, columns=2880, adds=True, bias=True),
         LinearCase(tokens=3, rows=70, columns=576, gated=True, bias=True),
         LinearCase(tokens=19, rows=65, columns=1000, adds=True, bias=True),

@@ -50,3 +50,20 @@ ADD_RMS_NORM = Op(
     benchmarks=[NormCase(tokens=tokens, width=4096, adds=True, dtype=torch.bfloat16) for tokens in (1, 128, 8192)],
     mutates=["residual"],
 )
+
+
+def rms_norm_add(x: Tensor, weight: Tensor, eps: float, residual: Tensor) -> Tensor:
+    """Adds the norm of x [tokens, width] to `residual`, in place: for a norm that ends a branch."""
+    return residual.add_(rms_norm(x, weight, eps))
+
+
+RMS_NORM_ADD = Op(
+    name="rms_norm_add",
+    reference=rms_norm_add,
+    inputs=_inputs,
+    cost=_cost,
+    kernels=[Kernel("triton", "tokenloom.kernels.gpu.norm:rms_norm_add")],
+    checks=[case for case in ADD_RMS_NORM.checks if case.adds],
+    benchmarks=ADD_RMS_NORM.benchmarks,
+    mutates=["residual"],
+)

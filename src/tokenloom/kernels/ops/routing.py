@@ -131,7 +131,7 @@ ROUTER_LOGITS = Op(
     kernels=[
         Kernel("triton_gemv", "tokenloom.kernels.gpu.gemv:router_logits", priority=20, refuses=_one_token_only),
         Kernel(
-            "gluon", "tokenloom.kernels.gpu.hopper_gemm.launch:router_logits", 15, gluon_cannot, tiling=HOPPER_TILING
+            "gluon", "tokenloom.kernels.gpu.hopper_gemm.launch:router_logits", 5, gluon_cannot, tiling=HOPPER_TILING
         ),
         Kernel("triton_tiles", "tokenloom.kernels.gpu.gemm:router_logits", refuses=_no_norm, tiling=GEMM_TILING),
     ],

@@ -11,8 +11,6 @@ from tokenloom.kernels.packing import BLOCK
 from tokenloom.kernels.tiles.gemm import GemmShape, gemm_tiling, token_tile
 
 EVENLY = 1024  # so many splits that every program gets the same number of steps (stream-K)
-# Of 4-bit weights. A wgmma from registers takes 20 cycles however few its tokens, and they add to the dequantising.
-MOST_TOKENS_WITHOUT_WGMMA = 32
 _FP8_COLUMNS = 128  # of a step: the tensor cores sum no more by themselves
 _MOST_REGISTERS = {1: 232, 2: 96}  # of a multiplying thread, by the programs on an SM; the loaders take the rest
 
@@ -65,9 +63,7 @@ def _registers_needed(format: Format | None, tile: HopperTile) -> int:
         return sums + 40
     if format.kind == "fp8":
         return 2 * sums + (tile.tokens // 4 if format.block_columns else 0) + 40
-    if tile.tokens <= MOST_TOKENS_WITHOUT_WGMMA:
-        return sums + rows * tile.columns // 1024 + 64
-    return sums + rows * tile.columns // 256 + 48
+    return sums + rows * tile.columns // 256 + 40
 
 
 def registers(format: Format | None, tile: HopperTile) -> int:
@@ -99,14 +95,14 @@ def _outlines(shape: GemmShape) -> list[tuple[int, int, int]]:
     if shape.inputs:
         return list(product(token_sizes, (128, 256), [_FP8_COLUMNS]))
     row_sizes = (128, 256) if shape.experts or shape.rows >= 16384 or shape.tokens > 512 else (64, 128, 256)
-    outlines = product(token_sizes, row_sizes, (128, 256) if shape.format else (64, 128))
+    outlines = product(token_sizes, row_sizes, (128, 256) if shape.format or most <= 32 else (64, 128))
     return [(tokens, rows, columns) for tokens, rows, columns in outlines if tokens <= 2 * rows]
 
 
 def candidates(platform: Platform, shape: GemmShape) -> list[HopperTile]:
     tiles = []
-    may_share = shape.experts or (shape.weight_bytes < 1 and shape.tokens <= MOST_TOKENS_WITHOUT_WGMMA)
-    for outline, residents in product(_outlines(shape), (1, 2) if may_share else (1,)):
+    # Two programs of a dense matrix might land on one SM, and leave another idle.
+    for outline, residents in product(_outlines(shape), (1, 2) if shape.experts else (1,)):
         if tile := _fitted(platform, shape, HopperTile(*outline, 0, residents=residents)):
             count, programs = _tiles(shape, tile), residents * platform.multiprocessors
             splits = [1, EVENLY] if count < 6 * programs else [1]
@@ -117,26 +113,27 @@ def candidates(platform: Platform, shape: GemmShape) -> list[HopperTile]:
 
 def _step_microseconds(shape: GemmShape, tile: HopperTile) -> float:
     """For one SM to take in a step's operands, or to multiply them."""
-    loading = tile.columns * (tile.rows * shape.weight_bytes + tile.tokens * shape.input_bytes) / 100e3
+    loaded = tile.columns * (tile.rows * shape.weight_bytes + tile.tokens * shape.input_bytes)
+    if shape.inputs:
+        return loaded / 100e3
     weights = tile.rows * tile.columns
-    multiplying = weights * tile.tokens * shape.input_bytes / 6.8e6
-    if shape.weight_bytes < 1:
-        multiplying += weights / 100e3 + (0.06 if tile.warpgroups * tile.residents == 1 else 0.02)
-    return max(loading, multiplying)
+    multiplying = weights * tile.tokens * shape.input_bytes / 12e6 + 0.16 / (tile.warpgroups * tile.residents)
+    return max(loaded / 129e3, multiplying + (weights / 85e3 if shape.weight_bytes < 1 else 0))
 
 
 def _microseconds(platform: Platform, shape: GemmShape, tile: HopperTile) -> float:
     """A model of a product, fitted on an H200: the time for all weights to leave memory, for the busiest SM to take its
-    steps, and for the partial sums to meet."""
+    steps, and for its sums to meet and be stored."""
     tiles, tile_steps = _tiles(shape, tile), math.ceil(shape.columns / tile.columns)
     programs = min(platform.multiprocessors * tile.residents, tiles * tile.splits)
     steps = math.ceil(tiles * tile_steps / programs) if tile.splits > 1 else math.ceil(tiles / programs) * tile_steps
     busiest = steps * math.ceil(programs / platform.multiprocessors) * _step_microseconds(shape, tile)
-    joining = 0.0
+    sums = tile.rows * tile.tokens
+    ends = 0.0 if shape.inputs else math.ceil(steps / tile_steps) * sums / 33e3
     if steps % tile_steps:
         later_parts = math.ceil(tile_steps / steps) - (0 if tile_steps % steps else 1)
-        joining = 1.0 + later_parts * tile.rows * tile.tokens / 5e3
-    return math.hypot(busiest, shape.matrices * shape.rows * shape.columns * shape.weight_bytes / 4.4e6) + joining
+        ends += 1.0 + (later_parts * sums / 10e3 if shape.inputs else (later_parts + 0.7) * sums / 6.6e3)
+    return math.hypot(busiest, shape.matrices * shape.rows * shape.columns * shape.weight_bytes / 4.4e6) + ends
 
 
 def most_promising(platform: Platform, shape: GemmShape, tiles: Iterable[HopperTile]) -> HopperTile:

@@ -1,4 +1,4 @@
-"""4-bit weights, dequantised straight into the registers that the tensor cores read.
+"""4-bit weights, dequantised straight into the registers that wgmma reads.
 
 Four threads share a row, and wgmma wants each to hold two of every eight columns. int4 and NVFP4 are packed so. Of
 MXFP4 a thread takes a whole block of 32 instead: a product does not care in which order its columns come, so

@@ -12,17 +12,9 @@ from tokenloom.kernels.gpu.hopper_gemm.loaders import load_inputs, load_weights
 from tokenloom.kernels.gpu.hopper_gemm.products import four_bit_sums, fp8_sums, plain_sums
 from tokenloom.kernels.gpu.hopper_gemm.work import Operands, Part, Ring, Run, locate, weight_rows
 from tokenloom.kernels.gpu.split_k import add_partials
-from tokenloom.kernels.tiles.hopper_gemm import MOST_TOKENS_WITHOUT_WGMMA
 
 LOADER_REGISTERS = gl.constexpr(40)
 _MOST_STORED_DIRECTLY = gl.constexpr(64 * 32)  # results; more go through shared memory, for wide stores
-
-
-@gluon.constexpr_function
-def _sums_layout(format: str | None, tokens: int) -> gl.NVMMADistributedLayout:
-    if format not in (None, "fp8") and tokens <= MOST_TOKENS_WITHOUT_WGMMA:
-        return gl.NVMMADistributedLayout([2, 0], [4, 1], [16, 8])
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, tokens, 32 if format == "fp8" else 16])
 
 
 @gluon.jit
@@ -36,7 +28,7 @@ def _multiply(
     WARPGROUPS: gl.constexpr = ring.weights.shape[0] // ring.full.shape[0]
     ROWS: gl.constexpr = 16 * ring.weights.shape[1]
     TOKENS: gl.constexpr = ring.inputs.shape[1]
-    SUMS: gl.constexpr = _sums_layout(FORMAT, TOKENS)
+    SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, TOKENS, 32 if FORMAT == "fp8" else 16])
     position, stage, phase = run.start, gl.to_tensor(0), gl.to_tensor(0)
     while position < run.end:
         part = locate(run, position, TOKENS)

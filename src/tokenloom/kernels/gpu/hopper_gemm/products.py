@@ -7,7 +7,7 @@ row, counted through the tiles.
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, mma_v2, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
 
 from tokenloom.kernels.gpu.four_bits import gain_of
 from tokenloom.kernels.gpu.hopper_gemm import four_bits
@@ -73,8 +73,8 @@ def four_bit_sums(
     y: gl.tensor, operands: Operands, part: Part, place: gl.tensor, ring: Ring, stage: gl.tensor, phase: gl.tensor,
     OWN: gl.constexpr, FORMAT: gl.constexpr, BLOCK_COLUMNS: gl.constexpr, GATED: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
-    """64 columns at a time. The layout of y says which matrix instruction to take."""
-    WGMMA: gl.constexpr = y.type.layout.version[0] == 3
+    """64 columns are dequantised while the tensor cores take those before. A step ends with a wait for all of its
+    products, since the next one writes the registers that they read."""
     ROWS: gl.constexpr = y.shape[0]
     COLUMNS: gl.constexpr = ring.inputs.shape[2]
     DTYPE: gl.constexpr = ring.inputs.dtype
@@ -95,12 +95,8 @@ def four_bit_sums(
             tile = four_bits.dequantize(
                 words, scales, start, operands.zeros is not None, FORMAT, BLOCK_COLUMNS, DTYPE, OPERAND
             )
-            own = inputs.slice(start, 64, dim=1).permute((1, 0))
-            if WGMMA:
-                pending = warpgroup_mma(tile, own, pending, is_async=True)
-            else:
-                pending = mma_v2(tile, own.load(gl.DotOperandLayout(1, y.type.layout, 2)), pending)
-        y = warpgroup_mma_wait(0, deps=[pending]) if WGMMA else pending  # the next step writes what wgmma reads
+            pending = warpgroup_mma(tile, inputs.slice(start, 64, dim=1).permute((1, 0)), pending, is_async=True)
+        y = warpgroup_mma_wait(0, deps=[pending])
         mbarrier.arrive(ring.empty.index(stage))
         scales = next_scales
         stage, phase = advance(ring, stage, phase)
