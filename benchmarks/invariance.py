@@ -11,20 +11,19 @@ import time
 from tokenloom import LLM, SamplingParams
 from tokenloom.bench.workloads import random_prompts
 
-_REPEATS = 3
-_COPIES_A_BATCH = 10
+_COPIES_A_BATCH = 25
 
 
 def greedy(tokens: int) -> SamplingParams:
     return SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
 
 
-def seconds(llm: LLM, requests: int, input_len: int, output_len: int) -> float:
+def seconds(llm: LLM, requests: int, input_len: int, output_len: int, repeats: int) -> float:
     prompts, times = random_prompts(requests, input_len, llm.session.engine.info.vocab_size), []
-    for _ in range(1 + _REPEATS):
+    for tokens in (min(output_len, 8), *[output_len] * repeats):  # the first is not counted
         llm.reset_prefix_cache()
         start = time.perf_counter()
-        llm.generate(prompts, greedy(output_len), use_tqdm=False)
+        llm.generate(prompts, greedy(tokens), use_tqdm=False)
         times.append(time.perf_counter() - start)
     return statistics.median(times[1:])
 
@@ -49,14 +48,15 @@ def measure(work: argparse.Namespace, batch_invariant: bool) -> tuple[dict[str, 
     shapes = [(users, work.input_len, work.output_len) for users in work.users] + [(1, work.prefill_len, 1)]
     settings = {"load_format": work.load_format, "dtype": work.dtype, "skip_tokenizer_init": True}
     with LLM(work.model, batch_invariant=batch_invariant, **settings) as llm:
-        return {" x ".join(map(str, shape)): seconds(llm, *shape) for shape in shapes}, different_replies(llm, work)
+        times = {" x ".join(map(str, shape)): seconds(llm, *shape, work.repeats) for shape in shapes}
+        return times, different_replies(llm, work)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     for flag, default in {"model": "Qwen3-8B", "load-format": "dummy", "dtype": "auto"}.items():
         parser.add_argument(f"--{flag}", default=default)
-    for flag, count in {"input-len": 128, "output-len": 256, "prefill-len": 8192, "runs": 1000}.items():
+    for flag, count in {"input-len": 128, "output-len": 256, "prefill-len": 8192, "runs": 1000, "repeats": 3}.items():
         parser.add_argument(f"--{flag}", type=int, default=count)
     parser.add_argument("--users", type=int, nargs="+", default=[1, 16, 128])
     arguments = parser.parse_args()
