@@ -34,7 +34,7 @@ def main(model: str = "Qwen3-8B", tokens: str = "50000") -> None:
     settings |= {"hf_overrides": {"max_position_embeddings": 2 * context}, "max_model_len": context + 16}
     with LLM(model, **settings) as llm:
         plain = without_hits(llm, context)
-    with LLM(model, kv_offloading_size=context / 3000, **settings) as llm:
+    with LLM(model, kv_offloading_size=context / 2000, **settings) as llm:
         computed, reloaded = [], []
         for _ in range(REPEATS):
             first, second = [next(_salts)], [next(_salts)]

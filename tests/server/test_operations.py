@@ -105,3 +105,15 @@ def test_the_load_is_logged_while_there_is_some(toy_folder, caplog, monkeypatch)
         with server.send_raw(CHAT, BODIES[CHAT]):
             wait_until(lambda: "Load: 1 running, 0 waiting" in caplog.text)
             assert server.http.get("/load").json()["server_load"] == 1
+
+
+def test_the_metrics_tell_hits_in_host_memory_apart(toy_folder, tmp_path):
+    flags = ["--kv-offloading-size", "0.01", "--block-size", "4", "--num-gpu-blocks-override", "60"]
+    with served(toy_folder, tmp_path, *DUMMY, *flags, "--max-model-len", "200") as server:
+        answers = [server.post("/v1/completions", prompt=[token] * 161, max_tokens=1) for token in (5, 6, 7, 5, 5)]
+        cached = [answer.json()["usage"]["prompt_tokens_details"]["cached_tokens"] for answer in answers]
+        assert cached == [0, 0, 0, 160, 160]
+        wait_until(lambda: server.metric("prefix_cache_queries_total") == 5 * 161)
+        assert server.metric("external_prefix_cache_hits_total") == 160
+        assert server.metric("external_prefix_cache_queries_total") == 4 * 161 + 1
+        assert 0 < server.metric("host_cache_used_pages") <= server.metric("host_cache_pages")
