@@ -30,7 +30,7 @@ def without_hits(llm: LLM, context: int) -> float:
 
 def main(model: str = "Qwen3-8B", tokens: str = "50000") -> None:
     context = int(tokens)
-    settings = {"load_format": "dummy", "skip_tokenizer_init": True, "num_gpu_blocks_override": context * 5 // 4 // 16}
+    settings = {"load_format": "dummy", "skip_tokenizer_init": True, "num_gpu_blocks_override": context // 16 + 64}
     settings |= {"hf_overrides": {"max_position_embeddings": 2 * context}, "max_model_len": context + 16}
     with LLM(model, **settings) as llm:
         plain = without_hits(llm, context)
