@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from itertools import groupby, pairwise
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -131,10 +131,9 @@ class Executor:
     def _bind_all(self, steps: Sequence[Step], dynamic: bool = False) -> _Program:
         calls: list[_Call] = []
         is_shared = False  # whether hidden's memory is also the residual's or a saved value's
-        for before, step in pairwise([None, *steps]):
-            assert step is not None
+        for before, step in zip([None, *steps], steps, strict=False):
             if isinstance(step, Add) and (norm := self._norm_that_can_add(before)):
-                calls[-1:] = [partial(_add_normed, norm), lambda values: None]
+                calls[-1:] = [partial(_add_normed, norm), lambda values: None]  # each step keeps a call
             elif isinstance(step, Run):
                 calls.append(self._bind_run(step, dynamic, is_shared))
                 is_shared = False

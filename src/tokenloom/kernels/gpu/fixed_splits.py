@@ -18,7 +18,7 @@ _SPLITS_A_WINDOW = 16
 _ONE = tl.constexpr(0x3F800000)  # as a float32's bits
 
 
-def plan_splits(window: int | None, longest: int) -> tuple[int, int]:
+def width_and_splits(window: int | None, longest: int) -> tuple[int, int]:
     """The width of a split, or of the first ones; and how many a run of tokens may reach into."""
     if window:
         width = max(_LEAST_SPLIT, power_of_two(blocks(window, _SPLITS_A_WINDOW)))

@@ -12,12 +12,12 @@ from tokenloom.kernels.gpu.absorbed_attention import load_rows
 from tokenloom.kernels.gpu.fixed_splits import (
     fold_factors,
     fold_outputs,
-    plan_splits,
     reciprocal,
     softmax_step,
     split_of,
     split_start,
     starts_split,
+    width_and_splits,
 )
 from tokenloom.kernels.gpu.launch import (
     Card,
@@ -253,7 +253,7 @@ def _launch(
     group = heads // kv_heads
     tile = _tile(card, padded(size) * q.element_size(), q.element_size(), run_length * group)
     pieces = blocks(run_length * group, tile.rows)
-    width, splits = plan_splits(metadata.window, table.shape[1] * metadata.page_size)
+    width, splits = width_and_splits(metadata.window, table.shape[1] * metadata.page_size)
     sharers = min(splits, _PROGRAMS_AN_SM * card.multiprocessors // (kv_heads * runs * pieces))
     is_shared = sharers > 1 and q.numel() * splits <= _MOST_SPLIT_ELEMENTS
     is_too_few = is_shared and sharers > _PROGRAMS_AN_SM  # for whole contexts to fill the chip

@@ -167,6 +167,7 @@ GROUPED_LINEAR = Op(
         replace(_SMALL, format=Format("fp8", 4, 64), gate=SILU),
         replace(_SMALL, format=Format("int8", 1, 128, weights_only=True)),
         replace(_SMALL, format=Format("int4", 1, 64, zero_points=True), bias=True, gate=SILU),
+        replace(_SMALL, format=NVFP4, rows=40),
         replace(_SMALL, format=NVFP4, rows=48),
         replace(_SMALL, format=Format("int4", 1, 32, zero_points=True), rows=160, gate=SILU),
         replace(_SMALL, format=Format("int8", 1, 32, zero_points=True), rows=20, columns=80),

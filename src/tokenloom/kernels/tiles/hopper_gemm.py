@@ -11,6 +11,7 @@ from tokenloom.kernels.packing import BLOCK
 from tokenloom.kernels.tiles.gemm import GemmShape, gemm_tiling, token_tile
 
 EVENLY = 1024  # so many splits that every program gets the same number of steps (stream-K)
+MOST_STORED_DIRECTLY = 64 * 32  # results of a warpgroup; more go through shared memory, for wide stores
 _FP8_COLUMNS = 128  # of a step: the tensor cores sum no more by themselves
 _MOST_REGISTERS = {1: 232, 2: 96}  # of a multiplying thread, by the programs on an SM; the loaders take the rest
 
@@ -77,7 +78,7 @@ def _fitted(platform: Platform, shape: GemmShape, tile: HopperTile) -> HopperTil
     stage = tile.columns * (tile.rows * shape.weight_bytes + tile.tokens * shape.input_bytes) + 16
     stage += 4 * tile.tokens if shape.inputs else 4
     results = tile.rows * tile.tokens // (2 if shape.gated else 1)
-    transposing = min(2 * results, 32768) if results > 2048 * tile.warpgroups else 0  # they pass through here
+    transposing = min(2 * results, 32768) if results > MOST_STORED_DIRECTLY * tile.warpgroups else 0
     room = (platform.shared_memory + 1024) // tile.residents - 1024
     stages = min(12, int((room - transposing - 1024) // stage))
     fits = stages >= 3 and _registers_needed(shape.format, tile) <= _MOST_REGISTERS[tile.residents]

@@ -12,9 +12,10 @@ from tokenloom.kernels.gpu.hopper_gemm.loaders import load_inputs, load_weights
 from tokenloom.kernels.gpu.hopper_gemm.products import four_bit_sums, fp8_sums, plain_sums
 from tokenloom.kernels.gpu.hopper_gemm.work import Operands, Part, Ring, Run, locate, weight_rows
 from tokenloom.kernels.gpu.split_k import add_partials
+from tokenloom.kernels.tiles.hopper_gemm import MOST_STORED_DIRECTLY
 
 LOADER_REGISTERS = gl.constexpr(40)
-_MOST_STORED_DIRECTLY = gl.constexpr(64 * 32)  # results; more go through shared memory, for wide stores
+_MOST_STORED_DIRECTLY = gl.constexpr(MOST_STORED_DIRECTLY)
 
 
 @gluon.jit
