@@ -90,13 +90,14 @@ def grouped_linear(
     return out.to(dtype)
 
 
-def _random_ids(tokens: int, experts: int, choices: int, random: Random) -> Tensor:
-    return random.normal(tokens, experts, dtype=torch.float32).topk(choices).indices.int()
+def _random_ids(case: GroupedCase, random: Random) -> Tensor:
+    """Each token's choices among all experts, of which the case holds the first."""
+    experts = max(case.choices, round(case.experts / case.local_share))
+    return random.normal(case.tokens, experts, dtype=torch.float32).topk(case.choices).indices.int()
 
 
 def _grouped_inputs(case: GroupedCase, random: Random) -> Inputs:
-    of_all_ranks = max(case.choices, round(case.experts / case.local_share))
-    order, counts = sort_by_expert(_random_ids(case.tokens, of_all_ranks, case.choices, random), case.experts)
+    order, counts = sort_by_expert(_random_ids(case, random), case.experts)
     x = random.normal(case.tokens * (1 if case.gate else case.choices), case.columns, dtype=case.dtype)
     weight = random_matrix(random, case.experts, case.rows, case.columns, dtype=case.dtype, format=case.format)
     return {
@@ -327,7 +328,7 @@ def _token_inputs(case: ExpertsCase, random: Random) -> Inputs:
     shapes = (case.experts, 2 * case.width, hidden), (case.experts, hidden, case.width)
     up, down = (random_matrix(random, *shape, dtype=dtype, format=case.format) for shape in shapes)
     up_bias, down_bias = (random.normal(*shape[:2], dtype=dtype, std=0.3) if case.bias else None for shape in shapes)
-    ids = _random_ids(case.tokens, case.experts, case.choices, random)
+    ids = _random_ids(case.products()[0], random)
     if case.choices == case.experts:
         ids[:, 1] = NOWHERE
     return {
@@ -357,6 +358,7 @@ TOKEN_EXPERTS = Op(
     kernels=[Kernel("triton", "tokenloom.kernels.gpu.gemv:token_experts", refuses=_token_refuses)],
     checks=[
         ExpertsCase(experts=3, choices=3, hidden_size=21, width=5, bias=True),
+        ExpertsCase(experts=1, choices=3, hidden_size=24, width=8, local_share=1 / 3, adds=True),  # a shared expert
         ExpertsCase(experts=3, choices=2, hidden_size=48, width=16, format=Format("int8"), gate=GELU_TANH),
         ExpertsCase(experts=3, choices=2, hidden_size=48, width=40, format=Format("fp8", 8, 32), adds=True),
         ExpertsCase(experts=3, choices=3, hidden_size=32, width=32, format=Format("int4", 1, 32, zero_points=True)),
