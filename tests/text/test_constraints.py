@@ -23,7 +23,7 @@ from tokenloom.core.protocol import Constraint, Vocabulary
 from tokenloom.engine.grammar import Grammars
 from tokenloom.session.session import Request, Session
 from tokenloom.text.conversation import Chat, Message, Tool
-from tokenloom.text.formats import detect_formats
+from tokenloom.text.formats import TOOL_FORMATS, detect_formats
 from tokenloom.text.frontend import Frontend
 
 FINITE = {
@@ -68,6 +68,11 @@ class Model:
 @pytest.fixture(scope="module")
 def model(toy_folder):
     return Model(toy_folder)
+
+
+@pytest.fixture(scope="module")
+def tagged_model(toy_folder):
+    return Model(toy_folder, tool_call_parser="qwen3_coder")
 
 
 def model_for(name, folder, markup_is_tokens):
@@ -170,9 +175,19 @@ def test_tools_that_are_not_strict_cost_no_grammar(model):
     assert model.prepare(tools=TOOLS).request.constraint is None
 
 
-def test_a_schema_and_tools_allow_an_answer_or_a_call(model):
-    assert model.say('{"ok": true, "size": "M"}', {"json": FINITE}, tools=TOOLS).finish_reason == "stop"
-    assert len(model.say(SAMPLES[0][1], {"json": FINITE}, tools=TOOLS).calls) == 2
+@pytest.mark.parametrize("name", ["hermes", "llama3_json", "pythonic"])
+def test_a_schema_and_tools_allow_an_answer_or_a_call(tmp_path, name):
+    model = model_for(name, tmp_path, markup_is_tokens=True)
+    calls = TOOL_FORMATS[name][0].write(CALLS)
+    named = {"properties": {"name": {"type": "string"}, "age": {"type": "integer"}}}
+    for schema, answers in [
+        (FINITE, ['{"ok": true, "size": "M"}']),
+        (named, ['{"name": "Nora", "age": 3}', '{"name":"weathers"}', '{"age": 3}']),  # they start as a call does
+        ({"type": "array"}, ['["now"]', "[null]"]),
+    ]:
+        for answer in answers:
+            assert model.say(answer, {"json": schema}, tools=TOOLS).joined("text") == answer
+        assert len(model.say(calls, {"json": schema}, tools=TOOLS).calls) == 2
 
 
 @pytest.mark.parametrize(
@@ -286,6 +301,25 @@ def test_just_the_numbers_in_a_range_can_be_written(model, bounds):
         matcher = first.copy()
         is_admitted = admits(matcher, [*model.engine.encode(text), END_OF_TURN])
         assert is_admitted == jsonschema.Draft202012Validator(schema).is_valid(json.loads(text)), text
+
+
+@pytest.mark.parametrize(
+    ("kind", "bound"), [("integer", 2**63), ("number", 3.4e38), ("number", 1.7976931348623157e308)]
+)
+def test_a_range_may_be_that_of_a_machine_type(model, kind, bound):
+    for low, wrong in [(-bound, "true"), (0, "-5")]:
+        structure = {"json": {"type": kind, "minimum": low, "maximum": bound}}
+        for right in ["5", "1234567890123456789", *(["-5"] if low else []), *(["2.5"] if kind == "number" else [])]:
+            assert model.say(right, structure).finish_reason == "stop"
+        assert model.say(wrong, structure).finish_reason == "error"
+
+
+@pytest.mark.parametrize(("pattern", "right"), [("(^a$)|(^b$)", "b"), ("(?i)^ab$", "AB"), ("(?:^$|^b+)", "bbz")])
+def test_a_pattern_of_a_tagged_argument_may_have_its_anchors_in_groups_or_after_flags(tagged_model, pattern, right):
+    tools = [Tool("f", parameters={"properties": {"x": {"type": "string", "pattern": pattern}}}, strict=True)]
+    write = TOOL_FORMATS["qwen3_coder"][0].write
+    assert tagged_model.say(write([("f", {"x": right})]), tools=tools).finish_reason == "stop"
+    assert tagged_model.say(write([("f", {"x": "z" + right})]), tools=tools).finish_reason == "error"
 
 
 class Cat(pydantic.BaseModel):

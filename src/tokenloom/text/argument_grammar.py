@@ -30,6 +30,8 @@ _SCALARS = {
 }
 _PYTHON_CONSTANTS = {"boolean": [True, False], "null": [None]}
 _PATTERN_PART = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|.", re.DOTALL)
+_PLAIN_GROUP = re.compile(r"\((?:\?:|(?!\?))(.*)\)", re.DOTALL)
+_FLAGS = re.compile(r"\(\?[is]+\)")
 
 
 class ArgumentGrammar:
@@ -265,17 +267,27 @@ def _has_simple_counts(variant: Variant) -> bool:
 
 def _search_regex(pattern: str) -> str:
     """A Lark regex for the texts in which a schema's pattern is found: anywhere, unless it is anchored."""
-    branches: list[list[str]] = [[]]
+    flags = found[0] if (found := _FLAGS.match(pattern)) else ""
+    return f"/{llguidance.regex_to_lark(flags + _unanchored(pattern.removeprefix(flags)), 'dw')}/"
+
+
+def _unanchored(pattern: str) -> str:
+    branches: list[list[str]] = [[]]  # of their parts outside any group, where a group is one part
     depth = 0
     for part in _PATTERN_PART.findall(pattern):
-        depth += {"(": 1, ")": -1}.get(part, 0)
-        if part == "|" and not depth:
+        if depth:
+            branches[-1][-1] += part
+        elif part == "|":
             branches.append([])
         else:
             branches[-1].append(part)
+        depth += {"(": 1, ")": -1}.get(part, 0)
     texts = []
     for parts in branches:
+        if len(parts) == 1 and (group := _PLAIN_GROUP.fullmatch(parts[0])):
+            texts.append(_unanchored(group[1]))
+            continue
         start = "" if parts[:1] == ["^"] else "(?s:.*)"
         end = "" if parts[-1:] == ["$"] else "(?s:.*)"
         texts.append(f"{start}(?:{''.join(parts[0 if start else 1 : None if end else -1])}){end}")
-    return f"/{llguidance.regex_to_lark('|'.join(texts), 'dw')}/"
+    return "|".join(texts)

@@ -18,6 +18,7 @@ _OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separato
 _CHILD_KEYWORDS = {"properties", "patternProperties", "additionalProperties", "items", "prefixItems"}
 _SCALAR_KEYWORDS = ("pattern", "format", "also", "multipleOf", "minLength", "maxLength")
 _BOUNDS = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum")
+_LARGEST_BOUND = 2**63 - 1024  # llguidance reads a bound as a float, whose whole part must fit 64 bits
 _STEP = 1e-9
 _NARROWEST_RANGE = 1e-3  # in a narrower one, later decimals matter
 
@@ -83,6 +84,7 @@ def enforceable(schema: Schema, variants: list[Variant]) -> list[Variant]:
             variant = _without(variant, keyword)
         if "format" in variant and (variant["format"] in _FORMATS or not schemas.allows_type(variant, "string")):
             variant = _FORMATS.get(variant["format"], {}) | _without(variant, "format")
+        variant = _with_usable_bounds(variant)
         # zod states a format twice, once as a pattern that may look ahead.
         fallbacks = [_without(variant, "pattern")] if schema.lenient or "format" in variant else []
         if schema.lenient:
@@ -114,6 +116,16 @@ def _scalar_problem(variant: Variant) -> str:
 @functools.lru_cache(maxsize=256)
 def _json_problem(schema: str) -> str:
     return grammar_problem(f'{{"grammars": [{{"json_schema": {schema}}}]}}')
+
+
+def _with_usable_bounds(variant: Variant) -> Variant:
+    """Narrows a range as wide as int64's or a float's, which schemas made from typed code state."""
+    narrowed = {}
+    for key in variant.keys() & _BOUNDS:
+        sign = -1 if key in ("minimum", "exclusiveMinimum") else 1
+        if sign * variant[key] > _LARGEST_BOUND:
+            narrowed[key] = sign * _LARGEST_BOUND
+    return variant | narrowed if narrowed else variant
 
 
 def _without(variant: Variant, *keywords: str) -> Variant:

@@ -156,9 +156,11 @@ class _ReplyWriter:
             kind = f'(" "? {lark.literal("<|constrain|>json")} | " json")?'
             return f"({channel} {recipient} | {recipient} {channel}) {kind} {lark.literal('<|message|>')} {arguments}"
         if calls.name_close is None:
-            head = f'{{"name": {to_json(tool.name)}, "{calls.arguments_key}": '
+            head = ["{", '"name"', ": ", to_json(tool.name), ", ", to_json(calls.arguments_key), ": "]
+            # The lexer never goes back, so where a JSON answer may start here too, both need the same lexemes.
+            lexemes = head if self._request.answer is not None and not calls.trigger else ["".join(head)]
             call_id = r'(", \"id\": \"" /[0-9A-Za-z]{1,9}/ "\"")?' if calls.history_id else ""
-            return f'{to_json(head)} {arguments} {call_id} "}}"'
+            return f'{" ".join(map(to_json, lexemes))} {arguments} {call_id} "}}"'
         call_id = calls.id_open and f"({lark.literal(calls.id_open)} /[0-9A-Za-z]{{1,9}}/)?"
         return f"{to_json(calls.name_prefix + tool.name)} {call_id} {lark.literal(calls.name_close)} {arguments}"
 
