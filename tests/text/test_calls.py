@@ -192,6 +192,7 @@ def test_a_string_may_hold_xml_with_the_same_tags_and_even_a_whole_call(name):
         ('{"a": "x\ny\tz"}', {"a": "x\ny\tz"}),
         (r'{"a": "\d+\.tmp\n"}', {"a": "\\d+\\.tmp\n"}),
         (r'{"a": "C:\Users\tom"}', {"a": r"C:\Users\tom"}),
+        (r"{'a': 'C:\x64\bin'}", {"a": r"C:\x64\bin"}),
         (r'{"a": "it\'s \ud83d"}', {"a": "it's \ufffd"}),
         ("{'a': 'say \"hi\"', b: [True, None,],}", {"a": 'say "hi"', "b": [True, None]}),
         ('{"a": 1\n"b": 2}', {"a": 1, "b": 2}),

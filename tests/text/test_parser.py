@@ -97,6 +97,10 @@ def test_an_xml_string_keeps_its_leading_spaces_and_final_newline():
         ({"enum": ["1", "2"]}, "1", "1"),
         ({"$ref": "#/$defs/code"}, "12", "12"),
         ({}, '{"a": 1}', {"a": 1}),
+        ({"type": "integer"}, '"5"', 5),
+        ({"type": "array"}, r'"[\"a\"]"', ["a"]),
+        ({"type": ["string", "integer"]}, '"5"', '"5"'),
+        ({"type": "array"}, repr(["\x1b[0m", "\U000e0001"]), ["\x1b[0m", "\U000e0001"]),
     ],
 )
 def test_an_unquoted_value_takes_the_type_of_its_schema(schema, written, value):
@@ -164,6 +168,31 @@ def test_reasoning_may_have_been_opened_by_the_prompt():
 def test_harmony_channels_become_reasoning_and_text():
     text = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Yes."
     assert both_ways("openai", text) == [("reasoning", "Hm."), ("text", "Yes.")]
+
+
+@pytest.mark.parametrize(
+    ("ending", "answer"),
+    [
+        ("<|end|>Yes.", "Yes."),
+        ("<|end|><|start|>assistant<|channel|>finalYes.", "Yes."),
+        ("<|channel|>final<|message|>Yes.", "Yes."),
+        ("<|end|><|start|>assistant<|channel|>commentary to=now <|constrain|>json{}", " to=now json{}"),
+        ("<|end|><|start|>assistant<|channel|>final ", None),
+    ],
+)
+def test_nothing_vanishes_when_a_harmony_message_lacks_a_tag(ending, answer):
+    pieces = both_ways("openai", "<|channel|>analysis<|message|>Hm." + ending)
+    assert pieces == [("reasoning", "Hm."), *([("text", answer)] if answer else [])]
+
+
+@pytest.mark.parametrize(("reasoning", "start"), [("open", "</think>\n\n"), ("over", "\n"), ("over", "")])
+def test_an_answer_keeps_its_indentation_but_not_the_line_breaks_after_the_reasoning(reasoning, start):
+    assert both_ways("hermes", start + "    return x", reasoning=reasoning) == [("text", "    return x")]
+
+
+def test_a_python_style_call_has_pythons_escapes():
+    text = r'[weather(city="\x1b[0m \U0001F600 \xyz")]'
+    assert calls_in(both_ways("pythonic", text)) == [("weather", {"city": "\x1b[0m \U0001f600 \\xyz"})]
 
 
 def test_a_second_call_is_dropped_where_only_one_is_allowed():

@@ -95,6 +95,8 @@ def _typed(text: str, variants: list[Variant]) -> str:
     if types == {"string"} or text in listed or (literal := mended_json(text)) is None:
         return to_json(text)
     value = json.loads(literal)
+    if isinstance(value, str) and "string" not in types:  # the model put quotes around a number or a list
+        return mended_json(value) or literal
     if isinstance(value, str):  # quotes are part of a string, unless the schema lists it without them
         return literal if value in listed else to_json(text)
     if "string" not in types:

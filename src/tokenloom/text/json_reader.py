@@ -6,10 +6,11 @@ Valid JSON passes unchanged. A slip is mended only where it has one meaning; any
 import json
 import math
 import re
+import sys
 from collections.abc import Sequence
 
-from tokenloom.text.formats import JSON, Notation, to_json
-from tokenloom.text.json_input import MAX_NESTING
+from tokenloom.text.formats import JSON, PYTHON, Notation, to_json
+from tokenloom.text.json_input import MAX_NESTING, valid_unicode
 from tokenloom.text.markers import Markers
 from tokenloom.text.scanner import Reader, Scanner, Sink, UnreadableError
 
@@ -22,6 +23,7 @@ _BARE_KEY = re.compile(r"[\w$@./-]*")
 _GEMMA_KEY = re.compile(r"[^:,{}\[\]<\n]*")
 _PLAIN_CHARACTERS = re.compile(r"""[^"'\\\x00-\x1f]*""")
 _HEX = re.compile(r"[0-9a-fA-F]*")
+_PYTHON_ESCAPE_DIGITS = {"x": 2, "U": 8}
 _DRIVE = re.compile(r"[A-Za-z]:")
 
 
@@ -123,6 +125,7 @@ class JsonReader:
         start = self._in.offset
         escapes: set[str] = set()
         has_stray = is_path = False
+        is_python = quote == "'" or self._notation == PYTHON
         while True:
             sink(self._in.available(_PLAIN_CHARACTERS))
             character = yield from self._in.peek()
@@ -138,7 +141,7 @@ class JsonReader:
                 is_path = bool(_DRIVE.match(self._in.since(start)))
             if is_path and has_stray and (yield from self._in.peek()) not in (quote, "\\"):
                 sink("\\\\")  # as in C:\Users\tom
-            elif escape := (yield from self._in.attempt(self._escape())):
+            elif escape := (yield from self._in.attempt(self._escape(is_python and not is_path))):
                 escapes.add(escape)
                 sink(escape)
             else:
@@ -148,12 +151,17 @@ class JsonReader:
         if has_stray and not escapes.isdisjoint(["\\b", "\\f", "\\t", "\\r", *(["\\n"] if is_path else [])]):
             raise UnreadableError
 
-    def _escape(self) -> Reader[str]:
-        """The escape whose backslash has been read, or "" if JSON has none such."""
+    def _escape(self, is_python: bool) -> Reader[str]:
+        """The escape whose backslash has been read, as JSON's, or "" if it is none."""
         yield from self._in.peek()
         letter = self._in.take(1)
         if letter == "'":
             return letter
+        if is_python and letter in _PYTHON_ESCAPE_DIGITS:
+            digits = yield from self._in.run(_HEX, _PYTHON_ESCAPE_DIGITS[letter])
+            if len(digits) < _PYTHON_ESCAPE_DIGITS[letter] or int(digits, 16) > sys.maxunicode:
+                return ""
+            return to_json(valid_unicode(chr(int(digits, 16))))[1:-1]
         if letter != "u":
             return "\\" + letter if letter and letter in '"\\/bfnrt' else ""
         digits = yield from self._in.run(_HEX, 4)

@@ -26,7 +26,11 @@ HELD_ARGUMENTS = 128
 BROKEN_CALL = "The model's tool call turned out to be malformed after it had begun to stream. Send the request again."
 
 _HEADER_END = Markers.of("<|message|>")
-_BODY_END = Markers.of("<|end|>", "<|call|>", "<|return|>", "<|start|>", "<|eom|>", "<|eot|>")
+_BODY_END = Markers.of("<|end|>", "<|call|>", "<|return|>", "<|start|>", "<|channel|>", "<|eom|>", "<|eot|>")
+_HEADER_MARKUP = re.compile(
+    r"(<\|start\|>assistant(?: to=(?:self|user)\b)?|<\|channel\|>(?:analysis|commentary|final)|<\|\w+\|>)"
+)
+_LINE_BREAKS = re.compile(r"\n*")
 _RECIPIENT = re.compile(r"to=(?!(?:assistant|self|user)(?![^\s<]))([^\s<]+)")
 
 
@@ -71,7 +75,8 @@ class ReplyParser:
     """The streaming parser of reasoning and tool calls.
 
     A call's arguments are a valid JSON object, unless the reply is cut off inside them. A call that cannot be mended,
-    or that names no offered tool, stays text. Whitespace next to markup is dropped; no other is.
+    or that names no offered tool, stays text. Whitespace next to markup is dropped, but for the indentation of a
+    line of text; no other is.
     """
 
     def __init__(self, syntax: ReplySyntax, stream: bool = False) -> None:
@@ -85,7 +90,7 @@ class ReplyParser:
         self._prefill_length = len(prefill)
         self._spans: list[Span] = []
         self._space: list[str] = []  # held back: it is dropped if markup follows
-        self._after_markup = False
+        self._gap: list[str] | None = None  # the whitespace after markup, until something else comes
         self._has_call = False
         self._call: CallReader | None = None  # the one being read
         self._held: list[Span] = []  # what has not been passed on of that call
@@ -124,9 +129,13 @@ class ReplyParser:
             self._spans.append(Span(kind, text, max(start, 0)))
 
     def _prose(self, kind: Kind, text: str) -> None:
-        if self._after_markup:
-            text = text.lstrip()
-            self._after_markup = not text
+        if self._gap is not None:
+            rest = text.lstrip()
+            self._gap.append(text.removesuffix(rest))
+            if not rest:
+                return
+            _, line_break, indentation = "".join(self._gap).rpartition("\n")
+            self._gap, text = None, indentation + rest if line_break and kind == "text" else rest
         body = text.rstrip() if kind == "reasoning" or self._syntax.calls else text
         if body:
             self._emit(kind, "".join(self._space) + body, self._in.offset - len(text) + len(body))
@@ -135,10 +144,12 @@ class ReplyParser:
 
     def _saw_markup(self) -> None:
         self._space.clear()
-        self._after_markup = True
+        self._gap = []
 
     def _reasoning(self) -> Reader[None]:
         tags, state = self._syntax.formats.reasoning, self._syntax.reasoning
+        if tags is not None and state == "over" and self._syntax.prefill is None:
+            yield from self._in.run(_LINE_BREAKS)  # GLM's prompt ends with the closing tag, and the model adds these
         if tags is None or (state == "over" and not tags.open.startswith("<|")):  # Gemma may think though told not to
             return
         if not ((yield from self._in.markup(tags.open)) or state == "open"):
@@ -288,17 +299,25 @@ class ReplyParser:
             start = self._in.offset
             found = yield from self._in.until(_HEADER_END, discard)
             header = self._in.since(start)
+            kind = "reasoning" if "<|channel|>analysis" in header or header.endswith("to=self") else "text"
             if not found:
-                self._emit("text", "" if "<|" in header or self._in.is_cut else header)
+                if not self._in.is_cut:
+                    self._unfinished_header(kind, header, start)
                 return
             self._in.take(len(found))
-            kind = "reasoning" if "<|channel|>analysis" in header or header.endswith("to=self") else "text"
             if self._syntax.tools and (recipient := _RECIPIENT.search(header)):
                 kind = "text"
                 if (yield from self._in.attempt(self._addressed_call(recipient[1]))):
                     yield from self._in.until(_BODY_END, discard)
                     continue
             yield from self._in.until(_BODY_END, functools.partial(self._emit, kind))
+
+    def _unfinished_header(self, kind: Kind, header: str, start: int) -> None:
+        """The model left `<|message|>` out, so what it wrote beside the header's markup is the message."""
+        for index, text in enumerate(_HEADER_MARKUP.split(header)):
+            start += len(text)
+            if index % 2 == 0 and text.strip():
+                self._emit(kind, text, start)
 
     def _addressed_call(self, recipient: str) -> Reader[bool]:
         """Read the body of a message to a tool."""
