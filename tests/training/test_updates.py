@@ -251,6 +251,8 @@ def test_a_partial_update_keeps_the_other_tensors(tmp_path):
         models.old.load_state_dict(part := {DOWN: models.new.state_dict()[DOWN]}, strict=False)
         llm.update_weights(part, partial=True)
         assert_matches(models.old, generate(llm, PROMPTS))
+        one_by_one(llm, models.new.state_dict())  # and it is no part of the next
+        assert_matches(models.new, generate(llm, PROMPTS))
 
 
 @pytest.mark.parametrize("family", ["tied", "gpt2"])
@@ -306,6 +308,43 @@ def test_a_tower_is_updated_where_it_comes_and_kept_where_not(tmp_path, family):
         llm.update_weights(pair for pair in reference.model.named_parameters() if pair[0].startswith(of_text))
         prompts = vision.mixed_prompts(reference)[2:]
         reference.assert_matches(prompts, vision.generate(llm, prompts))
+
+
+def test_buckets_may_bring_a_tower_that_the_last_update_did_not_but_must_mend_one_that_broke_off(tmp_path):
+    reference = seeing.Reference.saved(tmp_path, "qwen3_vl")
+    prompts, pairs = vision.mixed_prompts(reference)[:1], list(reference.model.named_parameters())
+    tower, text = ([pair for pair in pairs if ("visual" in pair[0]) == wanted] for wanted in (True, False))
+    broken = [(name, 2 * tensor) for name, tensor in tower[:9]]
+    with vision.start(reference) as llm:
+        for calls in (
+            [text, tower[:9], tower[9:] + text[:9], text[9:]],
+            [text, broken, text[:9], text[9:], tower[:9], tower[9:]],
+        ):
+            for call in calls:
+                llm.update_weights(call)
+            reference.assert_matches(prompts, vision.generate(llm, prompts))
+        for fails in (False, True):
+            llm.update_weights(text + broken)
+            if fails:
+                with pytest.raises(ModelError, match="no place"):
+                    llm.update_weights({"nonsense": torch.ones(1)})
+            llm.update_weights(text)
+            with pytest.raises(EngineUnavailableError, match=r"lacks model\.visual"):
+                vision.generate(llm, prompts)
+            llm.update_weights(tower)
+            reference.assert_matches(prompts, vision.generate(llm, prompts))
+
+
+def test_a_buffer_that_a_broken_update_wrote_must_come_again(tmp_path):
+    models, name = trained(tmp_path, "deepseek_v3"), "model.layers.1.mlp.gate.e_score_correction_bias"
+    with load(models.old_folder) as llm:
+        llm.update_weights({name: torch.randn_like(bias := models.new.get_buffer(name)), NORM: torch.ones(48)})
+        llm.update_weights(models.new.named_parameters())
+        with pytest.raises(EngineUnavailableError, match=f"lacks {name}"):
+            bits(llm)
+        llm.update_weights({name: bias})
+        llm.update_weights(models.new.named_parameters())
+        assert_matches(models.new, generate(llm, PROMPTS))
 
 
 def test_a_part_that_cannot_be_placed_is_refused(tmp_path):

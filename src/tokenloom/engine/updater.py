@@ -28,7 +28,7 @@ from tokenloom.engine.together import together
 from tokenloom.engine.trainer_link import TrainerLink
 from tokenloom.engine.weights import EngineWeights
 from tokenloom.loading.checkpoint import map_safetensors
-from tokenloom.loading.weight_update import WeightUpdate
+from tokenloom.loading.weight_update import WeightUpdate, Written
 from tokenloom.parallel.collectives import Communicator
 
 _MOST_ELEMENTS = 2**38
@@ -38,7 +38,8 @@ _PARTIAL = "If the others are meant to stay as they are, say partial=True."
 class Updater:
     """An update comes in one call or in several. It is complete once every rank has had all of its tensors.
 
-    A call that repeats a tensor of an earlier one begins a new update. So does any call after one that failed.
+    A call that repeats a tensor of an earlier one begins a new update. So does any call after one that failed or was
+    partial. Calls without a repeat may add to a complete update, as those of a tower do.
     """
 
     def __init__(self, weights: EngineWeights, trainer: TrainerLink, ranks: Communicator) -> None:
@@ -48,7 +49,9 @@ class Updater:
         self._scope: UpdateScope | None = None  # of the open call
         self._update: WeightUpdate | None = None
         self._is_mixed, self._fault, self._began_whole = False, "", True
-        self._earlier: set[str] = set()  # announced in the update's earlier calls
+        self._unsettled: set[Written] = set()  # since the weights were last one whole model
+        self._completed: set[str] = set()  # announced by the time that the update was last complete
+        self._earlier: set[str] = set()  # in its calls since then
         self._announced: set[str] = set()  # in this one
         self._arrived: set[str] = set()
         self._undecided: set[str] = set()  # no rank has a use for them yet
@@ -96,7 +99,9 @@ class Updater:
         if scope == "whole" or self._scope is not None:
             self.abandon("Another update was started.")
         if self._update is None:
-            self._update, self._earlier, self._undecided = self._weights.new_update(), set(), set()
+            self._update = self._weights.new_update()
+            self._update.owed = frozenset(self._unsettled)
+            self._completed, self._earlier, self._undecided = set(), set(), set()
         self._scope, self.is_under_way, self._began_whole = scope, True, self.fault is None
         self._announced, self._arrived = set(), set()
 
@@ -132,16 +137,23 @@ class Updater:
 
     def _announce(self, tensors: Mapping[str, Tensor]) -> None:
         update, new = self._current, [name for name in tensors if name not in self._announced]
-        if not self._earlier.isdisjoint(new):
-            update.forget(self._earlier)
-            self._undecided -= self._earlier
-            self._earlier = set()
         self._announced.update(new)
+        repeats_completed = not self._completed.isdisjoint(new)
+        if not self._earlier.isdisjoint(new) or (repeats_completed and self._announced <= self._completed):
+            update.owed = frozenset(self._unsettled)
+            self._forget(self._completed | self._earlier)
+        elif repeats_completed:  # it also goes on from the calls since, so the new update began with those
+            self._forget(self._completed)
         with together(self._ranks):
             update.announce(tensors)
         unused = set.intersection(*self._of_ranks(name for name in [*self._undecided, *new] if not update.uses(name)))
         self._undecided = set(self._anywhere(filter(update.may_use_later, unused)))
         self._refuse_unknown(unused - self._undecided)
+
+    def _forget(self, names: set[str]) -> None:
+        self._current.forget(names)
+        self._completed, self._earlier = self._completed - names, self._earlier - names
+        self._undecided -= names
 
     def _refuse_unknown(self, names: Iterable[str]) -> None:
         if unknown := self._anywhere(name for name in names if not self._weights.is_needless(name)):
@@ -154,6 +166,7 @@ class Updater:
         with together(self._ranks):
             self._current.take(tensors, is_whole)
         self._is_mixed = True
+        self._unsettled |= self._current.ready
         with together(self._ranks):
             self._current.write(self._undecided)
 
@@ -170,6 +183,7 @@ class Updater:
         if not self._arrived:
             raise ModelError("The update brought no tensors.")
         missing, unfinished = self._anywhere(update.missing()), self._anywhere(update.unfinished())
+        self._earlier |= self._announced
         if (missing or unfinished) and self._scope == "bucket":
             self._fault = f"An update is incomplete: {f'it lacks {_some(missing)}.' if missing else unfinished[0]}"
         else:
@@ -182,7 +196,10 @@ class Updater:
             self._weights.refresh()
             self._is_mixed = self.is_under_way = False
             self.version += 1
-        self._earlier |= self._announced
+            self._completed, self._earlier = self._completed | self._earlier, set()
+            self._unsettled, update.owed = set(), frozenset()
+            if is_partial:
+                self._update = None
         self._scope = None
 
     def _of_ranks(self, names: Iterable[str]) -> list[set[str]]:

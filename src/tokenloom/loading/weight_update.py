@@ -28,7 +28,7 @@ class MappedLayer(NamedTuple):
     prefix: str | None = None  # of its names, if it recognises some of them only once others have come
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Weights:
     """A decoder, a vision tower or a drafter, as an update sees it."""
 
@@ -39,6 +39,9 @@ class Weights:
     is_buffer: Callable[[str], bool] = lambda name: name.endswith(("e_score_correction_bias", "layer_scalar"))
     tied: Mapping[str, str] = field(default_factory=dict)  # a head's name, and that of the embedding which it shares
     refresh: Callable[[], None] = lambda: None  # recomputes what is derived from its tensors
+
+
+Written = tuple[Weights, str]  # a tensor or a matrix, and whose it is
 
 
 def mapped_layers(modules: NamedModules, tied: Mapping[nn.Module | None, str]) -> list[MappedLayer]:
@@ -87,6 +90,8 @@ class WeightUpdate:
     """One rank's progress through one update. Each tensor is announced, then taken, then written."""
 
     def __init__(self, models: Sequence[Weights], device: torch.device) -> None:
+        # What an update wrote that was never finished. This one must write it again, even if it could be left out.
+        self.owed: frozenset[Written] = frozenset()
         self._models = models
         self._tied = {head: embedding for weights in models for head, embedding in weights.tied.items()}
         self._source = _Arrivals(device)
@@ -133,6 +138,11 @@ class WeightUpdate:
         for head, embedding in self._tied.items():
             self._check_tie(head, embedding)
 
+    @property
+    def ready(self) -> set[Written]:
+        """What `take` found."""
+        return {(layer.weights, name) for layer, name in self._ready}
+
     @torch.inference_mode()
     def write(self, undecided: Collection[str]) -> None:
         """Writes what `take` found. Of the tensors that it has no use for, it keeps the `undecided` ones."""
@@ -168,7 +178,8 @@ class WeightUpdate:
                 for name in (self._unannounced(layer) if announced_will_do else self._unwritten(layer))
             ]
             is_begun = any(name in self._source.tensors for layer in layers for name in layer.matrix_of)
-            missing += lacking if is_begun or not weights.is_optional else []
+            is_owed = any(owner is weights for owner, _ in self.owed)
+            missing += lacking if is_begun or is_owed or not weights.is_optional else []
         return missing
 
     def unfinished(self) -> list[str]:
@@ -213,7 +224,8 @@ class WeightUpdate:
         return list(dict.fromkeys(pairs))
 
     def _unwritten(self, layer: _Progress) -> list[str]:
-        return [name for name in layer.pieces if name not in layer.written and not layer.weights.is_buffer(name)]
+        unwritten = (name for name in layer.pieces if name not in layer.written)
+        return [name for name in unwritten if not layer.weights.is_buffer(name) or (layer.weights, name) in self.owed]
 
     def _unannounced(self, layer: _Progress) -> list[str]:
         return [name for name in self._unwritten(layer) if not self._source.holds(name)]
