@@ -177,7 +177,7 @@ class LLM:
         """Each prompt's embedding. Prompts are given as for `generate`."""
         task = self._pooling_task(pooling_params, truncate_prompt_tokens, scores=False)
         listed = _read_prompts(prompts)
-        adapters = self.session.adapters.resolve_each(lora_request, len(listed))
+        adapters = self._adapters(lora_request, len(listed))
         requests = [
             msgspec.structs.replace(task.embedding_request([cast(Text, prompt)]), cache_salt=salt, adapter=adapter)
             for (prompt, salt), adapter in zip(listed, adapters, strict=True)
@@ -201,12 +201,15 @@ class LLM:
         task = self._pooling_task(pooling_params, truncate_prompt_tokens, scores=True)
         sides = {"queries": queries, "documents": documents}
         texts = [convert([side] if isinstance(side, str) else side, list[str], name) for name, side in sides.items()]
-        request = msgspec.structs.replace(
-            task.score_request(*texts), adapter=self.session.adapters.resolve(lora_request)
-        )
+        [adapter] = self._adapters([lora_request], 1)
+        request = msgspec.structs.replace(task.score_request(*texts), adapter=adapter)
         replies = [reply for [reply] in self._complete([request], use_tqdm)]
         scored = zip(task.replies_of_pairs(replies), task.scores(replies), strict=True)
         return [_pooling_result(own, ScoringOutput(score)) for own, score in scored]
+
+    def _adapters(self, requests: LoRARequests, prompts: int) -> list[Adapter | None]:
+        with self._lock:  # loading one is a command, which must not come in the middle of another thread's step
+            return self.session.adapters.resolve_each(requests, prompts)
 
     def _processor_kwargs(self, given: Any) -> dict[str, Any]:
         if given and not self.session.pictures.are_taken:
@@ -240,7 +243,7 @@ class LLM:
             if delta.logprobs:
                 logprobs[reply] += logprob_entries(delta.token_ids, delta.logprobs, self.session.frontend.tokenizer)
 
-        adapters = self.session.adapters.resolve_each(lora_request, len(prompts))
+        adapters = self._adapters(lora_request, len(prompts))
         groups = self._complete(_requests(prompts, each, adapters), use_tqdm, list_logprobs)
         return [self._result(prompt, replies, logprobs) for (prompt, _), replies in zip(prompts, groups, strict=True)]
 

@@ -208,3 +208,13 @@ def test_coroutines_bring_their_own_adapters_to_two_ranks(llama):
     with AsyncLLM(llama.folder, enable_lora=True, max_loras=2, **settings) as engine:
         for own, result in zip(llama.tuned, asyncio.run(run(engine)), strict=True):
             assert_matches(own.model, [result], 2e-4)
+
+
+def test_an_adapter_is_loaded_only_while_no_other_thread_may_run_steps(llama, llm, monkeypatch):
+    control, was_locked = llm.session.engine.control, []
+    monkeypatch.setattr(
+        llm.session.engine, "control", lambda own: was_locked.append(llm._lock.locked()) or control(own)
+    )
+    model, request = llama.tuned[1]
+    assert_each_matches(llm, PROMPTS, [Tuned(model, LoRARequest("of a thread", 1, request.path))])
+    assert was_locked and all(was_locked)
