@@ -162,6 +162,7 @@ def test_no_page_or_state_is_leaked_or_shared_wrongly_and_every_request_ends(see
     host_sizes, copy_time = (draw.choice([3, 40, 1000]), draw.choice([1, 50])), draw.choice([0.01, 0.3])
     host_tier = HostTierConfig(*host_sizes, copy_time, copy_time, draw.choice([0.1, 10]), draw.choice([0, 8, 100]))
     settings = {"num_states": states, "prefix_caching": seed % 10 > 0, "host_tier": host_tier if seed % 2 else None}
+    settings["prefilled_after_picture"] = 7 * (seed % 4 < 2)
     scheduler = make_scheduler(pages, paging, seqs, step, lambda: draw.randint(1, most), max_adapters=2, **settings)
     device, histories = Device(paging, draw), [[1]]
     requests, outputs, ended, launched = {}, defaultdict(list), set(), None
@@ -191,6 +192,9 @@ def test_no_page_or_state_is_leaked_or_shared_wrongly_and_every_request_ends(see
         plan = scheduler.plan_step()
         query_len = 1 if plan.chunks else plan.max_query_len
         assert plan.num_tokens <= step + picture_length
+        for row in plan.decodes:
+            behind = [len(device.tokens[row.slot]) - 2 - p.end for p in requests[row.request_id].pictures]
+            assert all(tokens >= scheduler.config.prefilled_after_picture for tokens in behind)
         before, launched = launched, (plan, device.run(plan, query_len))  # the step before is still under way
         for event in scheduler.commit(*before) if before else ():
             name, reason = event.request_id, event.finish_reason

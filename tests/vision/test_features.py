@@ -43,16 +43,23 @@ def test_pictures_match_with_an_eagle_drafter(tmp_path):
         assert llm.session.engine.stats.drafted_tokens > 0
 
 
-@opt_in
 def test_an_adapter_of_the_decoder_reads_pictures_that_exceed_the_steps_limit(gemma, tmp_path):
     tuned = save_adapter(gemma.model, tmp_path / "adapter", r".*language_model.*\.(q|v|down)_proj")
     params = SamplingParams(temperature=0, max_tokens=4, logprobs=2, logit_bias=dict.fromkeys(ID.values(), -100))
-    with start(gemma, enable_lora=True, max_num_batched_tokens=4) as llm:
+    with start(gemma, enable_lora=True, max_num_batched_tokens=4, max_num_seqs=2) as llm:
         prompts = mixed_prompts(gemma)[:1]
         gemma.assert_matches(prompts, llm.generate(prompts, params))
         adapted = Reference(gemma.folder, gemma.family, tuned.model, gemma.processor)
         adapted.assert_matches(prompts, llm.generate(prompts, params, lora_request=tuned.request))
         assert encoder_of(llm).encoded == 2
+
+
+@pytest.mark.parametrize("drafts", [None, pytest.param({"method": "ngram", "adaptive": False}, marks=opt_in)])
+def test_qwen_4s_reply_may_begin_in_the_block_that_a_picture_ends_in(tmp_path, drafts):
+    reference = Reference.saved(tmp_path, "qwen4")
+    prompts = [reference.prompt("abcd"[:shift] + "See this {}", WIDE) for shift in range(4)]
+    with start(reference, speculative_config=drafts) as llm:
+        reference.assert_matches(prompts, generate(llm, prompts, max_tokens=20))
 
 
 def test_gemma_3_reads_each_crop_both_ways_and_apart(gemma):

@@ -2,6 +2,7 @@
 
 import random
 
+import msgspec
 import pytest
 import torch
 from PIL import Image
@@ -71,7 +72,7 @@ def test_tokens_and_pixels_are_transformers_at_any_size(parts, family, kwargs):
         token_ids = toy_tokenizer()(prompt["prompt"]).input_ids
         expanded = processor.expand(token_ids, [file], kwargs)
         assert expanded.token_ids == expected["input_ids"][0].tolist(), image.size
-        assert torch.equal(preprocess(file.data, kwargs)["pixel_values"], expected["pixel_values"])
+        assert torch.equal(preprocess(file.data, expanded.pictures[0].kwargs)["pixel_values"], expected["pixel_values"])
         assert processor.expand(expanded.token_ids, [file], kwargs) == expanded  # as trainers send them
 
 
@@ -104,12 +105,21 @@ def test_a_black_picture_is_not_taken_for_padding(parts):
         ({"max_pixels": "many"}, "Expected `int`"),
         ({"min_pixels": 10**6, "max_pixels": 10**7}, "this engine has room for 4096"),
         ({"do_resize": False}, "multiples of 8"),
+        ({"image_mean": 10**30}, "image_mean"),
+        ({"image_mean": [0.0, 0.0, float("nan")]}, "image_mean"),
     ],
 )
 def test_bad_processor_settings_are_refused_with_their_cause(parts, kwargs, cause):
     _, processor, _ = parts("qwen3_5")
     with pytest.raises(InvalidRequestError, match=cause):
         processor.expand([processor.token_id], [from_image(noise(30, 30))], kwargs)
+
+
+def test_settings_that_were_accepted_can_be_sent_to_a_rank(parts):
+    _, processor, _ = parts("qwen3_5")
+    kwargs = {"image_std": 10**30, "\ud800": None}
+    [picture] = processor.expand([processor.token_id], [from_image(noise(30, 30))], kwargs).pictures
+    assert msgspec.msgpack.decode(msgspec.msgpack.encode(picture.kwargs)) == {"image_std": 1e30}
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen2_5_vl", "gemma3", "gemma4_moe", "mistral3", "idefics3"])

@@ -28,4 +28,3 @@ class PictureInfo(msgspec.Struct, frozen=True, kw_only=True):
     token_id: int
     max_tokens: int  # the most embeddings of one picture that memory is planned for
     is_bidirectional: bool = False
-    min_tokens_after: int = 0  # of a prompt, behind its last picture

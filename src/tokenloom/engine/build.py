@@ -137,7 +137,8 @@ def _build(
 
     kv_store = _make_kv_store(options, site, model, draft_model)
     max_num_seqs, max_tokens = sizing.batch_limits(options, kv_store.layout, share, world)
-    runner = _make_runner(options, description, site, world, model, draft_model, kv_store, max_num_seqs, max_tokens)
+    step_tokens = vision.most_step_tokens(max_tokens)
+    runner = _make_runner(options, description, site, world, model, draft_model, kv_store, max_num_seqs, step_tokens)
     vision.before_warm_up(runner)
     generates = not description.only_pools and not any(isinstance(module, NoHead) for module in model.modules())
     shapes = GraphShapes.of(runner, options, max_tokens)
@@ -195,6 +196,7 @@ def _build(
         costly_context=sizing.costly_context(meta_model, world),
         max_adapters=options.max_loras,
         host_tier=host_tier,
+        prefilled_after_picture=vision.prefilled_after_picture,
     )
     pacer = make_pacer(options, runner.decode_steps.buckets, max_tokens, meta_model, draft_model, world.control)
     seed = sizing.least(secrets.randbits(62) if options.seed is None else options.seed % 2**62, world)

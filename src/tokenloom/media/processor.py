@@ -71,10 +71,7 @@ class PictureProcessor:
         outlines = [self._outline(settings, file, number) for number, file in enumerate(files, 1)]
         if (spans := self._spans_if_expanded(token_ids, outlines)) is None:
             token_ids, spans, points = self._expand(token_ids, outlines, points)
-        if spans and len(token_ids) - spans[-1][1] < self._info.min_tokens_after:
-            needed = self._info.min_tokens_after
-            raise InvalidRequestError(f"For this model, at least {needed} tokens must follow the last picture.")
-        processing = msgspec.json.encode(settings)
+        processing, changes = msgspec.json.encode(settings), settings.changes_from(self._settings)
         pictures = tuple(
             Picture(
                 key=hashlib.sha256(file.digest + processing).digest(),
@@ -82,7 +79,7 @@ class PictureProcessor:
                 end=end,
                 is_bidirectional=self._info.is_bidirectional,
                 data=file.data,
-                kwargs=dict(kwargs or {}),
+                kwargs=changes,
                 columns=outline.columns,
             )
             for file, outline, (start, end) in zip(files, outlines, spans, strict=True)

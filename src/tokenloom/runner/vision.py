@@ -82,15 +82,20 @@ class Vision:
         if description.family is not built_in_family(files.architecture):
             raise ModelError("only the built-in decoders take them, and this model runs on another")
         self._sight = Sight.of(files.whole, description.config)
-        self.info = msgspec.structs.replace(
-            info,
-            max_tokens=min(info.max_tokens, self._site.max_positions),
-            min_tokens_after=self._sight.indexer_block - 1,
-        )
+        self.info = msgspec.structs.replace(info, max_tokens=min(info.max_tokens, self._site.max_positions))
+
+    @property
+    def prefilled_after_picture(self) -> int:
+        """The tokens whose block, for an indexer, may begin in the picture. Only a prefill knows its position there."""
+        return self._sight.indexer_block - 1
 
     def longest_chunk(self, max_num_batched_tokens: int) -> int:
         """A picture that is read both ways is never cut, whatever the limit."""
         return max(max_num_batched_tokens, self._uncut_tokens)
+
+    def most_step_tokens(self, max_num_batched_tokens: int) -> int:
+        """Such a picture may begin with the last token of a step's budget."""
+        return max_num_batched_tokens + (self._site.max_positions if self._uncut_tokens else 0)
 
     @property
     def _uncut_tokens(self) -> int:

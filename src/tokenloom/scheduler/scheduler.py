@@ -36,6 +36,7 @@ class SchedulerConfig:
     costly_context: float = math.inf  # the context at which attention doubles what a prompt token costs
     max_adapters: int = 1
     host_tier: HostTierConfig | None = None
+    prefilled_after_picture: int = 0  # so many tokens behind a picture run as chunks, even those of the reply
 
 
 class Scheduler:
@@ -190,7 +191,9 @@ class Scheduler:
         sequence.num_computed_tokens = end
         if self.config.prefix_caching:
             sequence.cache_pages(end)  # already now: a step writes all its keys before it reads any
-        sequence.is_decoding = end == len(known) < sequence.max_length
+        samples, pictures = end == len(known) < sequence.max_length, sequence.request.pictures
+        is_near_picture = bool(pictures) and end < pictures[-1].end + self.config.prefilled_after_picture
+        sequence.is_decoding = samples and not is_near_picture
         assert sequence.slot is not None
         chunk = PrefillChunk(
             sequence.request.id,
@@ -198,7 +201,7 @@ class Scheduler:
             start,
             known[start:end],
             next_token_id=known[end] if end < len(known) else None,
-            samples=sequence.is_decoding,
+            samples=samples,
             prompt_logprobs=None if sequence.prompt_logprobs is None else sequence.request.prompt_logprobs,
             pools=sequence.request.pools is not None,
         )

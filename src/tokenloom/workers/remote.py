@@ -99,13 +99,15 @@ class RemoteEngine:
             replica = self._replica_of_group[group]
             same_constraint = request.constraint is not None and request.constraint == replica.last_constraint
             same_pictures = bool(request.pictures) and request.pictures == replica.last_pictures
+            sent = request
+            if same_constraint:
+                sent = msgspec.structs.replace(sent, constraint=None)
+            if same_pictures:
+                sent = msgspec.structs.replace(sent, pictures=())
+            self._send(Submit(sent, group, same_constraint, same_pictures), [replica])
+            # Only now: after a request that could not be sent, the next would get the pictures of the one before.
             replica.last_constraint = request.constraint or replica.last_constraint
             replica.last_pictures = request.pictures
-            if same_constraint:
-                request = msgspec.structs.replace(request, constraint=None)
-            if same_pictures:
-                request = msgspec.structs.replace(request, pictures=())
-            self._send(Submit(request, group, same_constraint, same_pictures), [replica])
 
     def cancel(self, request_id: str) -> None:
         with self._lock:

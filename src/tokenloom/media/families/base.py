@@ -7,7 +7,8 @@ import msgspec
 from msgspec import Meta
 
 Positive = Annotated[int, Meta(ge=1, lt=2**31)]
-Channels = Annotated[list[float], Meta(min_length=3, max_length=3)]
+Mean = Annotated[float, Meta(ge=-255, le=255)]
+Means = Annotated[list[Mean], Meta(min_length=3, max_length=3)]
 Deviation = Annotated[float, Meta(ge=1e-6)]
 Deviations = Annotated[list[Deviation], Meta(min_length=3, max_length=3)]
 
@@ -53,7 +54,7 @@ class ProcessorSettings(msgspec.Struct, frozen=True, kw_only=True):
     do_rescale: bool | None = None
     rescale_factor: Annotated[float, Meta(gt=0, le=1)] | None = None
     do_normalize: bool | None = None
-    image_mean: Channels | float | None = None
+    image_mean: Means | Mean | None = None
     image_std: Deviations | Deviation | None = None
 
     @classmethod
@@ -74,6 +75,11 @@ class ProcessorSettings(msgspec.Struct, frozen=True, kw_only=True):
             if name not in known and (name not in own or own[name] != value):
                 raise ValueError(f"{name!r:.60} cannot be set for this model; these can: {', '.join(known)}")
         return msgspec.convert(own | given, type(self))
+
+    def changes_from(self, other: Self) -> dict[str, Any]:
+        """What `other.adjusted` needs to give these. Unlike a caller's own values, they can be sent to a rank."""
+        theirs = msgspec.to_builtins(other)
+        return {name: value for name, value in msgspec.to_builtins(self).items() if value != theirs[name]}
 
     @property
     def placeholder_id(self) -> int:
