@@ -222,6 +222,22 @@ def test_a_records_fields_work_or_are_refused_as_over_http_and_its_result_is_one
     assert "use_beam_search" in refused["error"]["message"]
 
 
+def test_a_default_does_not_hide_that_a_record_has_another_dialects_name_for_its_field(batch):
+    records = [
+        {"prompt": "a", "max_completion_tokens": 1},
+        {"url": "/v1/responses", "body": {"input": "a", "max_tokens": 1}},
+    ]
+    assert batch("\n".join(map(json.dumps, records)).encode()) == 1
+    assert ["this API calls it" in result["error"]["message"] for result in batch.results()] == [True, True]
+
+
+def test_a_records_own_stop_replaces_the_flags_under_either_name(batch, engine):
+    engine.will_say(*["a;b.c"] * 2)
+    bodies = [{"messages": HELLO, "max_tokens": 9, name: ["."]} for name in ("stop", "stop_sequences")]
+    batch("\n".join(json.dumps({"url": "/v1/messages", "body": body}) for body in bodies).encode(), "--stop", ";")
+    assert [result["response"]["body"]["content"][0]["text"] for result in batch.results()] == ["a;b"] * 2
+
+
 def test_control_characters_in_a_record_are_spelled_out_in_its_error(batch):
     with pytest.raises(TokenloomError) as raised:
         batch(b'{"id": "a\\u001b[2J\\nb", "prompt": "x"}\n' * 2)

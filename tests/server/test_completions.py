@@ -1,6 +1,6 @@
 import pytest
 
-from tests.server.harness import scripted_server, stream_data
+from tests.server.harness import HELLO, scripted_server, stream_data
 from tests.text.toy_model import END_OF_TEXT, write_toy_model
 
 PATH = "/v1/completions"
@@ -78,7 +78,7 @@ def test_without_a_tokeniser_ids_work_and_text_is_refused(tmp_path, stream):
 
 
 def test_tokenize_and_detokenize_agree_with_what_the_model_gets(server):
-    for path, fields in [(PATH, {"prompt": "Hé"}), ("/v1/chat/completions", {"messages": [{"role": "user"}]})]:
+    for path, fields in [(PATH, {"prompt": "Hé"}), ("/v1/chat/completions", {"messages": HELLO})]:
         server.post(path, max_tokens=1, **fields)
         counted = server.post("/tokenize", **fields).json()
         assert counted["tokens"] == server.engine.requests[-1].prompt_token_ids

@@ -24,12 +24,20 @@ _HARMLESS = """
     cache_control diagnostics fallbacks fallback_credit_token inference_geo server_timeout_minutes speed user_profile_id
     workspace_id
 """
+_CHAT_CALL = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": "{}"}}]}
+_JSON = {"type": "json_object"}
 _SDK_TYPES = {
     CHAT: chat_params.CompletionCreateParamsBase,
     COMPLETIONS: completions_params.CompletionCreateParamsBase,
     RESPONSES: responses_params.ResponseCreateParamsBase,
     MESSAGES: messages_params.MessageCreateParamsBase,
 }
+
+
+@pytest.fixture(scope="module")
+def switch_server(toy_folder):
+    with scripted_server(toy_folder, options={"chat_template": "{{ enable_thinking }}/{{ thinking }}"}) as server:
+        yield server
 
 
 def ask(server, path, **fields):
@@ -54,6 +62,20 @@ def test_each_field_of_the_sdks_is_read_refused_or_known_to_be_harmless(path):
         (CHAT, {"repetition_detection": {"max_pattern_size": 4, "min_count": 2}}, "repetition_detection"),
         (CHAT, {"structured_outputs": {"json": CITY, "whitespace_pattern": " *"}}, "whitespace_pattern"),
         (CHAT, {"response_format": {"type": "json_object", "schema": CITY}}, "response_format.schema"),
+        (CHAT, {"response_format": {"type": "json_object", "json_schema": {"schema": CITY}}}, "type json_schema"),
+        (RESPONSES, {"text": {"format": {"type": "json_object", "schema": CITY}}}, "type json_schema"),
+        (CHAT, {"messages": [{"role": "user", "text": "Hello"}]}, "needs content"),
+        (MESSAGES, {"messages": [{"role": "user", "text": "Hello"}]}, "needs content"),
+        (CHAT, {"system": "Be brief."}, "system"),
+        (CHAT, {"thinking": {"type": "disabled"}}, "reasoning_effort"),
+        (CHAT, {"tools": [{"function": {"name": "f", "input_schema": CITY}}]}, "tools[0].function.input_schema"),
+        (COMPLETIONS, {"messages": HELLO}, "messages"),
+        (RESPONSES, {"tools": [{"name": "f", "input_schema": CITY}]}, "tools[0].input_schema"),
+        (RESPONSES, {"input": [*HELLO, _CHAT_CALL]}, "input[1].tool_calls"),
+        (MESSAGES, {"tools": [{"name": "f", "input_schema": CITY}, {"name": "g", "parameters": CITY}]}, "tools[1]"),
+        (MESSAGES, {"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools[0].function"),
+        (MESSAGES, {"messages": [*HELLO, _CHAT_CALL, *HELLO]}, "messages[1].tool_calls"),
+        (MESSAGES, {"tools": [{"name": "f"}], "tool_choice": {"type": "tool"}}, "needs a name"),
         (CHAT, {"web_search_options": {}}, "web_search_options"),
         (CHAT, {"function_call": {"name": "f"}}, "function_call"),
         (CHAT, {"add_special_tokens": True}, "add_special_tokens"),
@@ -82,6 +104,49 @@ def test_each_field_of_the_sdks_is_read_refused_or_known_to_be_harmless(path):
 def test_a_field_that_cannot_work_is_refused_by_name(server, path, fields, named):
     response = server.post(path, **fields)
     assert (response.status_code, named in response.json()["error"]["message"]) == (400, True), response.text
+
+
+@pytest.mark.parametrize("path", CONVERSATIONS)
+@pytest.mark.parametrize(
+    "spellings",
+    [
+        [{"max_completion_tokens": 1}, {"max_output_tokens": 1}, {"max_tokens": 1}],
+        [{"stop": "."}, {"stop": "."}, {"stop_sequences": ["."]}],
+        [{"response_format": _JSON}, {"text": {"format": _JSON}}, {"output_config": {"format": _JSON}}],
+        [{"reasoning_effort": "low"}, {"reasoning": {"effort": "low"}}, {"output_config": {"effort": "low"}}],
+    ],
+    ids=lambda spellings: next(iter(spellings[0])),
+)
+def test_another_dialects_name_for_a_field_is_refused_unless_the_own_one_comes_too(server, path, spellings):
+    own, read = spellings[CONVERSATIONS.index(path)], set(DIALECTS[path].body_type.__struct_fields__)
+    for other in (other for other in spellings if not other.keys() <= read):
+        refusal = server.post(path, **{"max_tokens": None, "max_output_tokens": None} | other).json()["error"]
+        assert refusal["message"].startswith(next(iter(other))) and "this API calls it" in refusal["message"]
+        server.engine.will_say("{}")
+        ask(server, path, **own | other)
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "shown"),
+    [
+        (CHAT, {}, "/"),
+        (CHAT, {"reasoning_effort": "high"}, "True/True"),
+        (RESPONSES, {"reasoning": {"effort": "low"}}, "True/True"),
+        (RESPONSES, {"reasoning": {"effort": "none"}}, "False/False"),
+        (CHAT, {"reasoning_effort": "high", "chat_template_kwargs": {"thinking": False}}, "False/False"),
+        (MESSAGES, {"chat_template_kwargs": {"enable_thinking": True}}, "True/True"),
+    ],
+)
+def test_an_effort_switches_thinking_on_unless_the_template_is_told_otherwise(switch_server, path, fields, shown):
+    ask(switch_server, path, **fields)
+    assert switch_server.engine.prompt() == shown
+
+
+def test_an_empty_final_turn_of_the_assistant_is_no_prefill(server):
+    """A template may write more to open a reply than it does before an earlier one's text."""
+    turns = [*HELLO, {"role": "assistant", "content": []}]
+    ask(server, MESSAGES, messages=turns, chat_template_kwargs={"open_thinking": True})
+    assert server.engine.prompt().endswith("Hello<|im_end|>\n<|im_start|>assistant\n<think>\n")
 
 
 @each_dialect

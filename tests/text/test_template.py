@@ -142,7 +142,22 @@ def test_a_template_that_shows_one_call_a_turn_loses_none_and_gets_the_ids_that_
     assert prompt == "[assistant]000000000A[tool]a000000000[assistant]000000001B[tool]b000000001"
 
 
+def test_a_template_that_needs_a_question_takes_a_conversation_that_has_none(with_template):
+    frontend, system = with_template(FORGETFUL), {"role": "system", "content": "S"}
+    assert "S<|im_end|>\n<|im_start|>user\n<|im_end|>" in text(frontend, system)
+    assert "Rome" in text(frontend, system, turn(call({"city": "Rome"})), result("Sun"), tools=[TOOL])
+
+
+def test_a_first_call_is_not_lost_where_the_template_puts_the_tools_into_the_first_message(with_template):
+    head = "{% if tools %}[user]{{ tools }}{{ messages[0].content }}{% set messages = messages[1:] %}{% endif %}"
+    frontend = with_template(head + TEMPLATE)
+    assert "Rome" in text(frontend, turn(call({"city": "Rome"})), result("Sun"), USER, tools=[TOOL])
+    assert text(frontend, turn(content="Welcome."), USER).startswith("<s><|im_start|>assistant\nWelcome.")
+
+
 def test_a_final_message_can_be_continued(frontend):
+    with pytest.raises(InvalidRequestError, match="can hold only text"):  # the template would cut the call off
+        text(frontend, USER, turn(call({}), content="So:"), continue_final_message=True)
     prompt = text(frontend, USER, {"role": "assistant", "content": "It is"}, continue_final_message=True)
     assert prompt.endswith("assistant\nIt is")
 

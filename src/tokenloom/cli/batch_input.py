@@ -96,11 +96,13 @@ def _read_record(data: Any, line: int, number: int, model: str, sampling: Json) 
     else:
         raise InvalidRequestError('A record needs "prompt", "messages", "prompt_token_ids", or OpenAI\'s "body".')
     renamed = {"/v1/responses": {"max_tokens": "max_output_tokens"}, "/v1/messages": {"stop": "stop_sequences"}}
-    defaults = {renamed.get(url, {}).get(name, name): value for name, value in sampling.items()}
     given = {name: value for name, value in body.items() if value is not None}
-    body = defaults | given | {"model": model, "stream": False}
     shape = DIALECTS[url].body_type
-    unread = set(unread_fields(body, convert_body(body, shape))) - shape.refusals.keys()
+    defaults = {renamed.get(url, {}).get(name, name): value for name, value in sampling.items() if name not in given}
+    for name in given.keys() & shape.refusals.keys():  # a default would hide that the record has another API's name
+        defaults = {own: value for own, value in defaults.items() if own not in shape.refusals[name].own_names}
+    body = defaults | given | {"model": model, "stream": False}
+    unread = set(unread_fields(given, convert_body(body, shape))) - shape.refusals.keys()
     if is_openai:
         unread |= data.keys() - {"id", "custom_id", "method", "url", "body"}
     else:

@@ -67,6 +67,8 @@ class SamplingBody(Body, kw_only=True):
         if self.structured_outputs:
             raise InvalidRequestError(f"Give {param} or structured_outputs, not both.", param)
         if kind == "json_object":
+            if schema:
+                raise InvalidRequestError(f"{param} must be of type json_schema to enforce its schema.", param)
             return StructuredOutputsParams(json_object=True)
         if kind != "json_schema":
             message = f"{param} of type {kind} is not supported: use json_schema or json_object."
@@ -114,6 +116,11 @@ def with_verbosity(messages: list[Message], verbosity: Verbosity | None) -> list
     if first.role != "system":
         return [Message("system", sentence), *messages]
     return [msgspec.structs.replace(first, content=f"{first.content}\n\n{sentence}"), *messages[1:]]
+
+
+def thinks_at(effort: str | None) -> bool | None:
+    """OpenAI's APIs have no switch for reasoning but the effort, and many templates have nothing but a switch."""
+    return effort != "none" if effort else None
 
 
 def check_direct_caller(tool_name: str, allowed_callers: list[str] | None) -> None:

@@ -6,7 +6,7 @@ import msgspec
 
 from tokenloom.core.errors import InvalidRequestError
 from tokenloom.core.protocol import TokenLogprobs
-from tokenloom.server.bodies import Verbosity, read_body, with_verbosity
+from tokenloom.server.bodies import Verbosity, read_body, thinks_at, with_verbosity
 from tokenloom.server.choices import ChoicesBody, ChoicesExchange
 from tokenloom.server.encoding import Json, pre_encoded
 from tokenloom.server.exchange import ServedModel, new_id
@@ -63,7 +63,7 @@ class ChatBody(ChoicesBody, kw_only=True):
             tool_choice=choice,
             allowed_tools=allowed,
             parallel_tool_calls=self.parallel_tool_calls,
-            thinking=False if self.reasoning_effort == "none" else None,
+            thinking=thinks_at(self.reasoning_effort),
             reasoning_effort=self.reasoning_effort,
             documents=self.documents,
             template_kwargs=self.chat_template_kwargs,

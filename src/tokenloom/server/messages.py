@@ -102,6 +102,10 @@ class CountBody(SamplingBody, kw_only=True):
         for edit in self.context_management.edits:
             edit.apply(messages)
         choice = self.tool_choice
+        if choice.type == "tool" and not choice.name:
+            raise InvalidRequestError("tool_choice of type tool needs a name.", "tool_choice")
+        if messages and messages[-1] == Message("assistant"):  # there is nothing to continue
+            messages.pop()
         last = messages[-1] if messages else None
         return Chat(
             messages=messages,

@@ -23,7 +23,7 @@ class TurnConfig(msgspec.Struct):
 
 class Turn(msgspec.Struct):
     role: Literal["user", "assistant", "system"]
-    content: str | list[Json] = ""
+    content: str | list[Json] | None = None
     clear_at: Literal["never", "next_user_message"] | None = None
     output_config: TurnConfig | None = None
 
@@ -101,8 +101,8 @@ def read_turn(turn: Turn, toolbox: MessagesToolbox, where: str) -> list[Message]
     """A user's turn holds the tools' results too. They become messages of their own, ahead of its text."""
     if turn.role == "system" and not turn.content:  # it only changes the effort
         return []
-    if isinstance(turn.content, str):
-        return [Message(turn.role, turn.content)]
+    if not isinstance(turn.content, list):
+        return [read_content(turn.role, turn.content)]
     results, parts, reasoning, calls = [], [], [], []
     for index, block in enumerate(turn.content):
         kind, place = str(block.get("type")), f"{where}[{index}]"

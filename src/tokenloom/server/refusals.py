@@ -1,7 +1,7 @@
 """The request fields of OpenAI's, Anthropic's and vLLM's APIs that would change a result, and that we lack.
 
 A field of those APIs is either in a dialect's body type, or here, or leaves the result as it is (`user`, `priority`,
-`cache_control` and the like). Keys are dotted paths into the body.
+`cache_control` and the like). Keys are dotted paths into the body, in which `[]` stands for each item of a list.
 """
 
 import operator
@@ -15,7 +15,7 @@ from tokenloom.server.encoding import Json
 class Refusal(NamedTuple):
     reason: str
     is_neutral: Callable[[Any], bool] = operator.not_  # clients often send a field with the value that turns it off
-    own_name: str | None = None  # for another API's name of a field, which does no harm beside this one
+    own_names: tuple[str, ...] = ()  # for another API's name of a field, which does no harm beside one of these
 
 
 Refusals = dict[str, Refusal]
@@ -23,11 +23,15 @@ Refusals = dict[str, Refusal]
 
 def check_refusals(data: Json, refusals: Refusals) -> None:
     for path, refusal in refusals.items():
-        value = _look_up(data, path)
-        if value is None or refusal.is_neutral(value):
-            continue
-        if refusal.own_name is None or _look_up(data, refusal.own_name) is None:
-            raise InvalidRequestError(f"{path} is not supported: {refusal.reason}.", path)
+        listed, _, name = path.rpartition("[].")
+        items = _look_up(data, listed) if listed else [data]
+        for index, item in enumerate(items if isinstance(items, list) else ()):
+            value = _look_up(item, name)
+            if value is None or refusal.is_neutral(value):
+                continue
+            if all(_look_up(item, own_name) is None for own_name in refusal.own_names):
+                where = path.replace("[]", f"[{index}]")
+                raise InvalidRequestError(f"{where} is not supported: {refusal.reason}.", where)
 
 
 def _look_up(value: Any, path: str) -> Any:
@@ -36,8 +40,12 @@ def _look_up(value: Any, path: str) -> Any:
     return value
 
 
-def _called(own_name: str) -> Refusal:
-    return Refusal(f"this API calls it {own_name}", own_name=own_name)
+def _called(*own_names: str) -> Refusal:
+    return Refusal(f"this API calls it {own_names[0]}", own_names=own_names)
+
+
+def _other_names(names: tuple[str, ...], *own_names: str) -> Refusals:
+    return {name: _called(*own_names) for name in names if name not in own_names}
 
 
 def _each(names: str, reason: str) -> Refusals:
@@ -47,6 +55,12 @@ def _each(names: str, reason: str) -> Refusals:
 def _unless(*neutral: Any) -> Callable[[Any], bool]:
     return lambda value: value in neutral
 
+
+# What the dialects call one thing.
+_LENGTH = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+_STOP = ("stop", "stop_sequences")
+_FORMAT = ("response_format", "text.format", "output_config.format", "output_format.type")
+_EFFORT = ("reasoning_effort", "reasoning.effort", "output_config.effort")
 
 _EVERYWHERE = {
     **_each("guided_json guided_regex guided_choice guided_grammar", "use structured_outputs"),
@@ -67,7 +81,11 @@ _EVERYWHERE = {
     "moderation": Refusal("this server has no moderation model"),
 }
 _IN_CONVERSATIONS = _EVERYWHERE | _each("add_special_tokens", "the chat template writes the special tokens")
-_IN_CHOICES = {"response_format.schema": Refusal("put it in response_format.json_schema.schema")}
+_IN_CHOICES = {
+    "response_format.schema": Refusal("put it in response_format.json_schema.schema"),
+    **_other_names(_STOP, "stop"),
+    **_other_names(_FORMAT, "response_format"),
+}
 _WITHOUT_CHOICES = {
     "n": Refusal("this API gives one reply, so use /v1/chat/completions", _unless(1)),
     "prompt_logprobs": Refusal("use /v1/chat/completions", lambda value: value is False),
@@ -78,9 +96,9 @@ COMPLETIONS = {
     **_EVERYWHERE,
     **_IN_CHOICES,
     "suffix": Refusal("write the model's fill-in-the-middle tokens into the prompt"),
-    "max_completion_tokens": _called("max_tokens"),
+    **_other_names(_LENGTH, "max_tokens"),
     "top_logprobs": Refusal("in this API, logprobs is the number"),
-    **_each("tools documents", "a plain prompt has no template, so use /v1/chat/completions"),
+    **_each("messages tools documents", "a plain prompt has no template, so use /v1/chat/completions"),
 }
 CHAT_COMPLETIONS = {
     **_IN_CONVERSATIONS,
@@ -89,6 +107,12 @@ CHAT_COMPLETIONS = {
     "function_call": Refusal("use tool_choice", _unless("auto")),
     "audio": Refusal("this model writes only text"),
     "web_search_options": Refusal("this server has no hosted tools", _unless(False)),
+    **_other_names(_LENGTH, "max_completion_tokens", "max_tokens"),
+    **_other_names(_EFFORT, "reasoning_effort"),
+    "thinking.type": _called("reasoning_effort", "chat_template_kwargs"),
+    **_each("system instructions", "send a message with the role system"),
+    "previous_response_id": Refusal("send the whole conversation, or use /v1/responses"),
+    "tools[].function.input_schema": _called("function.parameters"),
 }
 RESPONSES = {
     **_IN_CONVERSATIONS,
@@ -102,10 +126,14 @@ RESPONSES = {
     "reasoning.experimental": Refusal("reasoning ends with its request"),
     **_each("previous_input_messages enable_response_messages", "use input items"),
     "messages": _called("input"),
-    "max_tokens": _called("max_output_tokens"),
-    "max_completion_tokens": _called("max_output_tokens"),
-    "response_format": _called("text.format"),
-    "reasoning_effort": _called("reasoning.effort"),
+    **_other_names(_LENGTH, "max_output_tokens"),
+    **_other_names(_STOP, "stop"),
+    **_other_names(_FORMAT, "text.format"),
+    **_other_names(_EFFORT, "reasoning.effort"),
+    "thinking.type": _called("reasoning.effort", "chat_template_kwargs"),
+    "system": _called("instructions"),
+    "tools[].input_schema": _called("parameters"),
+    "input[].tool_calls": Refusal("send each call as a function_call item"),
 }
 MESSAGES = {
     **_IN_CONVERSATIONS,
@@ -116,6 +144,13 @@ MESSAGES = {
     "compaction": Refusal("compact in the client"),
     "resumption": Refusal("a reply ends with its connection", _unless({}, {"type": "disabled"})),
     "output_config.task_budget": Refusal("use max_tokens and thinking.budget_tokens"),
-    "response_format": _called("output_config.format"),
-    "reasoning_effort": _called("output_config.effort"),
+    **_other_names(_LENGTH, "max_tokens"),
+    **_other_names(_FORMAT, "output_config.format", "output_format.type"),
+    **_other_names(_EFFORT, "output_config.effort"),
+    "instructions": _called("system"),
+    "previous_response_id": Refusal("send the whole conversation, or use /v1/responses"),
+    "parallel_tool_calls": Refusal("use tool_choice.disable_parallel_tool_use", _unless(True)),
+    "tools[].parameters": _called("input_schema"),
+    "tools[].function": Refusal("give the tool its name and input_schema at its top level"),
+    "messages[].tool_calls": Refusal("send each call as a tool_use block"),
 }

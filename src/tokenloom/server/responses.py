@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Raw
 
 from tokenloom.core.errors import ContextLengthError
-from tokenloom.server.bodies import SamplingBody, Verbosity, forget_reasoning, read_body, with_verbosity
+from tokenloom.server.bodies import SamplingBody, Verbosity, forget_reasoning, read_body, thinks_at, with_verbosity
 from tokenloom.server.encoding import Json, named_event, pre_encoded
 from tokenloom.server.errors import ApiError
 from tokenloom.server.exchange import Exchange, ServedModel, new_id
@@ -145,7 +145,7 @@ class Responses(Exchange):
             tool_choice=choice,
             allowed_tools=allowed,
             parallel_tool_calls=body.parallel_tool_calls,
-            thinking=False if body.reasoning.effort == "none" else None,
+            thinking=thinks_at(body.reasoning.effort),
             reasoning_effort=body.reasoning.effort,
             documents=body.documents,
             template_kwargs=body.chat_template_kwargs,

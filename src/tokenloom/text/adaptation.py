@@ -28,6 +28,8 @@ def adapt_messages(messages: list[Message], notes: list[str], can: Abilities, sy
     media = [part for message in messages[:leading] for part in message.media]
     opening = Message("system" if can.system else "user", "\n\n".join(instructions), media=media)
     turns = [[opening]] if instructions else []
+    if can.system and not can.no_user and all(message.role != "user" for message in rest):
+        turns.append([Message("user")])
     awaits_result = False
     for index, original in enumerate(rest, 1):
         message = _adapt_message(original, can, syntax, awaits_result)
@@ -36,7 +38,7 @@ def adapt_messages(messages: list[Message], notes: list[str], can: Abilities, sy
         if message.role == "assistant":
             if not (can.empty_answer or message.content or message.tool_calls or index == len(rest)):
                 continue
-            if before.role == "system" and not can.first_answer:
+            if before.role == "system" and not (can.first_answer and (can.first_call or not message.tool_calls)):
                 turns.append([Message("user")])
         elif message.role == "user" and before.tool_calls and not can.user_after_result:  # the call was interrupted
             call = before.tool_calls[0]

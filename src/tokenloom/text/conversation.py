@@ -73,7 +73,7 @@ class Chat(msgspec.Struct, kw_only=True):
     def __post_init__(self) -> None:
         if not self.messages:
             raise InvalidRequestError("The conversation is empty: it needs at least one message.", "messages")
-        if self.continue_final_message and self.messages[-1].media:
+        if self.continue_final_message and (self.messages[-1].media or self.messages[-1].tool_calls):
             raise InvalidRequestError("A message that the model continues can hold only text.", "messages")
         names = {tool.name for tool in self.all_tools}
         if "" in names:

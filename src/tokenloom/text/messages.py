@@ -102,6 +102,8 @@ def read_tool(tool: ChatTool) -> Tool:
 
 def read_content(role: str, content: Content) -> Message:
     """Keeps media of every kind, since only the session knows what the model reads."""
+    if content is None and role == "user":
+        raise InvalidRequestError("A user's message needs content.", "content")
     message = Message(role)
     message.content = _joined_parts(content, message)
     return message

@@ -36,6 +36,7 @@ _RESERVED_KWARGS = {
     "continue_final_message",
     "return_assistant_tokens_mask",
 }
+_THINKING_SWITCHES = ("enable_thinking", "thinking")  # templates read one or the other
 _HARMONY_EFFORTS = {
     **dict.fromkeys(["none", "minimal", "low"], "low"),
     "medium": "medium",
@@ -158,7 +159,8 @@ class ChatTemplate:
             "continue_final_message": chat.continue_final_message,
         }
         if chat.thinking is not None:
-            variables |= {"enable_thinking": chat.thinking, "thinking": chat.thinking}
+            given = (chat.template_kwargs[name] for name in _THINKING_SWITCHES if name in chat.template_kwargs)
+            variables |= dict.fromkeys(_THINKING_SWITCHES, next(given, chat.thinking))
         if chat.reasoning_effort:
             variables["reasoning_effort"] = chat.reasoning_effort
         if chat.documents:

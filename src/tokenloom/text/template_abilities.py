@@ -63,6 +63,8 @@ class Abilities(msgspec.Struct, frozen=True, kw_only=True):
     repeated_users: bool = True
     repeated_answers: bool = True
     first_answer: bool = True
+    first_call: bool = True  # Llama's takes the first message for the user's, and puts the tools into it
+    no_user: bool = True  # a conversation without a user's message
     empty_answer: bool = True
     documents: bool = True
     tools: bool = True
@@ -166,6 +168,7 @@ def find_abilities(render: Render, trigger: str) -> Abilities:
     takes_calls = shows([_USER, _CALL, result], "@c0")
     called = _CALL if takes_calls else _ANSWER
     referring = _tool({"$ref": "#/$defs/y"}, **{"$defs": {"y": {"type": "string", "enum": ["@e"]}}})
+    needs_user_for_tools = shows([_USER], "@t") and shows([_SYSTEM], tools=_TOOLS) and not shows([_SYSTEM], "@t")
     return Abilities(
         form=prober.form,
         system=shows([_SYSTEM, _USER, _ANSWER, _AGAIN], "@s", "@u"),  # some move or drop it
@@ -173,6 +176,8 @@ def find_abilities(render: Render, trigger: str) -> Abilities:
         repeated_users=shows([_USER, _AGAIN], "@u", "@v"),
         repeated_answers=shows([_USER, _ANSWER, Message("assistant", "@b"), _AGAIN], "@a", "@b"),
         first_answer=shows([_ANSWER, _USER], "@a", "@u"),
+        first_call=not takes_calls or shows([_CALL, result, _ANSWER, _USER], "@c0"),
+        no_user=shows([_SYSTEM], "@s", tools=[]) and not needs_user_for_tools,
         empty_answer=shows([_USER, Message("assistant"), _AGAIN]),
         documents=shows([_USER], "@d", tools=[], documents=[{"doc_id": 0, "title": "title", "text": "@d"}]),
         # OLMo 3's lists them only in its default system prompt.
