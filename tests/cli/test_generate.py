@@ -222,6 +222,13 @@ def test_a_records_fields_work_or_are_refused_as_over_http_and_its_result_is_one
     assert "use_beam_search" in refused["error"]["message"]
 
 
+def test_token_ids_that_a_table_turned_into_text_are_never_run_as_text(batch, engine):
+    with pytest.raises(TokenloomError, match="line 1: prompt_token_ids is not valid"):
+        batch(b'{"prompt_token_ids": "[5, 6]"}')
+    batch(b'{"prompt_token_ids": ["5", 6.0]}')
+    assert [request.prompt_token_ids for request in engine.requests] == [[5, 6]]
+
+
 def test_a_default_does_not_hide_that_a_record_has_another_dialects_name_for_its_field(batch):
     records = [
         {"prompt": "a", "max_completion_tokens": 1},

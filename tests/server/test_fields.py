@@ -300,9 +300,11 @@ def test_automatic_truncation_drops_the_oldest_turns_and_keeps_the_instructions_
 
 @both_ways
 def test_a_full_context_has_its_own_stop_reason(toy_folder, stream):
-    with scripted_server(toy_folder, max_model_len=64) as server:
+    cap = {"override_generation_config": {"max_new_tokens": 20}}
+    with scripted_server(toy_folder, max_model_len=64, options=cap) as server:
         reasons = [create_message(server, stream, max_tokens=count).stop_reason for count in (2, 100)]
-    assert reasons == ["max_tokens", "model_context_window_exceeded"]
+        long = create_message(server, stream, [{"role": "user", "content": "." * 45}], max_tokens=100)
+    assert [*reasons, long.stop_reason] == ["max_tokens", "max_tokens", "model_context_window_exceeded"]
 
 
 @both_ways

@@ -19,6 +19,7 @@ from tokenloom.server.bodies import convert_body, unread_fields
 from tokenloom.server.dialects import DIALECTS
 from tokenloom.server.encoding import Json
 from tokenloom.text.json_input import read_json
+from tokenloom.text.messages import convert
 
 logger = logging.getLogger(__name__)
 
@@ -91,7 +92,9 @@ def _read_record(data: Any, line: int, number: int, model: str, sampling: Json) 
     elif "messages" in data:
         url, body = "/v1/chat/completions", data
     elif data.keys() & {"prompt", "prompt_token_ids"}:
-        url, body = "/v1/completions", data | {"prompt": data.get("prompt_token_ids", data.get("prompt"))}
+        url, body = "/v1/completions", data
+        if "prompt_token_ids" in data:  # as a prompt, a string would count as text
+            body = data | {"prompt": convert(data["prompt_token_ids"], list[int | list[int]], "prompt_token_ids")}
         sampling = {"max_tokens": PROMPT_MAX_TOKENS} | sampling
     else:
         raise InvalidRequestError('A record needs "prompt", "messages", "prompt_token_ids", or OpenAI\'s "body".')

@@ -151,6 +151,7 @@ class Messages(Exchange):
         self._prepare(body, Request([body.chat()], params), served, "msg_")
         [self._reply] = self.replies
         self._omits_thinking = body.thinking.display == "omitted" or not body.include_reasoning
+        self._room = served.session.engine.info.max_model_len - len(self._reply.request.prompt_token_ids)
         self._has_started = False
         self._open: Kind | None = None
         self._omitted: list[str] = []  # the text of the open thinking block
@@ -240,7 +241,7 @@ class Messages(Exchange):
             reason = "pause_turn"  # the client may send the reply back, for the model to go on with
         elif reply.finish_reason != "length":
             reason = "tool_use" if reply.calls else "end_turn"
-        elif len(reply.token_ids) < self._body.max_tokens:
+        elif self._room <= len(reply.token_ids) < self._body.max_tokens:  # the server may also have a cap of its own
             reason = "model_context_window_exceeded"
         else:
             reason = "max_tokens"
