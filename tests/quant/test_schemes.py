@@ -9,10 +9,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
+from tests.models.catalog import random_family
 from tests.models.tiny import FAMILIES
-from tests.moe.quantized import save_quantized
+from tests.moe.quantized import FP8, rounded, save_quantized
 from tests.oracle import assert_matches, generate, load, random_model, random_prompts
-from tests.quant.integer_writers import MATRICES, SIZES, by_name, gptq
+from tests.quant.integer_writers import MATRICES, SIZES, by_name, gptq, under
 from tests.quant.writers import GPTQ, SCHEMES, compressed, compressed_config, save_scheme
 from tokenloom.cli.main import app
 from tokenloom.core.errors import ConfigError, ModelError
@@ -138,6 +139,65 @@ def test_the_format_may_be_named_only_in_its_makers_own_file(saved, tmp_path, na
     assert_runs_as(meant, tmp_path)
 
 
+def with_transform(*locations):
+    applied = [{"targets": ["Linear"], "location": location} for location in locations]
+    transforms = {"config_groups": {"R1": {"type": "hadamard", "apply": applied}}}
+    return SCHEMES["compressed int4"][1] | {"transform_config": transforms}
+
+
+def test_a_transform_that_is_fused_into_the_weights_needs_nothing_more(saved):
+    folder, meant = saved("compressed int4")
+    assert_runs_as(meant, folder, hf_overrides={"quantization_config": with_transform("weight_input", "weight_output")})
+
+
+@pytest.mark.parametrize(
+    ("rows", "config"),
+    [
+        (128, {"quant_algo": "MIXED_PRECISION", "quantized_layers": {"model": {"quant_algo": "FP8_BLOCK_SCALES"}}}),
+        (None, {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}),
+    ],
+    ids=["as in NVIDIA's MTP layers", "as Mistral's"],
+)
+def test_fp8_loads_with_bfloat16_scales_and_scales_of_activations(tmp_path, caplog, rows, config):
+    def write(module, weight):
+        values, scales, _ = rounded(weight, FP8, rows, rows)
+        powers = scales.log2().ceil().exp2()  # which bfloat16 holds
+        stored = {"weight": values, "weight_scale_inv": powers.bfloat16().squeeze(), "activation_scale": torch.ones(())}
+        spread = torch.kron(powers, torch.ones(rows or len(weight), rows or weight.shape[1]))
+        return under(module, stored), values.float() * spread[: len(weight), : weight.shape[1]]
+
+    model = random_model("mistral", intermediate_size=160, num_hidden_layers=1)
+    assert_runs_as(save_quantized(model, tmp_path, by_name((MATRICES, write)), config), tmp_path)
+    assert "has no use for" not in caplog.text
+
+
+def test_embeddings_may_have_a_format_of_their_own(tmp_path, caplog):
+    """Gemma 4's small models have a second table, which is most of their weights."""
+    (int4, of_linear), (int8, of_tables) = (
+        compressed("pack-quantized", {"num_bits": bits, "group_size": 8}) for bits in (4, 8)
+    )
+    config = compressed_config("pack-quantized", of_linear, of_tables | {"targets": ["Embedding"]})
+    model = random_family("gemma4_small", hidden_size_per_layer_input=8)
+    meant = save_quantized(model, tmp_path, by_name(("embed_tokens", int8), (MATRICES, int4)), config)
+    with load(tmp_path) as llm:
+        assert_matches(meant, generate(llm, random_prompts(20), prompt_logprobs=1, max_tokens=2), 3e-4)
+    assert "has no use for" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("olmo2", SCHEMES["awq"][1] | {"modules_to_not_convert": ["model.layers.0.", ".mlp.", ".self_attn"]}),
+        ("nemotron_h", SCHEMES["compressed int4"][1] | {"ignore": ["lm_head", r"re:model\.layers\."]}),
+    ],
+    ids=["with dots at their ends", "as transformers' modules"],
+)
+def test_plan_knows_the_names_of_what_is_left_out(tmp_path, family, config):
+    random_family(family, hidden_size=96).save_pretrained(tmp_path)
+    planned = meta_model(tmp_path, hf_overrides={"quantization_config": config})
+    assert size_of(planned.model) == size_of(meta_model(tmp_path).model)
+
+
 def test_a_gptq_zero_point_of_zero_is_read_back(tmp_path):
     model = random_model("llama", hidden_size=96, intermediate_size=64, num_hidden_layers=1)
     model.model.layers[0].mlp.down_proj.weight.data[3].abs_()[::32] = 0
@@ -146,7 +206,7 @@ def test_a_gptq_zero_point_of_zero_is_read_back(tmp_path):
 
 
 def test_int4_at_load_rounds_to_nearest_in_groups_of_128_in_every_layout(tmp_path):
-    def rounded(module, weight):
+    def to_nearest(module, weight):
         groups = []
         for group in weight.split(128, 1):
             low, high = group.amin(1, True).clamp(max=0), group.amax(1, True).clamp(min=0)
@@ -156,7 +216,9 @@ def test_int4_at_load_rounds_to_nearest_in_groups_of_128_in_every_layout(tmp_pat
         return {}, torch.cat(groups, 1)
 
     model = random_model("glm4_moe", **SIZES | {"hidden_size": 160})
-    assert_runs_as(save_quantized(model, tmp_path, by_name((MATRICES, rounded)), None), tmp_path, quantization="int4")
+    assert_runs_as(
+        save_quantized(model, tmp_path, by_name((MATRICES, to_nearest)), None), tmp_path, quantization="int4"
+    )
     same_cuts = {"hf_overrides": {"quantization_config": GPTQ}}
     for rank in range(3):
         own = rank_model(tmp_path, rank, tensor_parallel_size=3, quantization="int4")
@@ -204,6 +266,9 @@ def compressed_with(**weights):
         (GPTQ | {"desc_act": True}, r"activation order \(desc_act\).*Take a release without it"),
         (GPTQ | {"dynamic": {"+:.*mlp": {"desc_act": True}}}, "activation order"),
         (compressed_with(actorder="group"), "activation order.*Take a release without it"),
+        (with_transform("weight_input", "input"), "transforms of activations"),
+        (SCHEMES["autoround"][1] | {"rotation_config": {"block_size": 32}}, "rotation_config"),
+        (GPTQ | {"spinquant_config": {"r4": True}}, "spinquant_config"),
         ({"quant_method": "bitsandbytes", "load_in_4bit": True}, "'bitsandbytes'.*--quantization fp8, int8 or int4"),
         ({"load_in_8bit": True}, "'bitsandbytes'"),
         ({"quant_method": "gguf"}, "'gguf'.*AWQ"),

@@ -11,11 +11,12 @@ from torch import Tensor
 
 from tokenloom.core.slices import Slice
 from tokenloom.kernels.batch import Batch
+from tokenloom.kernels.matrix import Matrix
 from tokenloom.kernels.ops.group_norm import GROUP_RMS_NORM, GroupNormCase
 from tokenloom.layers.base import Site
 from tokenloom.layers.linear import Linear
 from tokenloom.layers.norm import RMSNorm
-from tokenloom.layers.pieces import Piece, TensorPiece
+from tokenloom.layers.pieces import MatrixPiece, Piece, TensorPiece
 from tokenloom.parallel.placement import Call, Group, ModuleSpec, Replicate
 
 
@@ -44,7 +45,8 @@ class PerLayerInputs(Linear):
     def pieces(self, name: str) -> Iterator[Piece]:
         parent = name.rpartition(".")[0]
         yield from super().pieces(name)
-        yield TensorPiece(f"{parent}.embed_tokens_per_layer.weight", self.table.shape, self.table)
+        whole = [Slice.whole(size) for size in self.table.shape]
+        yield MatrixPiece(f"{parent}.embed_tokens_per_layer.weight", whole, Matrix(self.table))
         yield TensorPiece(f"{parent}.per_layer_projection_norm.weight", self.gains.shape, self.gains, mean=1.0)
 
 

@@ -18,6 +18,7 @@ class TensorPiece:
     target: Tensor  # a parameter, or a view of one
     _: KW_ONLY
     transform: Callable[[Tensor], Tensor] | None = None
+    fp8_scale: str | None = None  # the number that multiplies the tensor, in a checkpoint that holds it in e4m3
     mean: float = 0.0  # of dummy weights
     std: float = 0.02
 

@@ -15,7 +15,7 @@ from tokenloom.kernels.matrix import Format, Matrix
 from tokenloom.layers.base import Layer
 from tokenloom.layers.embedding import Head
 from tokenloom.layers.linear import Linear
-from tokenloom.layers.pieces import MatrixPiece, Piece, whole_parameters
+from tokenloom.layers.pieces import MatrixPiece, Piece, TensorPiece, whole_parameters
 from tokenloom.loading.cache_scales import load_cache_scales
 from tokenloom.loading.experts import ExpertLayout
 from tokenloom.moe.bank import Bank
@@ -30,7 +30,7 @@ NamedModules = Sequence[tuple[str, nn.Module]]  # each under its name in the che
 
 NEVER_NEEDED = re.compile(
     r"rotary_emb\.|ple_embedding\.(layer_multipliers|ngram_heads_)"  # tables that follow from the config
-    r"|\.(input|output|q|prob)_(global_scale|scale|zero_point)$"  # activations are scaled as they come
+    r"|\.(input|output|activation|q|prob)_(global_scale|scale|zero_point)$"  # activations are scaled as they come
     r"|\.(k|v|kv)_(scale|zero_point)$"  # for a KV cache in fp8
 )
 
@@ -98,9 +98,17 @@ def read_piece(piece: MatrixPiece, source: TensorSource, scheme: Scheme | None) 
     return matrix if piece.reorder_rows is None else matrix.map(piece.reorder_rows)
 
 
+def _read_tensor(piece: TensorPiece, source: TensorSource) -> Tensor:
+    if piece.fp8_scale is None or piece.name not in source or source.is_plain(piece.name):
+        return source.read(piece.name, *piece.dimensions, mean=piece.mean, std=piece.std)
+    values = source.read(piece.name, *piece.dimensions, dtypes=[torch.float8_e4m3fn])
+    scale = source.read(piece.fp8_scale, *[1] * len(source.header(piece.fp8_scale).shape))
+    return values.to(piece.target.dtype).mul_(scale.item())
+
+
 def load_piece(piece: Piece, source: TensorSource, scheme: Scheme | None) -> None:
     if not isinstance(piece, MatrixPiece):
-        part = source.read(piece.name, *piece.dimensions, mean=piece.mean, std=piece.std)
+        part = _read_tensor(piece, source)
         piece.target.copy_(part if piece.transform is None else piece.transform(part))
     elif all(piece.dimensions):
         copy_matrix(piece.target, read_piece(piece, source, scheme))
@@ -136,7 +144,9 @@ class WeightMap:
     def unused(self) -> list[str]:
         """The source's tensors that nothing on this rank is read from."""
         used = {*self.pieces, *self._tied.values()}
-        for name in self.pieces:
+        for name, [piece, *_] in self.pieces.items():
+            if isinstance(piece, TensorPiece) and piece.fp8_scale is not None:
+                used.add(piece.fp8_scale)
             if self._scheme is not None and (encoding := self._scheme.stored(name, self._source)) is not None:
                 used.update(encoding.tensor_names(name))
         return sorted(name for name in self._source if name not in used and not NEVER_NEEDED.search(name))

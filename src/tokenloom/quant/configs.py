@@ -62,6 +62,9 @@ def _read(model: str, config: Any) -> Scheme:
         method = _method(config)
         if method not in _METHODS:
             raise UnsupportedError(repr(method))
+        for rotation in ("rotation_config", "spinquant_config"):  # AutoRound's, which it saves under any method
+            if config.get(rotation):
+                raise UnsupportedError(f"{method} with rotated activations ({rotation})")
         return Scheme(method, tuple(_METHODS[method](config)))
     except UnsupportedError as error:
         raise ModelError(

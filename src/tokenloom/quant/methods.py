@@ -16,11 +16,13 @@ from tokenloom.quant.scheme import Rule
 QuantizationConfig = Mapping[str, Any]
 
 ALL, HEAD = [""], ["lm_head$"]
+_EMBEDDINGS = [r".*\.(embed_tokens\w*|embeddings)$"]
 _MXFP8 = Format("fp8", 1, 32, weights_only=True)  # scaling a product every 32 columns leaves W8A8 no gain
 _MODELOPT: dict[str, Encoding] = {
     "FP8": Bytes(Format("fp8")),
     "FP8_PER_CHANNEL_PER_TOKEN": Bytes(Format("fp8")),
     "FP8_PB_WO": Bytes(Format("fp8", 128, 128)),
+    "FP8_BLOCK_SCALES": Bytes(Format("fp8", 128, 128)),
     "MXFP8": Bytes(_MXFP8),
     "NVFP4": ModelOptFp4(NVFP4),
     "W4A16_NVFP4": ModelOptFp4(NVFP4),
@@ -129,8 +131,12 @@ def modelopt(config: QuantizationConfig) -> list[Rule]:
 
 def compressed_tensors(config: QuantizationConfig) -> list[Rule]:
     """A module's own name comes before a pattern, and a pattern before a class of modules."""
-    if config.get("transform_config") or (config.get("sparsity_config") or {}).get("format", "dense") != "dense":
-        raise UnsupportedError("compressed-tensors with transforms or sparsity")
+    if (config.get("sparsity_config") or {}).get("format", "dense") != "dense":
+        raise UnsupportedError("compressed-tensors with sparsity")
+    transforms = config["transform_config"]["config_groups"].values() if config.get("transform_config") else ()
+    # Transforms of weights are in the stored weights already.
+    if {use["location"] for transform in transforms for use in transform["apply"]} - {"weight_input", "weight_output"}:
+        raise UnsupportedError("compressed-tensors with transforms of activations")
     groups = (config.get("config_groups") or {}) if config.get("kv_cache_scheme") else config["config_groups"]
     targets = {
         target: _compressed(group["weights"], group.get("format") or config.get("format"))
@@ -145,7 +151,7 @@ def compressed_tensors(config: QuantizationConfig) -> list[Rule]:
     rules = [Rule.of(list(map(pattern, _names(config.get("ignore")))), None)]
     rules += _grouped({name: own for name, own in targets.items() if not name.startswith("re:")}, pattern)
     rules += [Rule.of([pattern(name)], targets[name]) for name in sorted(targets) if name.startswith("re:")]
-    return [*rules, Rule.of(ALL, targets.get("Linear"))]
+    return [*rules, Rule.of(_EMBEDDINGS, targets.get("Embedding")), Rule.of(ALL, targets.get("Linear"))]
 
 
 def _compressed(weights: QuantizationConfig, packing: str | None) -> Encoding:
@@ -212,7 +218,7 @@ def _not_converted(config: QuantizationConfig) -> list[Rule]:
 
 def _path_parts(name: str) -> str:
     """A name, perhaps with *, that stands for whole parts of a module's path, anywhere in it."""
-    return r"(.*\.)?" + ".*".join(map(re.escape, name.split("*"))) + r"(\.|$)"
+    return r"(.*\.)?" + ".*".join(map(re.escape, name.strip(".").split("*"))) + r"(\.|$)"
 
 
 def _names(listed: Any) -> list[str]:

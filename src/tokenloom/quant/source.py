@@ -26,8 +26,9 @@ def unwrapped(name: str) -> str:
 
 
 def spellings(name: str) -> list[str]:
-    """The inverse of `unwrapped`: every name that a checkpoint may give to a module of the text model."""
-    return [name, *(outer + name.removeprefix(own) for outer, own in _WRAPPED if name.startswith(own))]
+    """Every name that a config may give to a module of the text model: wrapped, or as transformers' module."""
+    prefixes = (*_WRAPPED, ("model.", "backbone."))
+    return [name, *(other + name.removeprefix(own) for other, own in prefixes if name.startswith(own))]
 
 
 class Header(NamedTuple):
