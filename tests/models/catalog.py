@@ -74,7 +74,9 @@ FAMILIES = {
         "glm4_moe_lite", LATENT | {"q_lora_rank": 28, "mlp_layer_types": ["sparse", "dense", "sparse"]}
     ),
     "minimax_m2": Tiny(
-        "minimax_m2", {"head_dim": 16, "rotary_dim": 8, "num_local_experts": 6, "num_experts_per_tok": 2}
+        "minimax_m2",
+        {"head_dim": 16, "num_local_experts": 6, "num_experts_per_tok": 2}
+        | {"rope_parameters": PLAIN | {"partial_rotary_factor": 0.5}},
     ),
     "muse_glimmer": Tiny(
         "muse_glimmer",

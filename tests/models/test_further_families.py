@@ -5,7 +5,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from tests.models.catalog import FAMILIES, save_tiny
+from tests.loading.test_checkpoints import edit_config, edit_weights
+from tests.models.catalog import FAMILIES, random_family, save_tiny
 from tests.oracle import (
     assert_matches,
     assert_matches_in_every_regime,
@@ -108,6 +109,58 @@ def test_qwen_vl_loads_as_first_published(tmp_path):
     tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
     save_file({name: t.mT.contiguous() if ".experts." in name else t for name, t in tensors.items()}, file)
     assert_matches_in_one_engine(model, file.parent)
+
+
+def test_minimax_rotates_rotary_dim_channels_whether_or_not_transformers_reads_it(tmp_path, monkeypatch):
+    model = save_tiny(tmp_path, "minimax_m2")
+    edit_config(tmp_path, without=["rope_parameters", "partial_rotary_factor"], rope_theta=100.0, rotary_dim=8)
+    as_in_5_17 = transformers.PreTrainedConfig.convert_rope_params_to_dict
+    monkeypatch.setattr(transformers.MiniMaxM2Config, "convert_rope_params_to_dict", as_in_5_17)
+    assert_matches_in_one_engine(model, tmp_path)
+
+
+def test_nemotron_loads_under_the_names_of_transformers_modules(tmp_path, caplog):
+    model = random_family("nemotron_h")
+    model.save_pretrained(tmp_path, save_original_format=False)
+    assert "model.norm_f.weight" in load_file(tmp_path / "model.safetensors")
+    assert_matches_in_one_engine(model, tmp_path)
+    assert "has no use for" not in caplog.text
+
+
+def test_gemma_4_experts_load_from_under_moe(tmp_path, caplog):
+    """As some NVFP4 releases have them."""
+    model = save_tiny(tmp_path, "gemma4_moe")
+
+    def one_by_one(tensors):
+        for layer in ("model.layers.0", "model.layers.1"):
+            gate_up, down = (tensors.pop(f"{layer}.experts.{name}") for name in ("gate_up_proj", "down_proj"))
+            for part, stack in zip(("gate", "up", "down"), (*gate_up.chunk(2, 1), down), strict=True):
+                tensors |= {f"{layer}.moe.experts.{at}.{part}_proj.weight": x.clone() for at, x in enumerate(stack)}
+
+    edit_weights(tmp_path, one_by_one)
+    assert_matches_in_one_engine(model, tmp_path)
+    assert "has no use for" not in caplog.text
+
+
+def test_an_ngram_table_in_fp8_is_scaled_whatever_the_config_says(tmp_path, caplog):
+    """The published ones have one scale for all shards, and some configs do not mention it."""
+    model, scale = random_family("qwen4_exp"), torch.tensor([0.003], dtype=torch.bfloat16)
+    for name, table in model.state_dict().items():
+        if name.endswith("ngram_embedding.weight"):
+            table.copy_((table / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale)
+    model.save_pretrained(tmp_path)
+
+    def in_fp8(tensors):
+        for name in [name for name in tensors if ".shard_" in name]:
+            tensors[name] = (tensors[name] / scale).to(torch.float8_e4m3fn)
+            tensors[name.partition("shard_")[0] + "weight_scale"] = scale.clone()
+
+    edit_weights(tmp_path, in_fp8)
+    assert_matches_in_one_engine(model, tmp_path)
+    assert "has no use for" not in caplog.text
+    edit_weights(tmp_path, lambda tensors: tensors.pop("model.layers.0.ple.ple_embedding.ngram_embedding.weight_scale"))
+    with pytest.raises(ModelError, match=r"lacks the tensor .*ngram_embedding\.weight_scale"):
+        load(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ REAL_WIDTHS = {
     "ministral3": HEADS,
     "kimi_k25": LATENT,
     "glm4_moe_lite": GLM_LATENT,
-    "minimax_m2": HEADS | {"rotary_dim": 64, "num_local_experts": 4, "num_experts_per_tok": 4},
+    "minimax_m2": HEADS | {"num_local_experts": 4, "num_experts_per_tok": 4},
     "muse_glimmer": HEADS | WINDOW,
     "laguna": HEADS
     | WINDOW

@@ -81,7 +81,8 @@ class NgramEmbedding(Layer):
             if held:
                 rows = Slice(min(step, total - first), range(held.start - first, held.stop - first))
                 target = self.table[held.start - own.start : held.stop - own.start]
-                yield TensorPiece(f"{name}.ngram_embedding.shard_{shard}.weight", (rows, self.table.shape[1]), target)
+                key, scale = (f"{name}.ngram_embedding.{part}" for part in (f"shard_{shard}.weight", "weight_scale"))
+                yield TensorPiece(key, (rows, self.table.shape[1]), target, fp8_scale=scale)
 
 
 def _multipliers(shape: NgramShape) -> list[int]:

@@ -1,6 +1,7 @@
 """Where weights come from: a checkpoint's files, or a seeded generator."""
 
 import pickle
+import re
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -44,6 +45,8 @@ def map_weight_files(files: WeightFiles) -> LazyTensors:
             raise ModelError(f"{paths[0]} and {paths[1].name} both hold {name}, and no index says which one counts.")
     if "embed_tokens.weight" in tensors:  # saved from the model without its head
         return {name if name.startswith("lm_head.") else f"model.{name}": tensor for name, tensor in tensors.items()}
+    if {"model.embeddings.weight", "model.norm_f.weight"} <= tensors.keys():  # Nemotron-H, as transformers names it
+        return {re.sub(r"^model\.", "backbone.", name): tensor for name, tensor in tensors.items()}
     return tensors
 
 

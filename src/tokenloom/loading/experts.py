@@ -56,10 +56,16 @@ class ExpertLayout:
         return next((name for name in names if self._has(f"{name}.weight")), names[0])
 
     @cached_property
+    def _experts(self) -> str:
+        """Where experts are, one by one. Some releases of Gemma 4 have them under vLLM's name."""
+        under_moe = f"{self._block}.moe.experts"
+        return under_moe if self._has(f"{under_moe}.0.up_proj.weight") else f"{self._block}.experts"
+
+    @cached_property
     def _parts(self) -> tuple[str, ...] | None:
         """The names of an expert's matrices, if experts are stored one by one."""
         known = (self._used(self.layer.shape.names.one_by_one), self._used(_MLP))
-        return next((parts for parts in known if self._has(f"{self._block}.experts.0.{parts[0]}.weight")), None)
+        return next((parts for parts in known if self._has(f"{self._experts}.0.{parts[0]}.weight")), None)
 
     @cached_property
     def _stacks(self) -> list[str]:
@@ -74,10 +80,10 @@ class ExpertLayout:
         shape = self.layer.shape
         if self._parts is not None:
             experts = range(shape.routing.experts)
-            return [f"{self._block}.experts.{expert}.{part}.weight" for expert in experts for part in self._parts]
+            return [f"{self._experts}.{expert}.{part}.weight" for expert in experts for part in self._parts]
         if self._has(self._stacks[0]):
             return self._stacks
-        return [f"{self._block}.experts.0.{part}.weight" for part in self._used(shape.names.one_by_one)]
+        return [f"{self._experts}.0.{part}.weight" for part in self._used(shape.names.one_by_one)]
 
     def shared_matrices(self) -> list[str]:
         return [f"{self._shared}.{part}.weight" for part in self._used(_MLP)]
@@ -88,7 +94,7 @@ class ExpertLayout:
         for bank in filter(None, (self.layer.bank, self.layer.shared_bank)):
             if self._parts is not None:
                 for index, expert in enumerate(bank.routed.own):
-                    yield from self._mlp(bank, index, f"{self._block}.experts.{expert}", self._parts, bank.channels)
+                    yield from self._mlp(bank, index, f"{self._experts}.{expert}", self._parts, bank.channels)
             elif len(bank.routed):
                 yield from self._interleaved(bank) if shape.names.interleaved else self._stacked(bank)
             for index in range(bank.shared):

@@ -20,7 +20,10 @@ def minimax_m2(site: Site, config: Config) -> Decoder:
     experts = MoEShape(
         hidden_size=config.hidden_size, width=config.intermediate_size, routing=routing, corrected=True, names=_NAMES
     )
-    shape = attention_shape(config, **partial_rotary(config))
+    rotary = partial_rotary(config)
+    if "partial_rotary_factor" not in rotary["rope"]:  # transformers 5.17 does not derive it from the published name
+        rotary["rotary_size"] = getattr(config, "rotary_dim", None) or rotary["rotary_size"]
+    shape = attention_shape(config, **rotary)
     blocks = (
         Block(site, config, FullNormAttention(site, shape, config.rms_norm_eps), MoE(site, experts))
         for _ in range(config.num_hidden_layers)
