@@ -4,11 +4,13 @@ import json
 import math
 
 import pytest
+import torch
 import transformers
 
 from tokenloom.core.errors import ConfigError, ModelError
 from tokenloom.core.options import engine_options
 from tokenloom.loading.config_files import ConfigFiles
+from tokenloom.loading.meta_model import MetaModel
 from tokenloom.loading.overrides import overridden
 from tokenloom.models.describe import describe_model
 
@@ -94,6 +96,42 @@ def test_rope_parameters_by_layer_type_are_overridden_by_layer_type():
 def test_a_value_that_cannot_work_is_one_error(describe, edit):
     with pytest.raises(ModelError, match=r"not valid|must be|does not know"):
         describe(SAVED["by transformers 4"] | edit)
+
+
+def config_of(architecture, model_type, **settings):
+    return {"architectures": [architecture], "model_type": model_type, "num_hidden_layers": 2} | settings
+
+
+GEMMA_3, GEMMA_4 = config_of("Gemma3ForCausalLM", "gemma3_text"), config_of("Gemma4ForCausalLM", "gemma4_text")
+GRANITE_4 = config_of("GraniteMoeHybridForCausalLM", "granitemoehybrid")
+
+
+@pytest.mark.parametrize(
+    ("config", "said"),
+    [
+        (QWEN | {"head_dim": -1}, "head_dim is -1"),
+        (QWEN | {"rope_scaling": YARN | {"beta_fast": -1}}, "beta_fast is -1"),
+        (QWEN | {"rope_scaling": LINEAR | {"factor": None}}, "factor is None"),
+        (QWEN | {"rope_scaling": LINEAR | {"partial_rotary_factor": None}}, "partial_rotary_factor is None"),
+        (GEMMA_3 | {"query_pre_attn_scalar": 0}, "query_pre_attn_scalar is 0"),
+        (GEMMA_4 | {"enable_moe_block": True}, "lacks num_experts"),
+        (GEMMA_4 | {"num_kv_shared_layers": 1}, "layer types producing a cache|no earlier layer"),
+        (GRANITE_4 | {"mamba_d_state": None}, "lacks mamba_d_state"),
+        (config_of("GlmMoeDsaForCausalLM", "glm_moe_dsa", indexer_types=["full"]), "indexer_types .* each of the 2"),
+        (config_of("Gemma4ForConditionalGeneration", "gemma4"), "lacks text_config"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_family_names_the_setting_that_it_cannot_be_built_with(describe, tmp_path, config, said):
+    with pytest.raises(ModelError, match=said):
+        MetaModel(describe(config), engine_options(tmp_path), "cpu")
+
+
+def test_float16_in_a_config_is_not_followed_where_activations_overflow_it(describe):
+    """Tools for GPTQ and AWQ write it, whatever the model was trained in."""
+    gemma, qwen = (describe(config | {"dtype": "float16"}) for config in (GEMMA_3, QWEN))
+    assert (gemma.dtype("auto", "cuda"), qwen.dtype("auto", "cuda")) == (torch.bfloat16, torch.float16)
+    assert gemma.dtype("float16", "cuda") == torch.float16
 
 
 @pytest.mark.parametrize(("given", "meant"), [(2.0, [2]), ("2", [2]), ([2.0, "7", 9], [2, 7, 9]), (None, [5])])

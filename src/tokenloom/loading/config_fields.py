@@ -147,7 +147,10 @@ def _as_json(value: Any) -> Any:
     config.per_layer_config = None  # so that every attribute can be read
     of_its_class = set(dir(config)) - set(dir(PreTrainedConfig))
     names = {"model_type", *vars(config), *config.attribute_map, *of_its_class}
-    found = {name: getattr(config, name) for name in names if not name.startswith("_") and hasattr(config, name)}
+    try:
+        found = {name: getattr(config, name) for name in names if not name.startswith("_") and hasattr(config, name)}
+    except (ValueError, LookupError) as error:  # some settings are checked only by a property that derives from them
+        raise ModelError(f"The config is not valid: {one_line(error)}") from None
     return {_NESTED: [{name: value for name, value in found.items() if not callable(value)}, by_layer]}
 
 

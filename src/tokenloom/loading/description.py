@@ -27,8 +27,13 @@ _POSITIVE = {
     *("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
     *("max_position_embeddings", "original_max_position_embeddings", "logits_scaling", "decoder_sparse_step"),
     *("rope_theta", "factor", "low_freq_factor", "high_freq_factor"),
+    *("query_pre_attn_scalar", "ple_conv_kernel_size", "make_ngram_vocab_size_divisible_by"),
 }
-_NUMBERS = {"partial_rotary_factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim"}
+_NOT_NEGATIVE = {"beta_fast", "beta_slow", "head_dim", "hidden_size_per_layer_input"}
+_NUMBERS = {"partial_rotary_factor", "attention_factor", "mscale", "mscale_all_dim", "llama_4_scaling_beta"}
+_BY_LAYER = ("indexer_types", "layer_rope_theta", "no_rope_layers")  # transformers checks the other lists' lengths
+# Their trained activations pass float16's largest value. Tools for GPTQ and AWQ write that dtype all the same.
+_OVERFLOW_FLOAT16 = ("gemma3_text", "glm4")
 
 
 @dataclass(frozen=True)
@@ -83,7 +88,8 @@ class ModelDescription:
         return rope.get("full_attention") or rope
 
     def dtype(self, asked: str, device_type: str) -> torch.dtype:
-        return choose_dtype(asked, device_type, saved=_DTYPES.get(str(self.config.dtype).removeprefix("torch.")))
+        saved = _DTYPES.get(str(self.config.dtype).removeprefix("torch."))
+        return choose_dtype(asked, device_type, None if self.raw.get("model_type") in _OVERFLOW_FLOAT16 else saved)
 
 
 def choose_dtype(asked: str, device_type: str, saved: torch.dtype | None = None) -> torch.dtype:
@@ -101,6 +107,12 @@ def _check(config: Config, model: str) -> None:
     """Refuses what transformers lets through, and would end in a traceback or in logits that are not numbers."""
     if getattr(config, "is_causal", True) is False:
         raise ModelError(f"{model} sets is_causal to false; only causal attention is supported.")
+    for name in _BY_LAYER:
+        if isinstance(listed := getattr(config, name, None), list) and len(listed) < config.num_hidden_layers:
+            raise ModelError(
+                f"The config of {model} is not valid: {name} must have an entry for each of the "
+                f"{config.num_hidden_layers} layers."
+            )
     for name, value in (setting for layer in config.per_layer_config or [config] for setting in _settings(vars(layer))):
         if problem := _problem(name, value):
             raise ModelError(f"The config of {model} is not valid: {name} is {value!r:.80}, and must be {problem}.")
@@ -111,15 +123,23 @@ def _settings(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     for name, value in settings.items():
         if isinstance(value, dict) and (name == "rope_parameters" or name.endswith("_attention")):
             yield from _settings(value)
-        elif value is not None or (name == "rope_theta" and "rope_type" in settings):
+        elif value is not None or name in _needed_by_rotary(settings):
             yield name, value
+
+
+def _needed_by_rotary(settings: Mapping[str, Any]) -> tuple[str, ...]:
+    """What may not be null, if these are a rotary embedding's settings. YaRN and LongRoPE derive their factor."""
+    if "rope_type" not in settings:
+        return ()
+    takes_factor = settings["rope_type"] in ("linear", "llama3", "proportional")
+    return ("rope_theta", "partial_rotary_factor", *(["factor"] if takes_factor else []))
 
 
 def _problem(name: str, value: Any) -> str | None:
     is_finite = isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
     if name in _POSITIVE and not (is_finite and value > 0):
         return "a number above 0"
-    if name.endswith(("_eps", "_epsilon")) and not (is_finite and value >= 0):
+    if (name in _NOT_NEGATIVE or name.endswith(("_eps", "_epsilon"))) and not (is_finite and value >= 0):
         return "a number that is not negative"
     if (name in _NUMBERS and not is_finite) or (isinstance(value, float) and math.isnan(value)):
         return "a finite number"

@@ -178,6 +178,13 @@ def require(config: Config, **only_values: object) -> None:
             raise ModelError(f"{name} {getattr(config, name)!r} is not supported for this family; only {value!r} is.")
 
 
+def require_set(config: Config, *names: str) -> None:
+    """For settings that transformers lets be null."""
+    for name in names:
+        if getattr(config, name) is None:
+            raise ModelError(f"The config is not valid: it lacks {name}.")
+
+
 def is_dense_mlp(config: Config, layer: int) -> bool:
     """Whether `mlp_layer_types` gives the layer a dense MLP. An MTP layer, which comes after the last, has experts."""
     kind = config.mlp_layer_types[layer] if layer < config.num_hidden_layers else "sparse"

@@ -22,6 +22,7 @@ from tokenloom.models.decoder import (
     activation_of,
     attention_shape,
     require,
+    require_set,
     rope_of,
     window_of,
 )
@@ -63,8 +64,9 @@ class Gemma4Block(SandwichBlock):
         if self._has_experts:
             self.post_feedforward_layernorm_1 = RMSNorm(site, hidden, eps)
             self.pre_feedforward_layernorm_2 = RMSNorm(site, hidden, eps)
+            shape = _experts_of(config)
             self.router = RouterScales(site, hidden, config.num_experts, eps)
-            self.experts = Gemma4Experts(site, _experts_of(config), self.router, self.pre_feedforward_layernorm_2)
+            self.experts = Gemma4Experts(site, shape, self.router, self.pre_feedforward_layernorm_2)
             self.post_feedforward_layernorm_2 = RMSNorm(site, hidden, eps)
         self._per_layer_size = _per_layer_size(config)
         if self._per_layer_size:
@@ -162,6 +164,7 @@ def _attention(site: Site, config: Config, layer: int, sources: dict[str, Attent
 
 
 def _experts_of(config: Config) -> MoEShape:
+    require_set(config, "num_experts", "top_k_experts", "moe_intermediate_size")
     return MoEShape(
         hidden_size=config.hidden_size,
         width=config.moe_intermediate_size,

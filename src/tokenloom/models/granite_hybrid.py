@@ -10,7 +10,7 @@ from tokenloom.layers.base import Site
 from tokenloom.layers.mamba import Mamba2, MambaShape
 from tokenloom.layers.norm import RMSNorm
 from tokenloom.layers.stacked_mlp import StackedMLP
-from tokenloom.models.decoder import Config, Decoder, attention_shape, require_silu, rope_of
+from tokenloom.models.decoder import Config, Decoder, attention_shape, require_set, require_silu, rope_of
 from tokenloom.models.granite_moe import experts_of
 from tokenloom.moe.layer import MoE
 from tokenloom.parallel.equations import Equation, Parallel, Residual
@@ -18,6 +18,8 @@ from tokenloom.parallel.equations import Equation, Parallel, Residual
 
 def granite_hybrid(site: Site, config: Config) -> Decoder:
     require_silu(config)
+    require_set(config, "logits_scaling", "residual_multiplier", "embedding_multiplier", "num_experts_per_tok")
+    require_set(config, "mamba_n_groups", "mamba_d_state", "mamba_d_conv")
     return Decoder(
         site,
         config,
