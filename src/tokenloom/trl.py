@@ -73,6 +73,10 @@ class _Generation(vllm_generation.VLLMGeneration):
         self._has_dropped_weights = self.enable_sleep_mode
         return llm
 
+    def _iter_named_params(self) -> Iterable[tuple[str, Tensor]]:
+        """Under their names in memory. TRL 1.21 would give the saved ones, which the generic path does not take."""
+        return getattr(super(), "_iter_model_params", super()._iter_named_params)()
+
     def sync_weights(self) -> None:
         if self.mode == "server":
             super().sync_weights()
@@ -98,13 +102,17 @@ class _Generation(vllm_generation.VLLMGeneration):
         ]
         with profiler or nullcontext():
             results = self.llm.generate(rows, self._sampling_params(), use_tqdm=False)
-        if self.enable_sleep_mode:
-            self.llm.sleep(level=2)
-            self._has_dropped_weights = True
+        if not hasattr(super(), "sleep"):  # since 1.21, TRL itself says when a rollout's last turn has ended
+            self.sleep()
         outputs = [output for result in results for output in result.outputs]
         if error := next(filter(None, (output.error for output in outputs)), None):
             raise RuntimeError(error)
         return prompts, [output.token_ids for output in outputs], *vllm_generation.extract_logprobs(results), None
+
+    def sleep(self) -> None:
+        if self.mode == "colocate" and self.enable_sleep_mode and not self._has_dropped_weights:
+            self.llm.sleep(level=2)
+            self._has_dropped_weights = True
 
     def _sampling_params(self) -> SamplingParams:
         names = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "logprobs")

@@ -16,7 +16,7 @@ from tokenloom.parallel.broadcast import BroadcastGroup
 [PROMPT] = random_prompts(40)
 GENERATE = "/inference/v1/generate"
 POSTS = ["pause", "resume", "sleep", "wake_up", "reset_prefix_cache", "init_weight_transfer_engine", "update_weights"]
-POSTS += ["start_weight_update", "finish_weight_update"]
+POSTS += ["start_weight_update", "finish_weight_update", "reset_encoder_cache"]
 GETS = ["server_info", "get_world_size", "is_sleeping", "is_paused"]
 
 
@@ -198,6 +198,7 @@ ONE = {"names": ["model.norm.weight"], "dtype_names": ["float32"], "shapes": [[4
         ("/update_weights", {"update_info": ONE | {"packed": True}}, "packed"),
         ("/update_weights", {"update_info": ONE | {"shapes": []}}, "differ in length"),
         ("/update_weights", {"update_info": ONE | {"dtype_names": ["load"]}}, "dtype load"),
+        ("/update_weights", {"update_info": ONE | {"dtype_names": ["qint8"]}}, "dtype qint8"),
         ("/update_weights", {"update_info": ONE | {"shapes": [[2**40] * 3]}}, "no model's tensor"),
         ("/update_weights", {"update_info": ONE | {"ipc_handles_pickled": "gA=="}}, "ipc_handles_pickled"),
     ],

@@ -1,5 +1,7 @@
 """Real TRL trains through the adapter. Its logprobs would part from ours on stale weights, or on raw logprobs."""
 
+import shutil
+
 import peft
 import pytest
 import torch
@@ -7,7 +9,7 @@ import transformers
 import trl
 from datasets import Dataset
 
-from tests.oracle import SMOLLM2
+from tests.oracle import SMOLLM2, save_random_model
 from tests.training.conftest import KEY
 from tokenloom.trl import GRPOTrainer
 
@@ -65,6 +67,12 @@ def test_grpo_beside_the_engine(policy, tmp_path, sleeps):
 def test_grpo_on_a_peft_model(policy, tmp_path):
     adapter = peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM")
     assert max(train(policy[0], tmp_path, trainer={"peft_config": adapter})) < 1e-4
+
+
+def test_grpo_on_the_generic_path_with_a_model_that_is_saved_under_other_names(policy, tmp_path):
+    shutil.copytree(policy[0], folder := tmp_path / "policy")
+    save_random_model(folder, "gpt_neox", vocab_size=policy[1].config.vocab_size)
+    assert max(train(folder, tmp_path)) < 1e-4
 
 
 def test_the_gap_shows_stale_weights(policy, tmp_path, monkeypatch):

@@ -7,6 +7,7 @@ import pytest
 
 from tests.vision.checkpoints import Reference, noise
 from tests.vision.engines import SMALL, TALL, WIDE, encoder_of, engine_of, engine_request, generate, last_events, start
+from tokenloom.core.control import ResetEncoderCache
 from tokenloom.media import files
 from tokenloom.runner import picture_encoder
 from tokenloom.scheduler import chunking
@@ -56,6 +57,9 @@ def test_a_picture_that_has_left_the_encoder_cache_is_encoded_again(qwen, monkey
         prompts = [qwen.prompt("c{}", WIDE)]
         qwen.assert_matches(prompts, generate(llm, prompts))
         assert encoder_of(llm).encoded == 3
+        llm.session.engine.control(ResetEncoderCache())
+        generate(llm, [qwen.prompt("d{}", WIDE)])
+        assert encoder_of(llm).encoded == 4
 
 
 def test_beside_a_stream_each_step_encodes_only_its_budget(qwen, monkeypatch, within_steps):

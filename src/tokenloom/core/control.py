@@ -19,6 +19,10 @@ class ResetPrefixCache(_Command, frozen=True):
     """Running requests give up their pages too, and compute them again."""
 
 
+class ResetEncoderCache(_Command, frozen=True):
+    """Forgets the vision tower's results."""
+
+
 class LoadAdapter(_Command, frozen=True):
     key: str  # what requests name in `EngineRequest.adapter`
     path: str
@@ -123,4 +127,4 @@ UpdateCommand = (
     | AbandonUpdate
 )
 ServingCommand = Pause | Resume | Sleep | WakeUp | CheckServing
-Control = ResetPrefixCache | LoadAdapter | UnloadAdapter | ServingCommand | UpdateCommand
+Control = ResetPrefixCache | ResetEncoderCache | LoadAdapter | UnloadAdapter | ServingCommand | UpdateCommand

@@ -9,6 +9,7 @@ from tokenloom.core.control import (
     OpenUpdate,
     Pause,
     PauseMode,
+    ResetEncoderCache,
     ResetPrefixCache,
     Resume,
     Sleep,
@@ -46,6 +47,9 @@ class Commands:
         match command:
             case ResetPrefixCache():
                 engine.scheduler.reset_prefix_cache()
+            case ResetEncoderCache():
+                if (pictures := engine.runner.pictures) is not None and pictures.encoder is not None:
+                    pictures.encoder.clear()
             case LoadAdapter(key, path):
                 engine.runner.adapters.load(key, path)
             case UnloadAdapter(key):

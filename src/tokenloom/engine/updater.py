@@ -32,6 +32,7 @@ from tokenloom.loading.weight_update import WeightUpdate, Written
 from tokenloom.parallel.collectives import Communicator
 
 _MOST_ELEMENTS = 2**38
+_QUANTIZED_TENSORS = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
 _PARTIAL = "If the others are meant to stay as they are, say partial=True."
 
 
@@ -217,6 +218,8 @@ def _on_meta(headers: Sequence[TensorHeader]) -> list[tuple[str, Tensor]]:
             raise ModelError(f"{header.name} has the dtype {header.dtype}, which torch does not know.")
         if min(header.shape, default=0) < 0 or math.prod(filter(None, header.shape)) > _MOST_ELEMENTS:
             raise ModelError(f"{header.name} has the shape {header.shape}, which no model's tensor has.")
+        if dtype in _QUANTIZED_TENSORS:
+            raise ModelError(f"{header.name} has the dtype {header.dtype}. Send its dequantize().")
         return torch.empty(header.shape, dtype=dtype, device="meta")
 
     return [(header.name, tensor(header)) for header in headers]

@@ -72,7 +72,7 @@ class PictureEncoder:
             self._threads.submit(lambda: None).result()
 
     def clear(self) -> None:
-        """After the tower's weights have changed."""
+        """Pictures are encoded anew from here on, as they must be once the tower's weights have changed."""
         for key in list(self._prepared):
             self.discard(key)
         self._cache.clear()

@@ -120,6 +120,10 @@ class _Routes:
         self._training.reset_prefix_cache()
         return {"success": True}
 
+    def reset_encoder_cache(self, call: _Call) -> Json:
+        self._training.reset_encoder_cache()
+        return {"success": True}
+
     def server_info(self, call: _Call) -> Json:
         options = self._options
         model = {"model": options.model, "dtype": options.dtype, "return_sampling_mask": False}
@@ -194,7 +198,8 @@ def add_training_routes(
     if trains:
         for handler in (routes.server_info, routes.get_world_size, routes.is_paused):
             add("GET", handler)
-        for handler in (routes.pause, routes.resume, routes.reset_prefix_cache, routes.init_weight_transfer_engine):
+        for handler in (routes.pause, routes.resume, routes.reset_prefix_cache, routes.reset_encoder_cache):
             add("POST", handler)
+        add("POST", routes.init_weight_transfer_engine)
         for handler in (routes.start_weight_update, routes.update_weights, routes.finish_weight_update):
             add("POST", handler)

@@ -14,6 +14,7 @@ from tokenloom.core.control import (
     OpenUpdate,
     Pause,
     PauseMode,
+    ResetEncoderCache,
     ResetPrefixCache,
     Resume,
     Sleep,
@@ -50,6 +51,9 @@ class Training:
 
     def reset_prefix_cache(self) -> None:
         self._engine.control(ResetPrefixCache())
+
+    def reset_encoder_cache(self) -> None:
+        self._engine.control(ResetEncoderCache())
 
     def pause(self, mode: PauseMode = "abort", clear_cache: bool = True) -> None:
         _check_choice("mode", mode, get_args(PauseMode))
