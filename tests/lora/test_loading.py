@@ -78,6 +78,7 @@ BROKEN = {
     "have rank 1, but its config says 2": with_config(r=2),
     r"not valid.*\$\.r": with_config(r=0),
     "not a regular expression": with_config(rank_pattern={"(": 1}),
+    "99}' is not a regular expression": with_config(alpha_pattern={"a{99999999999999999999}": 1}),
     "pissa, rewrites the base model's weights": with_config(init_lora_weights="pissa"),
     "alora_invocation_tokens": with_config(alora_invocation_tokens=[1]),
     "holds NaN": with_tensors(lambda tensors: {name: tensor * torch.nan for name, tensor in tensors.items()}),

@@ -233,6 +233,13 @@ def test_a_bucket_that_repeats_a_tensor_begins_anew(llama):
         assert_matches(llama.new, generate(llm, PROMPTS))
 
 
+def test_a_trainers_autocast_does_not_reach_the_engine(llama):
+    with torch.autocast("cpu", torch.bfloat16), load(llama.old_folder) as llm:
+        llm.update_weights(llama.new.named_parameters())
+        within = bits(llm)
+    assert within == fresh_bits(llama.new_folder)
+
+
 def test_an_iterator_may_refill_its_tensors(llama):
     def through_one_buffer():
         buffer = torch.empty(10_000)

@@ -90,8 +90,9 @@ def read_adapter_config(folder: Path, warn: bool) -> AdapterConfig:
         config = msgspec.convert(given, AdapterConfig, strict=False)
         for pattern in (*config.rank_pattern, *config.alpha_pattern):
             re.compile(rf"(.*\.)?({pattern})$")
-    except (msgspec.ValidationError, re.error) as error:
-        cause = f"the pattern {pattern!r} is not a regular expression" if isinstance(error, re.error) else error
+    except (msgspec.ValidationError, re.error, OverflowError) as error:
+        is_pattern = not isinstance(error, msgspec.ValidationError)
+        cause = f"the pattern {pattern!r} is not a regular expression" if is_pattern else error
         raise ModelError(f"its {CONFIG_FILE} is not valid: {cause}.") from None
     for name, feature in _REFUSED.items():
         if given.get(name):

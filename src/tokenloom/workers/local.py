@@ -1,7 +1,7 @@
 """An engine in the caller's own process."""
 
 import gc
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 
 import torch
 
@@ -19,7 +19,8 @@ class LocalEngine:
     """An `EngineClient` with one rank, in the caller's process. Each poll runs one step."""
 
     def __init__(self, options: EngineOptions, files: ConfigFiles) -> None:
-        self._engine: Engine | None = build_engine(options, files, RankInfo())
+        with _without_autocast():
+            self._engine: Engine | None = build_engine(options, files, RankInfo())
         self.info = self.engine.info
         self.stats: EngineStats = self.engine.stats()
 
@@ -39,14 +40,14 @@ class LocalEngine:
         self.engine.constraints.set_vocabulary(vocabulary)
 
     def control(self, command: Control) -> None:
-        with self._on_device():
+        with self._on_device(), _without_autocast():
             self.engine.control(command)
         self.stats = self.engine.stats()
 
     def poll(self) -> list[RequestEvent]:
         engine = self.engine
         try:
-            with self._on_device():
+            with self._on_device(), _without_autocast():
                 events = engine.step()
         except BaseException:
             # Ctrl-C can land anywhere in a step, and leave pages that are in the prefix cache but were never written.
@@ -66,3 +67,11 @@ class LocalEngine:
             if on_gpu:
                 gc.collect()
                 torch.cuda.empty_cache()
+
+
+def _without_autocast() -> ExitStack:
+    """A trainer may call from within its own, which would change the dtypes of the engine's tensors."""
+    stack = ExitStack()
+    for device_type in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+        stack.enter_context(torch.autocast(device_type, enabled=False))
+    return stack
