@@ -381,13 +381,14 @@ def _pooling_result(replies: Sequence[Reply], outputs: Pooled) -> PoolingRequest
 
 def read_prompt(prompt: Any, processor_kwargs: Any = None) -> tuple[Prompt, str]:
     """The prompt, and its cache salt."""
-    salt, media = "", None
+    salt, media, uuids = "", None, None
     if isinstance(prompt, Mapping):
         salt = convert(prompt.get("cache_salt") or "", str, "cache_salt")
         media, processor_kwargs = prompt.get("multi_modal_data"), prompt.get("mm_processor_kwargs") or processor_kwargs
         for name in ("prompt_embeds", "token_type_ids", "encoder_prompt"):
             if prompt.get(name) is not None:
                 raise InvalidRequestError(f"A prompt has {name}, but only text and token ids are supported.", "prompt")
+        uuids = prompt.get("multi_modal_uuids")
         if isinstance(prompt.get("prompt_token_ids"), str):
             raise InvalidRequestError('prompt_token_ids is a text. Give it as "prompt".', "prompt")
         prompt = prompt.get("prompt_token_ids", prompt.get("prompt"))
@@ -396,4 +397,8 @@ def read_prompt(prompt: Any, processor_kwargs: Any = None) -> tuple[Prompt, str]
             'A prompt is a text, token ids, or a dict with "prompt" or "prompt_token_ids". For messages, use chat().',
             "prompt",
         )
-    return with_pictures(prompt if isinstance(prompt, str) else list(prompt), media, processor_kwargs), salt
+    read = with_pictures(prompt if isinstance(prompt, str) else list(prompt), media, processor_kwargs)
+    if isinstance(uuids, Mapping) and any(uuids.values()) and not isinstance(read, PicturePrompt):
+        message = "multi_modal_uuids cannot stand for a picture. Send the picture again: its content finds the cache."
+        raise InvalidRequestError(message, "multi_modal_uuids")
+    return read, salt

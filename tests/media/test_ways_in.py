@@ -72,6 +72,15 @@ def test_generate_refuses_what_it_cannot_show(llm, text, media, cause):
         llm.generate({"prompt": text, "multi_modal_data": media})
 
 
+def test_what_vllms_examples_send_beside_a_picture_has_no_effect_and_cannot_replace_it(llm, engine):
+    prompt = {"prompt": PLACEHOLDER, "multi_modal_data": {"image": SMALL}}
+    extras = {"multi_modal_uuids": {"image": "one"}, "mm_processor_kwargs": {"do_sample_frames": False, "fps": []}}
+    llm.generate([prompt, prompt | extras], ONE)
+    assert engine.requests[-1].pictures == engine.requests[-2].pictures != ()
+    with pytest.raises(InvalidRequestError, match="multi_modal_uuids"):
+        llm.generate(prompt | extras | {"multi_modal_data": {"image": None}}, ONE)
+
+
 def test_chat_takes_urls_and_objects(llm, engine, path):
     image = noise()
     content = [chat_part(SMALL), {"type": "image_pil", "image_pil": image}, {"type": "image", "image": path}]

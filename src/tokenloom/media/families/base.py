@@ -13,6 +13,7 @@ Deviation = Annotated[float, Meta(ge=1e-6)]
 Deviations = Annotated[list[Deviation], Meta(min_length=3, max_length=3)]
 
 _PIXEL_SETTINGS = ("resample", "do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std")
+_VIDEO_SETTINGS = ("fps", "do_sample_frames", "num_frames", "videos_kwargs")  # Qwen's examples send them with pictures
 _LONGEST_STRETCHED_SIDE = 2**13
 
 
@@ -68,7 +69,8 @@ class ProcessorSettings(msgspec.Struct, frozen=True, kw_only=True):
         if not isinstance(nested, Mapping):
             raise ValueError("images_kwargs must be an object")
         given = {name: value for name, value in {**kwargs, **nested}.items() if value is not None}
-        given.pop("images_kwargs", None)
+        for name in ("images_kwargs", *_VIDEO_SETTINGS):
+            given.pop(name, None)
         own, known = msgspec.to_builtins(self), (*self.adjustable, *_PIXEL_SETTINGS)
         given = self.respelled(given, own)
         for name, value in given.items():
