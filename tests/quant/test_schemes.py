@@ -271,6 +271,7 @@ def compressed_with(**weights):
         (GPTQ | {"spinquant_config": {"r4": True}}, "spinquant_config"),
         ({"quant_method": "bitsandbytes", "load_in_4bit": True}, "'bitsandbytes'.*--quantization fp8, int8 or int4"),
         ({"load_in_8bit": True}, "'bitsandbytes'"),
+        ({"group_size": 64, "bits": 4, "mode": "affine"}, "'mlx'.*AWQ"),
         ({"quant_method": "gguf"}, "'gguf'.*AWQ"),
         ({"quant_method": "awq", "version": "gemv"}, "AWQ gemv"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),

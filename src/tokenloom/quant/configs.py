@@ -82,6 +82,8 @@ def _method(config: QuantizationConfig) -> str:
         return "modelopt"
     if not method and (config.get("load_in_4bit") or config.get("load_in_8bit")):
         return "bitsandbytes"
+    if not method and "bits" in config and "group_size" in config:
+        return "mlx"
     if not method:
         raise KeyError("quant_method")
     return "auto-round" if method in ("intel/auto-round", "auto_round") else method
