@@ -11,6 +11,7 @@ import pytest
 
 from tests.text.conftest import engine, toy_folder
 from tokenloom import TokenloomError
+from tokenloom.cli.batch_input import read_records
 from tokenloom.cli.main import app, main
 
 HELLO = [{"role": "user", "content": "Hé\u2028llo"}]
@@ -211,6 +212,28 @@ def test_a_field_that_nothing_reads_gets_one_warning(batch, caplog, monkeypatch)
         "line 9: nothing reads the field messages[].contnet.",
         "line 10: nothing reads the field n.",
     ]
+
+
+def test_a_datasets_own_columns_are_warned_of_though_an_api_has_such_fields(batch, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("tokenloom"), "propagate", True)
+    columns = {"instructions": "a", "reasoning": ["b"], "system": "c", "thinking": "d"}
+    assert batch(json.dumps({"messages": HELLO} | columns).encode()) == 0
+    assert [message.rpartition(" ")[2] for message in caplog.messages] == [f"{name}." for name in columns]
+
+
+def test_records_keep_the_fingerprints_of_the_first_release_however_they_are_now_read(tmp_path):
+    turns = [{"role": "user", "content": "a"}]
+    released = {
+        "266618781480a45b992f4318": {"messages": turns, "system": "b"},
+        "764f895f7026ef3340369c88": {"prompt": "a", "max_completion_tokens": 1},
+        "e302fc85534cfb8b551ee06d": {"prompt_token_ids": [5, 6.0]},
+        "ffed84fa6179313d4a6100cc": {
+            "url": "/v1/messages",
+            "body": {"messages": turns, "max_tokens": 9, "stop": ["."]},
+        },
+    }
+    (path := tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, released.values())))
+    assert [record.fingerprint for record in read_records(path, "model", {"stop": [";"]})] == list(released)
 
 
 def test_a_records_fields_work_or_are_refused_as_over_http_and_its_result_is_one_line(batch, engine):

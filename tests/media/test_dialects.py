@@ -1,5 +1,8 @@
 """Pictures through the three APIs."""
 
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from tests.media.samples import (
@@ -202,3 +205,18 @@ def test_stored_responses_share_their_pictures(server):
         server.openai.responses.delete(response_id)
     server.openai.responses.create(input="Again?", previous_response_id=ids[1], max_output_tokens=1)
     assert sent(server) == shots[:1]
+
+
+def test_requests_that_wait_for_a_pictures_host_hold_up_no_other(seeing_folder):
+    with socket.create_server(("127.0.0.1", 0)) as mute, ThreadPoolExecutor(12) as clients:
+        mute.settimeout(10)  # less than a fetch may take, so none gives its thread to the next
+        host = f"127.0.0.1:{mute.getsockname()[1]}"
+        with scripted_server(seeing_folder, options={"allowed_media_domains": [host]}) as server:
+            part = {"type": "image_url", "image_url": {"url": f"http://{host}/picture"}}
+            waiting = [clients.submit(ask, server, CHAT, part) for _ in range(12)]
+            fetches = [mute.accept()[0] for _ in waiting]
+            assert server.post(COMPLETIONS, max_tokens=200, n=4, logprobs=5).status_code == 200
+            assert not any(request.done() for request in waiting)
+            for fetch in fetches:
+                fetch.close()
+            assert [request.result().status_code for request in waiting] == [400] * 12

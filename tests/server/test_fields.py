@@ -67,7 +67,7 @@ def test_each_field_of_the_sdks_is_read_refused_or_known_to_be_harmless(path):
         (CHAT, {"messages": [{"role": "user", "text": "Hello"}]}, "needs content"),
         (MESSAGES, {"messages": [{"role": "user", "text": "Hello"}]}, "needs content"),
         (CHAT, {"system": "Be brief."}, "system"),
-        (CHAT, {"thinking": {"type": "disabled"}}, "reasoning_effort"),
+        (RESPONSES, {"thinking": {"type": "disabled"}}, "reasoning.effort"),
         (CHAT, {"tools": [{"function": {"name": "f", "input_schema": CITY}}]}, "tools[0].function.input_schema"),
         (COMPLETIONS, {"messages": HELLO}, "messages"),
         (RESPONSES, {"tools": [{"name": "f", "input_schema": CITY}]}, "tools[0].input_schema"),
@@ -131,6 +131,10 @@ def test_another_dialects_name_for_a_field_is_refused_unless_the_own_one_comes_t
     [
         (CHAT, {}, "/"),
         (CHAT, {"reasoning_effort": "high"}, "True/True"),
+        (CHAT, {"reasoning": {"effort": "none"}}, "False/False"),
+        (CHAT, {"reasoning": {"enabled": True}}, "True/True"),
+        (CHAT, {"thinking": {"type": "enabled"}}, "True/True"),
+        (CHAT, {"thinking": {"type": "disabled"}, "reasoning_effort": "high"}, "False/False"),
         (RESPONSES, {"reasoning": {"effort": "low"}}, "True/True"),
         (RESPONSES, {"reasoning": {"effort": "none"}}, "False/False"),
         (CHAT, {"reasoning_effort": "high", "chat_template_kwargs": {"thinking": False}}, "False/False"),
@@ -186,6 +190,15 @@ def test_a_thinking_budget_knows_that_the_prompt_has_opened_the_reasoning(server
     budget = ask(server, MESSAGES, thinking=thinking, chat_template_kwargs={"open_thinking": True}).thinking_budget
     assert (budget.max_tokens, budget.is_open) == (1024, True)
     assert ask(server, COMPLETIONS, prompt="Hi<think>\n", thinking_token_budget=0).thinking_budget.is_open
+
+
+def test_a_chat_takes_the_fields_for_reasoning_that_other_servers_have(server):
+    assert ask(server, CHAT, thinking={"type": "enabled", "budget_tokens": 5}).thinking_budget.max_tokens == 5
+    assert ask(server, CHAT, reasoning={"max_tokens": 0}).thinking_budget.max_tokens == 0
+    assert ask(server, CHAT, reasoning={"max_tokens": 5}, thinking_token_budget=7).thinking_budget.max_tokens == 7
+    server.engine.will_say(*["<think>Hm.</think>Yes"] * 2)
+    answers = [server.post(CHAT, reasoning={"exclude": exclude}).json() for exclude in (False, True)]
+    assert [answer["choices"][0]["message"].get("reasoning") for answer in answers] == ["Hm.", None]
 
 
 @pytest.mark.parametrize("path", CONVERSATIONS)

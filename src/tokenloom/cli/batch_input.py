@@ -26,6 +26,8 @@ logger = logging.getLogger(__name__)
 PROMPT_MAX_TOKENS = 256
 _SHOWN_PROBLEMS = 10
 _SHOWN_FIELDS = 50
+_RENAMED = {"/v1/responses": {"max_tokens": "max_output_tokens"}, "/v1/messages": {"stop": "stop_sequences"}}
+_COLUMNS = {"system", "instructions", "reasoning", "thinking"}  # datasets' own, which some API has as a field too
 
 
 class Record(msgspec.Struct):
@@ -92,26 +94,34 @@ def _read_record(data: Any, line: int, number: int, model: str, sampling: Json) 
     elif "messages" in data:
         url, body = "/v1/chat/completions", data
     elif data.keys() & {"prompt", "prompt_token_ids"}:
-        url, body = "/v1/completions", data
-        if "prompt_token_ids" in data:  # as a prompt, a string would count as text
-            body = data | {"prompt": convert(data["prompt_token_ids"], list[int | list[int]], "prompt_token_ids")}
+        url, body = "/v1/completions", data | {"prompt": data.get("prompt_token_ids", data.get("prompt"))}
         sampling = {"max_tokens": PROMPT_MAX_TOKENS} | sampling
     else:
         raise InvalidRequestError('A record needs "prompt", "messages", "prompt_token_ids", or OpenAI\'s "body".')
-    renamed = {"/v1/responses": {"max_tokens": "max_output_tokens"}, "/v1/messages": {"stop": "stop_sequences"}}
-    given = {name: value for name, value in body.items() if value is not None}
+    given = {name: value for name, value in body.items() if value is not None} | {"model": model, "stream": False}
+    record_id = data.get("custom_id", data.get("id", number))
+    # Stored results hold this hash, so what goes into it must never change.
+    hashed = json.dumps([record_id, url, _as_named_in(url, sampling) | given], sort_keys=True)
+    fingerprint = hashlib.sha256(hashed.encode()).hexdigest()[:24]
+
+    columns = set() if is_openai else {name for name in given.keys() & _COLUMNS if not isinstance(given[name], dict)}
+    given = {name: value for name, value in given.items() if name not in columns}
+    if url == "/v1/completions" and "prompt_token_ids" in data:  # as a prompt, a string would count as text
+        given["prompt"] = convert(data["prompt_token_ids"], list[int | list[int]], "prompt_token_ids")
     shape = DIALECTS[url].body_type
-    defaults = {renamed.get(url, {}).get(name, name): value for name, value in sampling.items() if name not in given}
-    for name in given.keys() & shape.refusals.keys():  # a default would hide that the record has another API's name
-        defaults = {own: value for own, value in defaults.items() if own not in shape.refusals[name].own_names}
-    body = defaults | given | {"model": model, "stream": False}
-    unread = set(unread_fields(given, convert_body(body, shape))) - shape.refusals.keys()
+    # A default would hide that the record has another API's name for its field.
+    hiding = {name for other in given.keys() & shape.refusals.keys() for name in shape.refusals[other].own_names}
+    defaults = _as_named_in(url, {name: value for name, value in sampling.items() if name not in given})
+    body = {name: value for name, value in defaults.items() if name not in hiding} | given
+    unread = (set(unread_fields(given, convert_body(body, shape))) - shape.refusals.keys()) | columns
     if is_openai:
         unread |= data.keys() - {"id", "custom_id", "method", "url", "body"}
     else:
         unread -= {"id", "custom_id"}
         if url == "/v1/completions":
             unread.discard("prompt_token_ids")
-    record_id = data.get("custom_id", data.get("id", number))
-    fingerprint = hashlib.sha256(json.dumps([record_id, url, body], sort_keys=True).encode()).hexdigest()[:24]
     return Record(line, record_id, url, body, is_openai, fingerprint, sorted(unread))
+
+
+def _as_named_in(url: str, sampling: Json) -> Json:
+    return {_RENAMED.get(url, {}).get(name, name): value for name, value in sampling.items()}

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import time
 from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import msgspec
@@ -33,6 +34,9 @@ T = TypeVar("T")
 Handler = Callable[[Any, ServedModel], T]
 
 logger = logging.getLogger(__name__)
+
+# A request that waits for a slow template or a picture's host holds one. Answers are built in asyncio's own threads.
+_PREPARING_THREADS = 16
 
 _QUERIES: dict[str, tuple[Handler[Json], type]] = {
     "/v1/messages/count_tokens": (messages.count_tokens, messages.CountBody),
@@ -111,6 +115,8 @@ def build_app(served: ServedModel, bridge: Bridge, options: HttpOptions) -> ASGI
 
 
 def _add_post_routes(app: _App, served: ServedModel, bridge: Bridge, bodies: "_BodyReader") -> None:
+    threads = ThreadPoolExecutor(_PREPARING_THREADS, "prepare")
+
     async def handle(request: Request, handler: Handler[T]) -> T:
         def work(body: bytes) -> T:
             if request.state.transport.is_closing():
@@ -121,7 +127,7 @@ def _add_post_routes(app: _App, served: ServedModel, bridge: Bridge, bodies: "_B
 
         async with bodies.read(request) as body:
             with bridge.preparing():  # in a thread, since a long conversation takes a while to render and tokenise
-                return await asyncio.to_thread(work, body)
+                return await asyncio.get_running_loop().run_in_executor(threads, work, body)
 
     def generation(dialect: type[Exchange]) -> Callable[[Request], Any]:
         async def route(request: Request) -> Response:

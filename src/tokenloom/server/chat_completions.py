@@ -1,6 +1,6 @@
 """OpenAI's Chat Completions."""
 
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 
@@ -30,6 +30,22 @@ class ToolChoice(ChatTool):
     allowed_tools: AllowedTools | None = None
 
 
+class Thinking(msgspec.Struct):
+    """As clients written for DeepSeek's, GLM's or Anthropic's servers ask for it."""
+
+    type: Literal["auto", "adaptive", "enabled", "disabled"] = "auto"
+    budget_tokens: Annotated[int, msgspec.Meta(ge=0)] | None = None
+
+
+class Reasoning(msgspec.Struct):
+    """As clients written for OpenRouter ask for it."""
+
+    effort: str | None = None
+    enabled: bool | None = None
+    max_tokens: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    exclude: bool = False
+
+
 class ChatBody(ChoicesBody, kw_only=True):
     refusals: ClassVar[Refusals] = CHAT_COMPLETIONS
 
@@ -42,6 +58,8 @@ class ChatBody(ChoicesBody, kw_only=True):
     tool_choice: Literal["auto", "none", "required"] | ToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
+    thinking: Thinking = msgspec.field(default_factory=Thinking)
+    reasoning: Reasoning = msgspec.field(default_factory=Reasoning)
     include_reasoning: bool = True
     verbosity: Verbosity | None = None
     modalities: list[str] = []
@@ -51,6 +69,18 @@ class ChatBody(ChoicesBody, kw_only=True):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     return_prompt_text: bool = False
+
+    def __post_init__(self) -> None:
+        """Other servers' fields fill in what ours leave open."""
+        self.reasoning_effort = self.reasoning_effort or self.reasoning.effort
+        self.include_reasoning &= not self.reasoning.exclude
+        budgets = self.thinking_token_budget, self.thinking.budget_tokens, self.reasoning.max_tokens
+        self.thinking_token_budget = next((budget for budget in budgets if budget is not None), None)
+
+    def _thinks(self) -> bool | None:
+        if self.thinking.type != "auto":
+            return self.thinking.type != "disabled"
+        return thinks_at(self.reasoning_effort) if self.reasoning.enabled is None else self.reasoning.enabled
 
     def chat(self) -> Chat:
         choice, allowed = self.tool_choice, None
@@ -63,7 +93,7 @@ class ChatBody(ChoicesBody, kw_only=True):
             tool_choice=choice,
             allowed_tools=allowed,
             parallel_tool_calls=self.parallel_tool_calls,
-            thinking=thinks_at(self.reasoning_effort),
+            thinking=self._thinks(),
             reasoning_effort=self.reasoning_effort,
             documents=self.documents,
             template_kwargs=self.chat_template_kwargs,
