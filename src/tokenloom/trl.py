@@ -75,7 +75,7 @@ class _Generation(vllm_generation.VLLMGeneration):
 
     def _iter_named_params(self) -> Iterable[tuple[str, Tensor]]:
         """Under their names in memory. TRL 1.21 would give the saved ones, which the generic path does not take."""
-        return getattr(super(), "_iter_model_params", super()._iter_named_params)()
+        return self._iter_model_params() if hasattr(self, "_iter_model_params") else super()._iter_named_params()
 
     def sync_weights(self) -> None:
         if self.mode == "server":
