@@ -1,6 +1,7 @@
 """The generic path: transformers' own modules on our cache, scheduler and sampler."""
 
 import logging
+import os
 from collections import Counter
 
 import pytest
@@ -37,6 +38,16 @@ def test_a_family_that_is_not_built_in_matches_and_says_how_it_runs(tmp_path, mo
     with caplog.at_level(logging.WARNING):
         assert_matches_in_every_regime(model, tmp_path, 3e-4)
     assert "runs through transformers' own modules" in caplog.text
+
+
+def test_a_running_model_does_not_change_with_its_files(tmp_path):
+    model, prompts = tiny_model("gpt2"), random_prompts(9)
+    model.generation_config.eos_token_id = model.config.eos_token_id = None
+    model.save_pretrained(tmp_path)
+    with load(tmp_path) as llm, (tmp_path / "model.safetensors").open("r+b") as file:
+        file.write(bytes(os.fstat(file.fileno()).st_size))
+        file.flush()
+        assert_matches(model, generate(llm, prompts), 3e-4)
 
 
 def test_a_built_in_family_takes_it_by_flag_with_sinks_drafts_and_graphs(tmp_path):

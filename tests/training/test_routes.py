@@ -10,6 +10,7 @@ import pytest
 
 from tests.oracle import random_prompts, randomize, reference_logprobs
 from tests.server.harness import scripted_server, stream_data, wait_until
+from tests.server.served_process import served
 from tests.text.toy_model import write_toy_model
 from tokenloom.parallel.broadcast import BroadcastGroup
 
@@ -206,3 +207,14 @@ ONE = {"names": ["model.norm.weight"], "dtype_names": ["float32"], "shapes": [[4
 def test_a_bad_call_names_its_fault_and_changes_nothing(server, policy, path, body, said):
     assert_refused(server.post(path, **body), 400, said)
     assert_is_from(policy[1], generate(server))
+
+
+def test_a_shutdown_does_not_wait_for_requests_that_a_pause_holds(policy, tmp_path):
+    flags = ["--enable-training-routes", "--device", "cpu", "--shutdown-timeout", "3600"]
+    with served(policy[0], tmp_path, *flags) as server, ThreadPoolExecutor() as threads:
+        server.post("/pause").raise_for_status()
+        held = threads.submit(generate, server)
+        wait_until(lambda: server.metric("num_requests_waiting") == 1)
+        server.process.terminate()
+        assert_refused(held.result(), 503, "shutting down")
+        assert server.process.wait(60) == 0

@@ -85,7 +85,10 @@ class HttpServer(uvicorn.Server):
         """uvicorn's own timeout would cancel the requests, which leaves a bare 500 or a torn stream."""
         self._acceptor.close()
         draining, start = asyncio.create_task(super().shutdown()), time.monotonic()
+        training = self._bridge.training
         while not draining.done() and time.monotonic() - start < self._shutdown_timeout:
+            if training.is_paused or training.asleep:  # nobody can resume its requests any more
+                break
             await asyncio.wait([draining], timeout=0.1)
         self._bridge.fail_all(ApiError(503, "The server is shutting down.", "shutting_down"))
         await asyncio.wait([draining], timeout=_SECONDS_TO_READ_AN_ERROR)

@@ -132,6 +132,8 @@ def _load(model_class: Any, config: Any, site: Site, options: EngineOptions) -> 
             return transformers.AutoModelForCausalLM.from_config(config, dtype=site.dtype).eval().requires_grad_(False)
     mapped = map_weight_files(hub.weight_files(options.model, options.revision))
     tensors = {unwrapped(name): tensor() for name, tensor in mapped.items()}
+    if site.device.type == "cpu":  # or the model would stay mapped from the files, and change with them
+        tensors = {name: tensor.clone() for name, tensor in tensors.items()}
     model, report = model_class.from_pretrained(
         None, config=config, state_dict=tensors, dtype=site.dtype, output_loading_info=True
     )
