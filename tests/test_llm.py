@@ -179,6 +179,12 @@ def test_vllms_neutral_arguments_are_taken_and_its_truncation_works(llm, engine)
     llm.chat(HELLO, SamplingParams(best_of=1, logits_processors=[]), chat_template=None)
 
 
+def test_a_scripts_flag_for_a_list_takes_whole_words():
+    parser = EngineArgs.add_cli_args(argparse.ArgumentParser())
+    parsed = parser.parse_args(["--lora-target-modules", "q_proj", "v_proj", "--allowed-media-domains", "a.example"])
+    assert (parsed.lora_target_modules, parsed.allowed_media_domains) == (["q_proj", "v_proj"], ["a.example"])
+
+
 def test_a_script_parses_the_engines_flags_and_frees_its_model(toy_folder):
     parser = EngineArgs.add_cli_args(argparse.ArgumentParser())
     parser.set_defaults(model=toy_folder)

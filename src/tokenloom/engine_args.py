@@ -24,6 +24,8 @@ class EngineArgs:
             flag, kind = "--" + field.name.replace("_", "-"), value_type(field)
             if kind is bool:
                 parser.add_argument(flag, action=argparse.BooleanOptionalAction)
+            elif kind is list:
+                parser.add_argument(flag, nargs="+")
             else:
                 parser.add_argument(flag, type=json.loads if kind is dict else kind)
         return parser

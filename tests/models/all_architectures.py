@@ -168,6 +168,7 @@ def page_of(outcomes):
     ]
     if names["untried", ""]:
         lines.append(f"\n## Not tried\n\nThere is no tiny checkpoint of the whole of {listed('untried', '')}.")
+        lines.append("Those of them that [models.md](models.md) lists are built in, and have tests of their own.")
     return "\n".join(lines) + "\n"
 
 

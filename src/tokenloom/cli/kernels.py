@@ -187,7 +187,7 @@ def tune(
     settings: EngineSettings,
     op: OpName = None,
     model: Model = None,
-    seconds: Annotated[float, typer.Option(min=1, max=86400, help="The search ends after this long.")] = 120,
+    seconds: Annotated[float, typer.Option(min=1, max=86400, help="No new shape is begun after this long.")] = 120,
     output: Annotated[
         Path | None, typer.Option(metavar="FOLDER", help="For the table. Default: where the engine looks for it.")
     ] = None,
