@@ -69,6 +69,15 @@ def test_whatever_keeps_pictures_out_text_is_served_and_the_cause_is_named(qwen,
             generate(llm, [reference.prompt("{}", SMALL)])
 
 
+def test_a_processor_that_lacks_a_package_is_found_out_at_start(qwen, monkeypatch):
+    def unavailable(*_, **__):
+        raise ImportError("It requires the Torchvision library.")
+
+    monkeypatch.setattr(type(qwen.processor.image_processor), "__init__", unavailable)
+    with start(qwen) as llm, pytest.raises(InvalidRequestError, match="requires the Torchvision library"):
+        generate(llm, [qwen.prompt("{}", SMALL)])
+
+
 def test_where_memory_is_short_the_largest_picture_shrinks_and_the_context_stays(qwen, monkeypatch, caplog):
     monkeypatch.setattr(devices, "free_bytes", lambda device: 2**30)
     monkeypatch.setattr(Tower, "working_bytes", lambda tower, tokens: tokens * 3 * 2**17)

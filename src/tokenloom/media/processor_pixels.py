@@ -22,6 +22,8 @@ class Preprocessor:
 
         self._settings, self._dtype = settings_of(info), dtype
         self._processor_class = getattr(transformers, self._settings.processor_class)
+        # To fail now, and not with each picture: transformers 5.17 wants torchvision for SmolVLM's.
+        self._processor_class(**self._settings.processor_kwargs)
 
     def __call__(self, data: bytes, kwargs: Mapping[str, Any]) -> dict[str, Tensor]:
         return self._of_image(files.decode(data), kwargs)
