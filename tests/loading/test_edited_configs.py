@@ -104,6 +104,7 @@ def config_of(architecture, model_type, **settings):
 
 GEMMA_3, GEMMA_4 = config_of("Gemma3ForCausalLM", "gemma3_text"), config_of("Gemma4ForCausalLM", "gemma4_text")
 GRANITE_4 = config_of("GraniteMoeHybridForCausalLM", "granitemoehybrid")
+MUSE = config_of("MuseGlimmerForConditionalGeneration", "muse_glimmer")
 
 
 @pytest.mark.parametrize(
@@ -115,6 +116,8 @@ GRANITE_4 = config_of("GraniteMoeHybridForCausalLM", "granitemoehybrid")
         (QWEN | {"rope_scaling": LINEAR | {"partial_rotary_factor": None}}, "partial_rotary_factor is None"),
         (GEMMA_3 | {"query_pre_attn_scalar": 0}, "query_pre_attn_scalar is 0"),
         (GEMMA_4 | {"enable_moe_block": True}, "lacks num_experts"),
+        (GEMMA_4 | {"enable_moe_block": True, "num_experts": -1}, "num_experts is -1"),
+        (MUSE | {"text_config": {"num_hidden_layers": 2, "head_dim": 0}}, "head_dim must be above 0"),
         (GEMMA_4 | {"num_kv_shared_layers": 1}, "layer types producing a cache|no earlier layer"),
         (GRANITE_4 | {"mamba_d_state": None}, "lacks mamba_d_state"),
         (config_of("GlmMoeDsaForCausalLM", "glm_moe_dsa", indexer_types=["full"]), "indexer_types .* each of the 2"),

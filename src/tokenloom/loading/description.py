@@ -29,7 +29,7 @@ _POSITIVE = {
     *("rope_theta", "factor", "low_freq_factor", "high_freq_factor"),
     *("query_pre_attn_scalar", "ple_conv_kernel_size", "make_ngram_vocab_size_divisible_by"),
 }
-_NOT_NEGATIVE = {"beta_fast", "beta_slow", "head_dim", "hidden_size_per_layer_input"}
+_NOT_NEGATIVE = {"beta_fast", "beta_slow", "head_dim", "hidden_size_per_layer_input", "num_experts"}
 _NUMBERS = {"partial_rotary_factor", "attention_factor", "mscale", "mscale_all_dim", "llama_4_scaling_beta"}
 _BY_LAYER = ("indexer_types", "layer_rope_theta", "no_rope_layers")  # transformers checks the other lists' lengths
 # Their trained activations pass float16's largest value. Tools for GPTQ and AWQ write that dtype all the same.

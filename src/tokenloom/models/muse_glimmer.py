@@ -11,6 +11,8 @@ from tokenloom.parallel.placement import ModuleSpec
 
 def muse_glimmer(site: Site, config: Config) -> Decoder:
     require(config, hidden_activation="silu", attention_bias=False)
+    if not config.head_dim:
+        raise ModelError("The config is not valid: head_dim must be above 0.")
     return Decoder(
         site,
         config,
