@@ -26,7 +26,8 @@ def one_request(server, seed):
     """What became of it."""
     rng = random.Random(seed)
     path = rng.choice(list(BODIES))
-    text = "the weather is " * rng.randrange(30) + str(rng.random())
+    # A new text, but of known words: the tokeniser caches 10,000 in each thread, which would take hours to fill.
+    text = "the weather is " * rng.randrange(30) + " ".join(str(rng.randrange(10**9)))
     limit = rng.randint(1, 40)
     body = {"prompt": text} if path == COMPLETIONS else {"input": text, "messages": [{"role": "user", "content": text}]}
     body |= {"max_tokens": limit, "max_output_tokens": limit, "stream": rng.random() < 0.5, "seed": seed}

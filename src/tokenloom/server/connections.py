@@ -20,6 +20,7 @@ _OTHER_FILES = 128  # left for the engine's sockets, helper processes and import
 _RETRY_SECONDS = 0.1
 _EVICTABLE_SECONDS = 2.0  # a younger connection's request may be on its way
 _WARNING_SECONDS = 60.0
+_READ_BYTES = 256 * 1024
 
 
 def raise_open_file_limit(connections: int) -> int:
@@ -50,6 +51,9 @@ class Acceptor:
         self.config = config
         self.state = state
         self.limits = limits
+        # For all connections. asyncio would allocate one for each read and shrink it, which leaves gaps in the heap
+        # that add up to 250 bytes a request.
+        self.read_buffer = memoryview(bytearray(_READ_BYTES))
         self._listener = listener
         self._tls = tls
         self._loop = asyncio.get_running_loop()
@@ -127,7 +131,7 @@ class Acceptor:
             self._loop.add_reader(self._listener, self._accept)
 
 
-class _Connection(H11Protocol):
+class _Connection(H11Protocol, asyncio.BufferedProtocol):
     """uvicorn's h11 protocol, whatever other parser is installed, which tells the acceptor when it is idle."""
 
     def __init__(self, acceptor: Acceptor) -> None:
@@ -142,6 +146,12 @@ class _Connection(H11Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self._acceptor.note_closed(self)
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._acceptor.read_buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self.data_received(bytes(self._acceptor.read_buffer[:nbytes]))
 
     def handle_events(self) -> None:
         super().handle_events()
