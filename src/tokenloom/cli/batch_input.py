@@ -100,19 +100,14 @@ def _read_record(data: Any, line: int, number: int, model: str, sampling: Json) 
         raise InvalidRequestError('A record needs "prompt", "messages", "prompt_token_ids", or OpenAI\'s "body".')
     given = {name: value for name, value in body.items() if value is not None} | {"model": model, "stream": False}
     record_id = data.get("custom_id", data.get("id", number))
-    # Stored results hold this hash, so what goes into it must never change.
-    hashed = json.dumps([record_id, url, _as_named_in(url, sampling) | given], sort_keys=True)
-    fingerprint = hashlib.sha256(hashed.encode()).hexdigest()[:24]
+    fingerprint = _fingerprint(record_id, url, sampling, given)
 
     columns = set() if is_openai else {name for name in given.keys() & _COLUMNS if not isinstance(given[name], dict)}
     given = {name: value for name, value in given.items() if name not in columns}
     if url == "/v1/completions" and "prompt_token_ids" in data:  # as a prompt, a string would count as text
         given["prompt"] = convert(data["prompt_token_ids"], list[int | list[int]], "prompt_token_ids")
     shape = DIALECTS[url].body_type
-    # A default would hide that the record has another API's name for its field.
-    hiding = {name for other in given.keys() & shape.refusals.keys() for name in shape.refusals[other].own_names}
-    defaults = _as_named_in(url, {name: value for name, value in sampling.items() if name not in given})
-    body = {name: value for name, value in defaults.items() if name not in hiding} | given
+    body = _defaults(url, sampling, given) | given
     unread = (set(unread_fields(given, convert_body(body, shape))) - shape.refusals.keys()) | columns
     if is_openai:
         unread |= data.keys() - {"id", "custom_id", "method", "url", "body"}
@@ -121,6 +116,20 @@ def _read_record(data: Any, line: int, number: int, model: str, sampling: Json) 
         if url == "/v1/completions":
             unread.discard("prompt_token_ids")
     return Record(line, record_id, url, body, is_openai, fingerprint, sorted(unread))
+
+
+def _fingerprint(record_id: Any, url: str, sampling: Json, given: Json) -> str:
+    """Stored results hold this hash, so what goes into it must never change."""
+    hashed = json.dumps([record_id, url, _as_named_in(url, sampling) | given], sort_keys=True)
+    return hashlib.sha256(hashed.encode()).hexdigest()[:24]
+
+
+def _defaults(url: str, sampling: Json, given: Json) -> Json:
+    """Without those that would hide that the record has another API's name for its field."""
+    refusals = DIALECTS[url].body_type.refusals
+    hiding = {name for other in given.keys() & refusals.keys() for name in refusals[other].own_names}
+    defaults = _as_named_in(url, {name: value for name, value in sampling.items() if name not in given})
+    return {name: value for name, value in defaults.items() if name not in hiding}
 
 
 def _as_named_in(url: str, sampling: Json) -> Json:

@@ -198,8 +198,14 @@ def add_training_routes(
     if trains:
         for handler in (routes.server_info, routes.get_world_size, routes.is_paused):
             add("GET", handler)
-        for handler in (routes.pause, routes.resume, routes.reset_prefix_cache, routes.reset_encoder_cache):
-            add("POST", handler)
-        add("POST", routes.init_weight_transfer_engine)
-        for handler in (routes.start_weight_update, routes.update_weights, routes.finish_weight_update):
+        for handler in (
+            routes.pause,
+            routes.resume,
+            routes.reset_prefix_cache,
+            routes.reset_encoder_cache,
+            routes.init_weight_transfer_engine,
+            routes.start_weight_update,
+            routes.update_weights,
+            routes.finish_weight_update,
+        ):
             add("POST", handler)
