@@ -17,13 +17,14 @@ from tokenloom.kernels.matrix import INT4, MXFP4, NVFP4, Format
 from tokenloom.kernels.op import Random
 from tokenloom.kernels.ops.activation import SILU
 from tokenloom.kernels.ops.attention import AttentionCase
-from tokenloom.kernels.ops.experts import GroupedCase
+from tokenloom.kernels.ops.experts import ExpertsCase, GroupedCase
 from tokenloom.kernels.ops.latent import LatentCase
 from tokenloom.kernels.ops.linear import LinearCase
 from tokenloom.kernels.ops.quantized import QuantizedCase
 from tokenloom.kernels.paged import FP8
 from tokenloom.kernels.registry import Registry
 
+WITH_PRODUCTS = ("_gemm", "hopper_gemm", "_ordered_up", "_ordered_down", "_attend", "_hopper_prefill")
 FORMATS = [Format("fp8"), Format("fp8", 128, 128), Format("int8"), INT4, NVFP4, MXFP4]
 PRODUCTS = [
     ("linear", LinearCase(rows=4096, columns=4096)),
@@ -77,9 +78,7 @@ def main(capability, once):
     registry = Registry(registry_for(capability).platform, batch_invariant=True)
 
     def check(shape):
-        products = [
-            kernel for kernel in compiled if kernel.name in ("_gemm", "hopper_gemm", "_attend", "_hopper_prefill")
-        ]
+        products = [kernel for kernel in compiled if kernel.name in WITH_PRODUCTS]
         assert products
         assert not any(kernel.metadata.enable_fp_fusion for kernel in products), shape
         assert len({columns_of_a_thread(kernel) for kernel in products}) == 1, shape
@@ -87,6 +86,11 @@ def main(capability, once):
 
     for name, shape in PRODUCTS[: 1 if once else None]:
         launch_product(registry, name, shape)
+        check(shape)
+    for choices in (8, 1, 2, 11)[: 1 if once else None]:
+        shape = ExpertsCase(experts=choices, choices=choices, hidden_size=2048, width=768, adds=True)
+        launch(registry, "token_experts", shape)
+        launch_product(registry, "grouped_linear", shape.products()[0])
         check(shape)
     for shape in HEADS[: 1 if once else None]:
         if shape.cache_dtype is None or capability >= 89:
@@ -96,7 +100,7 @@ def main(capability, once):
         launch(registry, "absorbed_attention", LatentCase(tokens=tokens, past=past, heads=16))
     check("latent")
     for name in (name for name, variant in VARIANTS.items() if variant.target and "attention" not in name):
-        launch(registry, name, OPS[name].checks[-1])
+        launch(registry, name, OPS[name].checks[0 if name == "token_experts" else -1])
 
 
 if __name__ == "__main__":

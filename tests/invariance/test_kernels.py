@@ -16,8 +16,11 @@ from tokenloom.kernels.batch import DecodeMetadata, PrefillMetadata, Span, query
 from tokenloom.kernels.catalog import OPS
 from tokenloom.kernels.invariant.catalog import VARIANTS
 from tokenloom.kernels.op import Random
+from tokenloom.kernels.ops.activation import GELU_TANH, Gate
 from tokenloom.kernels.ops.attention import PREFILL_ATTENTION, AttentionCase
+from tokenloom.kernels.ops.experts import TOKEN_EXPERTS, ExpertsCase
 from tokenloom.kernels.registry import Registry, detect_platform
+from tokenloom.moe.pipeline import Pipeline, Routed
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's numpy, on infinities
@@ -73,6 +76,42 @@ def test_a_querys_attention_has_the_same_bits_in_any_chunk_and_in_decoding(windo
         monkeypatch.setattr(gpu_attention, "_PROGRAMS_AN_SM", programs_an_sm)
         assert torch.equal(torch.cat([attend(*chunk) for chunk in pairwise([0, 5, 12])]), expected)
         assert torch.equal(torch.cat([attend(*chunk, decodes=True) for chunk in pairwise([6, 7, 10])]), expected[6:10])
+
+
+ONE_TOKEN = ExpertsCase(experts=5, choices=3, hidden_size=80, width=24, local_share=0.7, dtype=torch.float16)
+REAL_EXPERTS = [
+    ExpertsCase(experts=128, choices=8, hidden_size=2048, width=768, adds=True),
+    ExpertsCase(experts=16, choices=11, hidden_size=2048, width=512, local_share=0.25, dtype=torch.float16),
+    ExpertsCase(experts=8, choices=2, hidden_size=4096, width=14336, adds=True),
+    ExpertsCase(experts=8, choices=4, hidden_size=2880, width=2880, bias=True, gate=Gate(1.702, 7.0, 1.0), adds=True),
+    ExpertsCase(experts=4, choices=1, hidden_size=2816, width=704, gate=GELU_TANH),
+]
+
+
+@pytest.mark.usefixtures("rows_sum_alike")
+@pytest.mark.parametrize(
+    "case",
+    [
+        ONE_TOKEN,
+        replace(ONE_TOKEN, choices=2, bias=True, adds=True),
+        *(pytest.param(case, marks=pytest.mark.gpu) for case in REAL_EXPERTS),
+    ],
+    ids=lambda case: f"{case.choices} of {case.experts}",
+)
+def test_one_tokens_experts_have_the_bits_that_it_gets_among_many(case):
+    platform = replace(detect_platform(DEVICE), interprets_triton=False, device_type="cuda")
+    if DEVICE.type == "cpu":
+        platform = replace(platform, capability=(8, 0))
+    registry = Registry(platform, batch_invariant=True)
+    assert not registry.choose(TOKEN_EXPERTS, case).is_reference
+    pipeline = Pipeline(registry, case, quantizes=lambda tokens: False)
+    x, experts, weights, ids, residual = TOKEN_EXPERTS.inputs(replace(case, tokens=6), Random(DEVICE)).values()
+
+    def run(rows):
+        own = None if residual is None else residual[rows].clone()
+        return pipeline.run(pipeline.prepare(x[rows]), Routed(weights[rows], ids[rows]), experts, own)
+
+    assert torch.equal(torch.cat([run([row]) for row in range(len(x))]), run(slice(None)))
 
 
 @pytest.mark.parametrize(

@@ -118,7 +118,7 @@ class Registry:
             plugins = [_load_plugin(entry_point) for entry_point in self._plugins.select(name=op.name)]
             found = [*op.kernels, *plugins, reference]
             if self.batch_invariant:
-                found = invariant_catalog.kernels_of(op, plugins, reference)
+                found = invariant_catalog.kernels_of(op, plugins, reference, self._overrides)
             named = self._overrides.get(op.name)
             self._kernels[op.name] = sorted(found, key=lambda kernel: (kernel.name != named, -kernel.priority))
         return self._kernels[op.name]

@@ -155,7 +155,7 @@ def _combine(
         expert = tl.load(ids + pair)
         served = (expert >= 0) & (expert < EXPERTS)
         row = tl.load(rows + pair * WIDTH + columns, only_if(served, inside), 0.0)
-        y += row.to(tl.float32) * tl.where(served, tl.load(weights + pair), 0.0)
+        y = tl.fma(row.to(tl.float32), tl.where(served, tl.load(weights + pair), 0.0), y)
     tl.store(out + token * WIDTH + columns, y, inside)
 
 

@@ -48,6 +48,7 @@ VARIANTS = dict.fromkeys(_AS_THEY_ARE, _Variant()) | {
     "mamba_scan": _Variant(target=f"{_RECURRENT}:mamba_scan"),
     "route": _Variant(target="tokenloom.kernels.invariant.gpu_routing:route"),
     "sample": _Variant(target="tokenloom.kernels.invariant.gpu_sampling:sample"),
+    "token_experts": _Variant(target="tokenloom.kernels.invariant.gpu_experts:token_experts"),
 }
 # By op, why its kernel "gluon" cannot run a shape, at whichever token count.
 ON_HOPPER: dict[str, Callable[[Platform, Any], str | None]] = {
@@ -67,8 +68,10 @@ _REFERENCES: dict[str, Function] = {
 # Layers do without these. Each is a second method, which rounds otherwise and pays only at some token counts.
 WITHHELD = {
     "all_reduce_add_norm", "expanded_attention", "grouped_gate_up", "rms_norm_quantize", "scaled_gate_up",
-    "scaled_linear", "token_experts",
+    "scaled_linear",
 }  # fmt: skip
+# For one token, `token_experts` repeats the arithmetic of these ops' own kernels, and of no others.
+_TWINNED = {"grouped_linear", "combine"}
 # Either of a group's ops may compute a token, by the step that it falls into. So they need kernels of one kind.
 _ALIKE = (
     ("rotate_and_cache", "prefill_attention", "decode_attention"),
@@ -78,9 +81,13 @@ _ALIKE = (
 _REFERENCE_NEEDS_A_CPU = {"sample", *_ALIKE[0], *_ALIKE[1]}
 
 
-def kernels_of(op: Op[Any], plugins: Sequence[Kernel[Any]], reference: Kernel[Any]) -> list[Kernel[Any]]:
+def kernels_of(
+    op: Op[Any], plugins: Sequence[Kernel[Any]], reference: Kernel[Any], overrides: Mapping[str, str]
+) -> list[Kernel[Any]]:
     """The op's kernels in this mode. Those that it passes over stay listed, so that the registry can say why."""
     own = [_in_the_mode(op, kernel) for kernel in op.kernels]
+    if op is experts.TOKEN_EXPERTS and _TWINNED & overrides.keys():
+        own = [_passed_over(kernel) for kernel in own]
     reference = replace(reference, target=invariant(_REFERENCES.get(op.name, op.reference)))
     if op.name in _REFERENCE_NEEDS_A_CPU:
         reference = replace(reference, refuses=_needs_a_cpu)
@@ -90,6 +97,8 @@ def kernels_of(op: Op[Any], plugins: Sequence[Kernel[Any]], reference: Kernel[An
 def check_overrides(overrides: Mapping[str, str], reference_name: str) -> None:
     for op_name in WITHHELD & overrides.keys():
         raise ConfigError(f"--batch-invariant does without the op {op_name}, so --kernels cannot name it.")
+    if experts.TOKEN_EXPERTS.name in overrides:
+        raise ConfigError("Under --batch-invariant, token_experts follows grouped_linear, so --kernels cannot name it.")
     for group in _ALIKE:
         if len({overrides.get(op_name, reference_name) for op_name in group}) > 1:
             raise ConfigError(f"Under --batch-invariant, --kernels must name one kernel for all of {', '.join(group)}.")
@@ -100,7 +109,8 @@ def _in_the_mode(op: Op[Any], kernel: Kernel[Any]) -> Kernel[Any]:
         return replace(kernel, priority=20, refuses=ON_HOPPER[op.name], tiling=UNSPLIT_HOPPER_TILING)
     if (variant := VARIANTS.get(op.name)) is None or kernel.name != variant.name:
         return _passed_over(kernel)
-    kernel = replace(kernel, refuses=partial(_refuses_one_token, kernel.refuses))
+    refuses = _refuses_quantized if op is experts.TOKEN_EXPERTS else _refuses_one_token
+    kernel = replace(kernel, refuses=partial(refuses, kernel.refuses))
     if variant.target is not None:
         return replace(kernel, target=variant.target, tiling=None)
     return replace(kernel, tiling=variant.tiling)
@@ -109,6 +119,12 @@ def _in_the_mode(op: Op[Any], kernel: Kernel[Any]) -> Kernel[Any]:
 def _refuses_one_token(refuses: Callable[[Platform, Any], str | None], platform: Platform, case: Any) -> str | None:
     """A kernel that takes one token takes any number: its limit is where another would be faster."""
     return refuses(platform, replace(case, tokens=1))
+
+
+def _refuses_quantized(
+    refuses: Callable[[Platform, Any], str | None], platform: Platform, case: experts.ExpertsCase
+) -> str | None:
+    return "under --batch-invariant it takes unquantised experts" if case.format else refuses(platform, case)
 
 
 def _passed_over(kernel: Kernel[Any]) -> Kernel[Any]:
