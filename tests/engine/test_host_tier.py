@@ -4,6 +4,7 @@ from tests.models.catalog import save_tiny
 from tests.models.tiny import save_family
 from tests.oracle import assert_matches, generate, load, random_prompts, save_random_model
 from tokenloom.core.errors import ConfigError, NotEnoughMemoryError
+from tokenloom.runner import host_cache
 
 MODELS = {
     "dense": (lambda folder: save_random_model(folder, "qwen3", head_dim=8), 1),
@@ -42,6 +43,15 @@ def test_eight_conversations_on_a_pool_for_two_reuse_their_prompts(tmp_path, kin
         assert salted.num_cached_tokens == 0
         llm.reset_prefix_cache()
         assert [result.num_cached_tokens for result in generate(llm, conversations, max_tokens=1)] == [0] * 8
+
+
+def test_pages_come_back_from_several_blocks_of_host_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(host_cache, "_BLOCK_BYTES", 7000)  # a few pages, so that runs of them cross its ends
+    model, prompts = save_random_model(tmp_path, "qwen3", head_dim=8), random_prompts(*[100] * 6)
+    with load(tmp_path, kv_offloading_size=0.001, block_size=4, num_gpu_blocks_override=40, max_num_seqs=1) as llm:
+        generate(llm, prompts, max_tokens=1)
+        assert_matches(model, generate(llm, prompts), 3e-4)
+        assert llm.session.engine.stats.host_cached_tokens > 400
 
 
 def test_recurrent_states_come_back_from_the_host(tmp_path):

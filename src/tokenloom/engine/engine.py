@@ -126,7 +126,7 @@ class Engine:
         """Launch one step, and return the events of the step before it. `sizes` has each data-parallel group's."""
         shape, unsent, self._unsent = self._agree(sizes), self._unsent, []
         if not any(shape.group_tokens):
-            self.runner.prepare(plan)
+            self.runner.run_without_tokens(plan)
             return unsent + self._commit()
 
         is_constrained = self.constraints.apply_to(plan.sample_rows)

@@ -1,6 +1,7 @@
 """The prefix cache's tier in host memory: its storage, and the copies that a step's plan asks for."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -27,25 +28,30 @@ class _HostPool:
         ]
 
     def store(self, copies: Mapping[int, int], parts: Sequence[Tensor]) -> None:
-        for rows, pages in self._batches(copies):
+        for runs, pages in self._batches(copies):
             staged = torch.cat([part.index_select(0, pages) for part in parts], 1)
-            for row, page in zip(rows, staged, strict=True):
-                row.copy_(page, non_blocking=True)
+            for run, rows in zip(runs, staged.split([len(run) for run in runs]), strict=True):
+                run.copy_(rows, non_blocking=True)
 
     def load(self, copies: Mapping[int, int], parts: Sequence[Tensor]) -> None:
-        for rows, pages in self._batches(copies):
-            staged = torch.empty(len(rows), self._page_bytes, dtype=torch.uint8, device=self._device)
-            for row, page in zip(rows, staged, strict=True):
-                page.copy_(row, non_blocking=True)
+        for runs, pages in self._batches(copies):
+            staged = torch.empty(len(pages), self._page_bytes, dtype=torch.uint8, device=self._device)
+            for run, rows in zip(runs, staged.split([len(run) for run in runs]), strict=True):
+                rows.copy_(run, non_blocking=True)
             for part, columns in zip(parts, staged.split([part.shape[1] for part in parts], 1), strict=True):
                 part.index_copy_(0, pages, columns)
 
     def _batches(self, copies: Mapping[int, int]) -> Iterator[tuple[list[Tensor], Tensor]]:
-        pairs = list(copies.items())
+        """The host's rows in runs of neighbours, each of which travels as one copy, and the device's pages."""
+        pairs = sorted(copies.items())
         for first in range(0, len(pairs), self._at_once):
             host_pages, pages = zip(*pairs[first : first + self._at_once], strict=True)
-            places = (divmod(host_page - 1, len(self._blocks[0])) for host_page in host_pages)
-            yield [self._blocks[block][row] for block, row in places], upload(pages, self._device)
+            places = enumerate(divmod(host_page - 1, len(self._blocks[0])) for host_page in host_pages)
+            runs = []
+            for (block, _), run in groupby(places, lambda place: (place[1][0], place[1][1] - place[0])):
+                rows = [row for _, (_, row) in run]
+                runs.append(self._blocks[block][rows[0] : rows[-1] + 1])
+            yield runs, upload(pages, self._device)
 
 
 class HostCache:
@@ -58,28 +64,32 @@ class HostCache:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._is_copying = False
 
-    def copy(self, plan: StepPlan) -> None:
-        """Call it for every step, before its first launch."""
+    def begin_step(self, plan: StepPlan) -> None:
+        """Before the step's first launch: saves the pages that it will overwrite."""
         if self._is_copying:
             self._wait()
         self._is_copying = bool(plan.page_copies or plan.state_copies)
-        if not self._is_copying:
-            return
-        work = [
-            (self._pages, plan.page_copies or Copies(), self._kv_store.page_parts),
-            (self._states, plan.state_copies or Copies(), self._kv_store.state_parts),
-        ]
-        if self._stream is not None:
+        if self._is_copying and self._stream is not None:
             self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
-        if any(copies.urgent_stores for _, copies, _ in work):
+        if urgent := [(pool, copies, parts) for pool, copies, parts in self._work(plan) if copies.urgent_stores]:
             with torch.cuda.stream(self._stream):
-                for pool, copies, parts in work:
+                for pool, copies, parts in urgent:
                     pool.store(copies.urgent_stores, parts)
             self._wait()
-        with torch.cuda.stream(self._stream):
-            for pool, copies, parts in work:
+
+    def copy_beside(self, plan: StepPlan) -> None:
+        """After the step's launches, since an idle device would wait for the host to launch thousands of copies."""
+        for pool, copies, parts in self._work(plan):
+            with torch.cuda.stream(self._stream):
                 pool.load(copies.loads, parts)
                 pool.store(copies.stores, parts)
+
+    def _work(self, plan: StepPlan) -> list[tuple[_HostPool, Copies, Sequence[Tensor]]]:
+        work = [
+            (self._pages, plan.page_copies, self._kv_store.page_parts),
+            (self._states, plan.state_copies, self._kv_store.state_parts),
+        ]
+        return [(pool, copies, parts) for pool, copies, parts in work if copies]
 
     def _wait(self) -> None:
         """The device waits, not the host."""

@@ -73,10 +73,18 @@ class ModelRunner:
         self.decode_steps = DecodeSteps(self.executor, self.slots, self._verifier, self.adapters)
         self._piecewise_steps = None
 
-    def prepare(self, plan: StepPlan) -> None:
-        """The part of a plan that needs no forward pass, and that a step with no tokens has too."""
+    def run_without_tokens(self, plan: StepPlan) -> None:
+        self._prepare(plan)
+        self._copy_beside(plan)
+
+    def _copy_beside(self, plan: StepPlan) -> None:
         if self.host_cache is not None:
-            self.host_cache.copy(plan)
+            self.host_cache.copy_beside(plan)
+
+    def _prepare(self, plan: StepPlan) -> None:
+        """The part of a plan that needs no forward pass."""
+        if self.host_cache is not None:
+            self.host_cache.begin_step(plan)
         self.sampler.admit(plan.admitted)
         self.adapters.admit(plan.admitted)
         self.slots.block_tables.update(plan.block_table_updates)
@@ -87,15 +95,16 @@ class ModelRunner:
 
     def forward(self, plan: StepPlan, shape: StepShape, fetch_drafts: bool = False) -> PendingStep:
         """Launches the model, up to the logits. `fetch_drafts` sends the drafts to the host, for the masks."""
-        self.prepare(plan)
+        self._prepare(plan)
         step = PendingStep(plan, shape)
         if shape.has_prefill:
             self._forward_with_prompts(step)
-            return step
-        self.decode_steps.prepare([row.slot for row in plan.decodes], shape)
-        if fetch_drafts and shape.query_len > 1:
-            step.drafts = self._transfers.download(self.decode_steps.drafts(len(plan.decodes), shape.query_len))
-        step.forward = self.decode_steps.forward()
+        else:
+            self.decode_steps.prepare([row.slot for row in plan.decodes], shape)
+            if fetch_drafts and shape.query_len > 1:
+                step.drafts = self._transfers.download(self.decode_steps.drafts(len(plan.decodes), shape.query_len))
+            step.forward = self.decode_steps.forward()
+        self._copy_beside(plan)
         return step
 
     def sample(self, step: PendingStep, masks: np.ndarray | None = None) -> None:
