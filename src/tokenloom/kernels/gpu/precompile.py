@@ -20,6 +20,7 @@ class Variant(NamedTuple):
     module: str
     name: str
     specialization: str  # Triton's own description of it
+    source_hash: str  # in Triton 3.6 it depends on the kernels that a process has met before
 
 
 @contextmanager
@@ -28,7 +29,7 @@ def recording() -> Iterator[list[Variant]]:
     missing: list[Variant] = []
 
     def note(*, fn: Any, compile: dict[str, Any], **_: Any) -> bool:
-        missing.append(Variant(fn.module, fn.name, compile["specialization_data"]))
+        missing.append(Variant(fn.module, fn.name, compile["specialization_data"], fn.jit_function.cache_key))
         return True
 
     before, triton.knobs.runtime.jit_cache_hook = triton.knobs.runtime.jit_cache_hook, note
@@ -62,6 +63,9 @@ class CompilerPool:
 
 def _compile(variant: Variant) -> None:
     try:
-        getattr(importlib.import_module(variant.module), variant.name).preload(variant.specialization)
+        function = getattr(importlib.import_module(variant.module), variant.name)
+        if function.cache_key != variant.source_hash:
+            function.hash = variant.source_hash
+        function.preload(variant.specialization)
     except Exception as error:
         raise RuntimeError(f"{variant.name} does not compile: {error}") from None  # Triton's errors do not all pickle
