@@ -42,6 +42,27 @@ def _half_as_float32(bits: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def halves_as_float32(pairs: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """One instruction each, where Triton's own conversion takes two for a bfloat16 in the high half."""
+    high = (
+        (pairs & -0x10000).to(tl.float32, bitcast=True)
+        if tl.bfloat16 == DTYPE
+        else _half_as_float32(pairs >> 16, DTYPE)
+    )
+    return _half_as_float32(pairs, DTYPE), high
+
+
+@triton.jit
+def in_a_register(CONSTANT: tl.constexpr) -> tl.tensor:
+    """For an instruction's second constant, which ptxas would otherwise copy anew for every use."""
+    if _INTERPRETED:
+        return tl.full([], CONSTANT, tl.int32)
+    else:
+        CODE: tl.constexpr = "{ mov.u32 $0, %lanemask_eq; popc.b32 $0, $0; mul.lo.u32 $0, $0, $1; }"
+        return tl.inline_asm_elementwise(CODE, "=&r,r", [tl.full([], CONSTANT, tl.int32)], tl.int32, True, 1)
+
+
+@triton.jit
 def _plain_fma(a: tl.tensor, b: tl.tensor, c: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Of the low halves."""
     exact = _half_as_float32(a, DTYPE) * _half_as_float32(b, DTYPE) + _half_as_float32(c, DTYPE)
