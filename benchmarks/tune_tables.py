@@ -20,6 +20,7 @@ FORMATS: dict[str, dict[str, Any]] = {
     "plain": {},
     "fp8": {"quantization": "fp8"},
     "int4": {"quantization": "int4"},
+    "gptq": {"hf_overrides": {"quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": 128}}},
     "nvfp4": {"hf_overrides": {"quantization_config": {"quant_algo": "NVFP4", "ignore": ["lm_head"]}}},
     "block-fp8": {"hf_overrides": {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}},
 }
@@ -28,6 +29,7 @@ MODELS = [
     "Qwen3-8B:fp8",
     "Qwen3-8B:block-fp8",
     "Qwen3-8B:int4",
+    "Qwen3-8B:gptq",
     "Qwen3-8B:nvfp4",
     "Qwen/Qwen3.5-27B:block-fp8",
     "gpt-oss-20b:plain",

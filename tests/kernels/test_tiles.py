@@ -29,6 +29,7 @@ from tokenloom.models.describe import describe_model
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 H200 = Platform("cuda", (9, 0), True, card="NVIDIA H200", multiprocessors=132, shared_memory=227 * 1024)
+H100 = replace(H200, card="NVIDIA H100 80GB HBM3")
 UNKNOWN = replace(H200, card="Some Card (96GB)")
 ADA = Platform("cuda", (8, 9), True, card="Ada", multiprocessors=128, shared_memory=99 * 1024)
 FP8, BLOCKS, INT8 = Format("fp8"), Format("fp8", 128, 128), Format("int8")
@@ -150,11 +151,15 @@ def test_a_damaged_table_is_refused_by_name_and_not_overwritten(tables, text, ca
 
 
 @pytest.mark.parametrize(("model", "flags"), [("Qwen3-8B", {"quantization": "fp8"}), ("gpt-oss-20b", {})])
-def test_the_shipped_table_is_current_and_covers_what_a_model_runs(model, flags, caplog, monkeypatch):
+@pytest.mark.parametrize(("card", "most_dense_tokens"), [(H100, 8192), (H200, 2048)], ids=["H100", "H200"])
+def test_a_shipped_table_is_current_and_covers_what_a_model_runs(
+    model, flags, card, most_dense_tokens, caplog, monkeypatch
+):
     monkeypatch.setattr(torch.version, "cuda", "13.0")
-    registry, table = bound_by(model, H200, **flags), read_table(table_path(SHIPPED, H200.card))
+    registry, table = bound_by(model, card, **flags), read_table(table_path(SHIPPED, card.card))
     shapes = [(op, case, chosen.used) for (op, case), chosen in registry.bound.items() if hasattr(case, "gemm_shape")]
     searches = [search for search in plan_searches(shapes, registry) if search.case.tokens > 16]
+    searches = [own for own in searches if own.case.gemm_shape.experts or own.case.tokens <= most_dense_tokens]
     assert len(searches) > 10
     for search in searches:
         assert search.kernel.tile._asdict() == table[search.op.table_name(search.kernel)][search.key]

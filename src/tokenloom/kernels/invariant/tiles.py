@@ -83,4 +83,4 @@ def _hopper_rule(platform: Platform, shape: GemmShape) -> HopperTile:
 
 
 UNSPLIT_TILING = gemm_tiling("unsplit_gemm", _rule, _candidates)
-UNSPLIT_HOPPER_TILING = gemm_tiling("unsplit_hopper_gemm", _hopper_rule, _hopper_candidates)
+UNSPLIT_HOPPER_TILING = gemm_tiling("unsplit_hopper_gemm", _hopper_rule, _hopper_candidates, least_tokens=8)

@@ -74,10 +74,10 @@ class GemmShape(NamedTuple):
         """How many are expected to get any token."""
         return self.experts * (1 - (1 - 1 / self.experts) ** self.tokens) if self.experts else 1
 
-    def bucketed(self) -> "GemmShape":
-        """With the token count of all the shapes that share its tile. Fewer than 16 are padded to 16 anyway."""
-        most = 512 * self.experts if self.experts else 2048
-        return self._replace(tokens=power_of_two(min(self.tokens if self.experts else max(self.tokens, 16), most)))
+    def bucketed(self, least: int) -> "GemmShape":
+        """With the token count of all the shapes that share its tile. A dense product's are padded to `least`."""
+        most = 512 * self.experts if self.experts else 8192
+        return self._replace(tokens=power_of_two(min(self.tokens if self.experts else max(self.tokens, least), most)))
 
     def __str__(self) -> str:
         sizes = "x".join(str(size) for size in (self.experts, self.rows, self.columns) if size)
@@ -98,15 +98,18 @@ def gemm_tiling(
     name: str,
     rule: Callable[[Platform, GemmShape], Tile],
     candidates: Callable[[Platform, GemmShape], Sequence[Tile]],
+    least_tokens: int = 16,
 ) -> Tiling[Any]:
     """For a kernel whose ops' cases all have a `gemm_shape`."""
     rule, candidates = functools.cache(rule), functools.cache(candidates)
     return Tiling(
         name=name,
-        rule=lambda platform, case: rule(platform, case.gemm_shape.bucketed()),
-        candidates=lambda platform, case: candidates(platform, case.gemm_shape.bucketed()),
-        key=lambda case: str(case.gemm_shape.bucketed()),
-        workloads=lambda case: [own for own in every_bucket(case) if own.gemm_shape.experts or own.tokens >= 16],
+        rule=lambda platform, case: rule(platform, case.gemm_shape.bucketed(least_tokens)),
+        candidates=lambda platform, case: candidates(platform, case.gemm_shape.bucketed(least_tokens)),
+        key=lambda case: str(case.gemm_shape.bucketed(least_tokens)),
+        workloads=lambda case: [
+            own for own in every_bucket(case) if own.gemm_shape.experts or own.tokens >= least_tokens
+        ],
     )
 
 

@@ -13,6 +13,9 @@ from tokenloom.kernels.tiles.gemm import GemmShape, gemm_tiling, token_tile
 EVENLY = 1024  # so many splits that every program gets the same number of steps (stream-K)
 MOST_STORED_DIRECTLY = 64 * 32  # results of a warpgroup; more go through shared memory, for wide stores
 _FP8_COLUMNS = 128  # of a step: the tensor cores sum no more by themselves
+_MOST_PACED_TOKENS = 32
+_PACED_WEIGHTS = 2**16  # of 4 bits, that a program has asked for and not yet got
+_PACED_BYTES = 96 * 1024  # of wider ones
 _MOST_REGISTERS = {1: 232, 2: 96}  # of a multiplying thread, by the programs on an SM; the loaders take the rest
 
 
@@ -73,9 +76,17 @@ def registers(format: Format | None, tile: HopperTile) -> int:
     return min(max(96, wanted), _MOST_REGISTERS[tile.residents])
 
 
+def steps_in_flight(format: Format | None, tile: HopperTile) -> int:
+    """Of weights. The inputs come later and queue behind them, and 4-bit products have no time to make up for that."""
+    if tile.tokens > _MOST_PACED_TOKENS:
+        return tile.stages
+    weights = _PACED_WEIGHTS if format and format.values_per_byte == 2 else _PACED_BYTES // (1 if format else 2)
+    return min(tile.stages, max(1, weights // (tile.rows * tile.columns)))
+
+
 def _fitted(platform: Platform, shape: GemmShape, tile: HopperTile) -> HopperTile | None:
     """With as many stages as fit."""
-    stage = tile.columns * (tile.rows * shape.weight_bytes + tile.tokens * shape.input_bytes) + 16
+    stage = tile.columns * (tile.rows * shape.weight_bytes + tile.tokens * shape.input_bytes) + 24
     stage += 4 * tile.tokens if shape.inputs else 4
     results = tile.rows * tile.tokens // (2 if shape.gated else 1)
     transposing = min(2 * results, 32768) if results > MOST_STORED_DIRECTLY * tile.warpgroups else 0
@@ -91,11 +102,12 @@ def _tiles(shape: GemmShape, tile: HopperTile) -> int:
 
 def _outlines(shape: GemmShape) -> list[tuple[int, int, int]]:
     """Tokens, rows and columns."""
-    most = token_tile(shape, 8 if shape.experts else 16, 128 if shape.format else 256)
+    most = token_tile(shape, 8, 128 if shape.format else 256)
     token_sizes = (most, most // 2) if most >= (16 if shape.experts else 64) else (most,)
     if shape.inputs:
         return list(product(token_sizes, (128, 256), [_FP8_COLUMNS]))
-    row_sizes = (128, 256) if shape.experts or shape.rows >= 16384 or shape.tokens > 512 else (64, 128, 256)
+    is_tall = shape.rows >= 16384 and (shape.format is not None or shape.tokens > 64)
+    row_sizes = (128, 256) if shape.experts or is_tall or shape.tokens > 512 else (64, 128, 256)
     outlines = product(token_sizes, row_sizes, (128, 256) if shape.format or most <= 32 else (64, 128))
     return [(tokens, rows, columns) for tokens, rows, columns in outlines if tokens <= 2 * rows]
 

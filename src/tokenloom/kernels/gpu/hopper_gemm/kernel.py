@@ -101,13 +101,13 @@ def _store(y: gl.tensor, operands: Operands, output: gl.tensor, part: Part) -> N
     store_result(pointers, rounded.to(gl.float32), inside, operands.multiplier, operands.adds)
 
 
-@gluon.jit(do_not_specialize=["tokens", "pairs_a_row", "adds"])
+@gluon.jit(do_not_specialize=["tokens", "pairs_a_row", "adds", "in_flight"])
 def hopper_gemm(
     x: tma.tensor_descriptor, values: tma.tensor_descriptor,
     x_scales: gl.tensor, scales: gl.tensor, zeros: gl.tensor, row_scales: gl.tensor, bias: gl.tensor,
     out: gl.tensor, order: gl.tensor, token_tiles: gl.tensor, partials: gl.tensor, arrivals: gl.tensor,
     tokens: gl.tensor, pairs_a_row: gl.tensor, width: gl.tensor, depth: gl.tensor, multiplier: gl.tensor,
-    adds: gl.tensor,
+    adds: gl.tensor, in_flight: gl.tensor,
     FORMAT: gl.constexpr, BLOCK_ROWS: gl.constexpr, BLOCK_COLUMNS: gl.constexpr,
     GATE: gl.constexpr, ALPHA: gl.constexpr, LIMIT: gl.constexpr, SHIFT: gl.constexpr,
     WARPGROUPS: gl.constexpr, STAGES: gl.constexpr, REGISTERS: gl.constexpr,
@@ -123,9 +123,11 @@ def hopper_gemm(
         gl.allocate_shared_memory(gl.float32, [STAGES, TOKENS if SCALED else 1], gl.SwizzledSharedLayout(1, 1, 1, [0])),
         gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),
         gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),
+        gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),
     )
     for stage in gl.static_range(STAGES):
-        mbarrier.init(ring.full.index(stage), count=2 + 32 if SCALED else 2)  # each lane, for its scales
+        mbarrier.init(ring.weights_came.index(stage), count=1)
+        mbarrier.init(ring.full.index(stage), count=1 + 32 if SCALED else 1)  # each lane, for its scales
         mbarrier.init(ring.empty.index(stage), count=WARPGROUPS)
     hopper.fence_async_shared()
 
@@ -151,7 +153,7 @@ def hopper_gemm(
         gl.warp_specialize(
             [
                 (_multiply, (operands, run, ring, 0, FORMAT, BLOCK_ROWS, BLOCK_COLUMNS, GATE, ALPHA, LIMIT, SHIFT)),
-                (load_weights, (values, operands, run, ring, FORMAT, BLOCK_COLUMNS, GATED)),
+                (load_weights, (values, operands, run, ring, in_flight, FORMAT, BLOCK_COLUMNS, GATED)),
                 (load_inputs, (x, operands, run, ring, SCALED)),
             ],
             [1, 1],
@@ -162,7 +164,7 @@ def hopper_gemm(
             [
                 (_multiply, (operands, run, ring, 0, FORMAT, BLOCK_ROWS, BLOCK_COLUMNS, GATE, ALPHA, LIMIT, SHIFT)),
                 (_multiply, (operands, run, ring, 1, FORMAT, BLOCK_ROWS, BLOCK_COLUMNS, GATE, ALPHA, LIMIT, SHIFT)),
-                (load_weights, (values, operands, run, ring, FORMAT, BLOCK_COLUMNS, GATED)),
+                (load_weights, (values, operands, run, ring, in_flight, FORMAT, BLOCK_COLUMNS, GATED)),
                 (load_inputs, (x, operands, run, ring, SCALED)),
             ],
             [4, 1, 1],

@@ -14,7 +14,7 @@ from tokenloom.kernels.gpu.quantize import quantize_rows
 from tokenloom.kernels.gpu.split_k import arrival_counters
 from tokenloom.kernels.matrix import MXFP4, Format, Matrix
 from tokenloom.kernels.ops.activation import SILU, Gate
-from tokenloom.kernels.tiles.hopper_gemm import HopperTile, registers
+from tokenloom.kernels.tiles.hopper_gemm import HopperTile, registers, steps_in_flight
 
 _WIDEST_SWIZZLE = 128  # bytes
 
@@ -69,7 +69,7 @@ def _launch(
         _weights_descriptor(weight, tile, gate is not None),
         None if x.scales is None else x.scales.contiguous(), *kernel_scales(weight), bias, out,
         groups.order if groups else None, token_tiles, partials, arrivals,
-        tokens, tokens // x.values.shape[0], width, depth, multiplier, int(adds),
+        tokens, tokens // x.values.shape[0], width, depth, multiplier, int(adds), steps_in_flight(weight.format, tile),
         WARPGROUPS=tile.warpgroups, STAGES=tile.stages, REGISTERS=own,
         **format_constants(weight.format), **gate_constants(gate),
         num_warps=4, maxnreg=at_launch, enable_fp_fusion=tile.fuses_arithmetic, launch_pdl=True,

@@ -12,24 +12,31 @@ from tokenloom.kernels.gpu.hopper_gemm.work import Operands, Ring, Run, advance,
 
 @gluon.jit
 def load_weights(
-    values: tma.tensor_descriptor, operands: Operands, run: Run, ring: Ring,
+    values: tma.tensor_descriptor, operands: Operands, run: Run, ring: Ring, in_flight: gl.tensor,
     FORMAT: gl.constexpr, BLOCK_COLUMNS: gl.constexpr, GATED: gl.constexpr,
 ) -> None:  # fmt: skip
-    """For a dense matrix this does not wait for the kernel before."""
+    """Asks for no more than `in_flight` steps at a time. For a dense matrix it does not wait for the kernel before."""
     BANDS: gl.constexpr = values.block_type.shape[0]
     WARPGROUPS: gl.constexpr = ring.weights.shape[0] // ring.full.shape[0]
     width = operands.width
+    oldest, oldest_phase = gl.to_tensor(0), gl.to_tensor(0)
     position, stage, phase = run.start, gl.to_tensor(0), gl.to_tensor(1)
     while position < run.end:
         part = locate(run, position, ring.inputs.shape[1])
         band = part.group * ((2 * width if GATED else width) // (8 if GATED else 16))
         band += part.row_tile * WARPGROUPS * BANDS
         for step in range(part.first_step, part.end_step):
+            if in_flight > 0:
+                in_flight -= 1
+            else:
+                mbarrier.wait(ring.weights_came.index(oldest), oldest_phase)
+                oldest, oldest_phase = advance(ring, oldest, oldest_phase)
+            came = ring.weights_came.index(stage)
             mbarrier.wait(ring.empty.index(stage), phase)
-            mbarrier.expect(ring.full.index(stage), WARPGROUPS * values.block_type.nbytes)
+            mbarrier.expect(came, WARPGROUPS * values.block_type.nbytes)
             for own in gl.static_range(WARPGROUPS):
                 at = [band + own * BANDS, 0, 0, step * values.block_type.shape[3]]
-                tma_load(values, at, ring.full.index(stage), ring.weights.index(WARPGROUPS * stage + own))
+                tma_load(values, at, came, ring.weights.index(WARPGROUPS * stage + own))
             if FORMAT is not None and FORMAT != "fp8":
                 ROWS: gl.constexpr = 16 * WARPGROUPS * BANDS
                 four_bits.prefetch_scales(

@@ -19,6 +19,7 @@ def _wait_for_stage(
     ring: Ring, stage: gl.tensor, phase: gl.tensor, OWN: gl.constexpr
 ) -> tuple[gl.shared_memory_descriptor, gl.shared_memory_descriptor]:
     """The warpgroup's weights [rows, columns or words], and the inputs [tokens, columns]."""
+    mbarrier.wait(ring.weights_came.index(stage), phase)
     mbarrier.wait(ring.full.index(stage), phase)
     weights = ring.weights.index(ring.weights.shape[0] // ring.full.shape[0] * stage + OWN)
     return weights.reshape([16 * ring.weights.shape[1], ring.weights.shape[4]]), ring.inputs.index(stage)

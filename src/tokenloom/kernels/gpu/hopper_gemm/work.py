@@ -25,7 +25,8 @@ class Ring(NamedTuple):
     weights: gl.shared_memory_descriptor  # for each stage, one for each warpgroup
     inputs: gl.shared_memory_descriptor
     input_scales: gl.shared_memory_descriptor
-    full: gl.shared_memory_descriptor
+    weights_came: gl.shared_memory_descriptor
+    full: gl.shared_memory_descriptor  # of inputs
     empty: gl.shared_memory_descriptor
 
 
