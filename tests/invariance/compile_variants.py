@@ -88,7 +88,7 @@ def main(capability, once):
         launch_product(registry, name, shape)
         check(shape)
     for choices in (8, 1, 2, 11)[: 1 if once else None]:
-        shape = ExpertsCase(experts=choices, choices=choices, hidden_size=2048, width=768, adds=True)
+        shape = ExpertsCase(experts=choices + 1, choices=choices, hidden_size=2048, width=768, adds=True)
         launch(registry, "token_experts", shape)
         launch_product(registry, "grouped_linear", shape.products()[0])
         check(shape)

@@ -17,8 +17,9 @@ from tokenloom.kernels.catalog import OPS
 from tokenloom.kernels.invariant.catalog import VARIANTS
 from tokenloom.kernels.op import Random
 from tokenloom.kernels.ops.activation import GELU_TANH, Gate
-from tokenloom.kernels.ops.attention import PREFILL_ATTENTION, AttentionCase
+from tokenloom.kernels.ops.attention import DECODE_ATTENTION, PREFILL_ATTENTION, AttentionCase
 from tokenloom.kernels.ops.experts import TOKEN_EXPERTS, ExpertsCase
+from tokenloom.kernels.paged import FP8
 from tokenloom.kernels.registry import Registry, detect_platform
 from tokenloom.moe.pipeline import Pipeline, Routed
 
@@ -76,6 +77,34 @@ def test_a_querys_attention_has_the_same_bits_in_any_chunk_and_in_decoding(windo
         monkeypatch.setattr(gpu_attention, "_PROGRAMS_AN_SM", programs_an_sm)
         assert torch.equal(torch.cat([attend(*chunk) for chunk in pairwise([0, 5, 12])]), expected)
         assert torch.equal(torch.cat([attend(*chunk, decodes=True) for chunk in pairwise([6, 7, 10])]), expected[6:10])
+
+
+DECODING = AttentionCase(tokens=2, requests=2, past=200, heads=2, kv_heads=1, head_size=32, dtype=torch.float16)
+REAL_HEADS = [
+    AttentionCase(tokens=3, requests=3, past=700, heads=32, kv_heads=4, head_size=128, qk_norm=True),
+    AttentionCase(tokens=3, requests=3, past=700, heads=32, kv_heads=8, head_size=128, qk_norm=True, cache_dtype=FP8),
+    AttentionCase(tokens=3, requests=3, past=700, heads=64, kv_heads=8, head_size=64, sinks=True, window=128),
+    AttentionCase(tokens=3, requests=3, past=700, heads=16, kv_heads=2, head_size=512, qk_norm=True, rotary_size=128),
+]
+
+
+@pytest.mark.usefixtures("rows_sum_alike")
+@pytest.mark.parametrize(
+    "case",
+    [
+        replace(DECODING, qk_norm=True),
+        replace(DECODING, past=128, window=100, head_size=24, rotary_size=8),
+        *(pytest.param(case, marks=pytest.mark.gpu) for case in REAL_HEADS),
+    ],
+    ids=lambda case: f"heads of {case.head_size}",
+)
+def test_decoding_rotates_and_caches_a_token_as_prefill_does(case):
+    from tokenloom.kernels.invariant import gpu_attention
+
+    fused, apart = (DECODE_ATTENTION.inputs(case, Random(DEVICE)) for _ in range(2))
+    q = gpu_attention.rotate_and_cache(apart.pop("qkv"), apart["cache"], apart["metadata"], apart.pop("rotation"))
+    assert torch.equal(gpu_attention.decode_attention(**fused), gpu_attention.prefill_attention(q, **apart))
+    assert torch.equal(fused["cache"].view(torch.uint8), apart["cache"].view(torch.uint8))
 
 
 ONE_TOKEN = ExpertsCase(experts=5, choices=3, hidden_size=80, width=24, local_share=0.7, dtype=torch.float16)

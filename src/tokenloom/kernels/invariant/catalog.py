@@ -30,14 +30,15 @@ class _Variant(NamedTuple):
 # These reduce within one token, in a program whose shape the token count does not change.
 _AS_THEY_ARE = (
     "activate", "add_rms_norm", "cache_latents", "combine", "group_rms_norm", "head_linear", "host_rows", "logprobs",
-    "lora", "output_gate", "penalize", "quantize_rows", "rms_norm_add", "rotate_and_cache", "silu_and_mul",
-    "sort_by_expert", "swiglu",
+    "lora", "output_gate", "penalize", "quantize_rows", "rms_norm_add", "silu_and_mul", "sort_by_expert",
+    "swiglu",
 )  # fmt: skip
 VARIANTS = dict.fromkeys(_AS_THEY_ARE, _Variant()) | {
     "linear": _Variant("triton_skinny", tiling=UNSPLIT_TILING),
     "quantized_linear": _Variant("triton_tiles", tiling=UNSPLIT_TILING),
     "router_logits": _Variant("triton_tiles", tiling=UNSPLIT_TILING),
     "grouped_linear": _Variant(tiling=UNSPLIT_TILING),
+    "rotate_and_cache": _Variant(target=f"{_ATTENTION}:rotate_and_cache"),
     "prefill_attention": _Variant(target=f"{_ATTENTION}:prefill_attention"),
     "decode_attention": _Variant(target=f"{_ATTENTION}:decode_attention"),
     "absorbed_attention": _Variant(target=f"{_ATTENTION}:absorbed_attention"),
@@ -109,7 +110,7 @@ def _in_the_mode(op: Op[Any], kernel: Kernel[Any]) -> Kernel[Any]:
         return replace(kernel, priority=20, refuses=ON_HOPPER[op.name], tiling=UNSPLIT_HOPPER_TILING)
     if (variant := VARIANTS.get(op.name)) is None or kernel.name != variant.name:
         return _passed_over(kernel)
-    refuses = _refuses_quantized if op is experts.TOKEN_EXPERTS else _refuses_one_token
+    refuses = _needs_16_bits if op is experts.TOKEN_EXPERTS else _refuses_one_token
     kernel = replace(kernel, refuses=partial(refuses, kernel.refuses))
     if variant.target is not None:
         return replace(kernel, target=variant.target, tiling=None)
@@ -121,10 +122,12 @@ def _refuses_one_token(refuses: Callable[[Platform, Any], str | None], platform:
     return refuses(platform, replace(case, tokens=1))
 
 
-def _refuses_quantized(
+def _needs_16_bits(
     refuses: Callable[[Platform, Any], str | None], platform: Platform, case: experts.ExpertsCase
 ) -> str | None:
-    return "under --batch-invariant it takes unquantised experts" if case.format else refuses(platform, case)
+    if case.format or case.dtype.itemsize != 2:
+        return "under --batch-invariant it takes 16-bit experts"
+    return refuses(platform, case)
 
 
 def _passed_over(kernel: Kernel[Any]) -> Kernel[Any]:

@@ -1,19 +1,19 @@
 """Attention on a GPU, for prefill, decoding, drafts and MLA, all by the arithmetic of gpu/fixed_splits.py."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenloom.kernels.batch import QUERY_TILE, DecodeMetadata, PrefillMetadata
+from tokenloom.kernels.batch import QUERY_TILE, AttentionMetadata, DecodeMetadata, PrefillMetadata
+from tokenloom.kernels.gpu import rotary
 from tokenloom.kernels.gpu.absorbed_attention import load_rows
 from tokenloom.kernels.gpu.fixed_splits import (
     fold_factors,
     fold_outputs,
     reciprocal,
-    softmax_step,
     split_of,
     split_start,
     starts_split,
@@ -25,20 +25,19 @@ from tokenloom.kernels.gpu.launch import (
     card_of,
     pdl_kwargs,
     power_of_two,
-    prefetch_sectors,
     wait_for_inputs,
 )
-from tokenloom.kernels.gpu.pairs import of_unknown_origin
-from tokenloom.kernels.gpu.rotary import locate, rotate_and_cache
 from tokenloom.kernels.gpu.softmax import INITIAL_MAX, LOG2_E, causal_mask
+from tokenloom.kernels.invariant.gpu_key_tiles import prefetch_keys, rotated_with_newest_tile, take_scores, take_tile
 from tokenloom.kernels.ops.attention import Rotation
 from tokenloom.kernels.tiles.attention import padded
 from tokenloom.kernels.tiles.hopper_attention import TILES
 
 _PROGRAMS_AN_SM = 8  # that a launch should have, before its contexts stay whole
 _MOST_SPLIT_ELEMENTS = 2**25  # float32 results
-_FOLDED_AT_ONCE = tl.constexpr(8)  # splits whose loads are under way together
-_PREFETCHED_KEYS = tl.constexpr(128)
+_MOST_ROTATING_HEADS = 64  # KV heads of all tokens; with more, the registers that it takes cost more than a launch
+_LONE_STAGES = 5
+_FOLDED_AT_ONCE = tl.constexpr(16)  # splits whose loads are under way together
 
 
 @triton.jit
@@ -64,23 +63,15 @@ def _fold(
     return m_all, l_all, fold_outputs(acc_all, alpha, acc, beta)
 
 
-@triton.jit
-def _prefetch_keys(
-    cache: tl.tensor, pages: tl.tensor, newest: tl.tensor, oldest: tl.tensor,
-    KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    """Brings a program's first keys and values into L2, in runs of 32 elements, while the kernels before still run."""
-    position = tl.maximum(newest - tl.arange(0, _PREFETCHED_KEYS), oldest)
-    run = tl.minimum(32 * tl.arange(0, triton.cdiv(BLOCK, 32)), SIZE - 1)
-    entry = cache + locate(pages, position, PAGE)[:, None] * (2 * KV_HEADS * SIZE) + run[None, :]
-    prefetch_sectors(entry)
-    prefetch_sectors(entry + KV_HEADS * SIZE)
-
-
-@triton.jit(do_not_specialize=["tiles", "positions", "slots", "block_table", "table_width", "query_len", "pieces"])
+@triton.jit(
+    do_not_specialize=[
+        "tiles", "positions", "rotary_positions", "slots", "block_table", "table_width", "query_len", "pieces",
+    ]
+)  # fmt: skip
 def _attend(
     queries: tl.tensor, rotary_queries: tl.tensor, cache: tl.tensor, out: tl.tensor, split_sums: tl.tensor,
     tiles: tl.tensor, positions: tl.tensor, slots: tl.tensor, block_table: tl.tensor, sinks: tl.tensor,
+    rotary_positions: tl.tensor, table: tl.tensor, query_norm: tl.tensor, key_norm: tl.tensor, eps: tl.tensor,
     scale: tl.tensor, table_width: tl.tensor, query_len: tl.tensor, pieces: tl.tensor,
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, ROTARY: tl.constexpr, PAGE: tl.constexpr,
     WINDOW: tl.constexpr, WIDTH: tl.constexpr, SPLITS: tl.constexpr,
@@ -90,6 +81,7 @@ def _attend(
     one token. With `rotary_queries`, the cache holds latents, which are both keys and values.
 
     With `split_sums`, the grid's last dimension shares out the splits, and `out` is [tokens, heads, SPLITS, size].
+    With a rotary `table` too, a run is one token, whose `queries` are its whole projection: it is rotated and cached.
     """
     kv_head, index = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS
     run, first_row = index // pieces, (pieces - 1 - index % pieces) * ROWS
@@ -114,22 +106,37 @@ def _attend(
     if PDL and tiles is None and rotary_queries is None and own_split >= first_split:
         newest = tl.minimum(split_start(own_split + 1, WIDTH, WINDOW) - 1, last)
         reach = tl.maximum(split_start(own_split, WIDTH, WINDOW), oldest)
-        _prefetch_keys(cache, pages, newest, reach, KV_HEADS, SIZE, PAGE, BLOCK)
-    wait_for_inputs(PDL)
-    if own_split < first_split:
+        prefetch_keys(cache, pages, newest, reach, KV_HEADS, SIZE, PAGE, BLOCK)
+    if own_split < first_split:  # the run's first program waits for all, and this one's registers are wanted
         return
-    q = load_rows(queries + at * SIZE, SIZE, BLOCK)
-    q_rotary = None if rotary_queries is None else load_rows(rotary_queries + at * ROTARY, ROTARY, ROTARY_BLOCK)
     scale *= LOG2_E
     d = tl.arange(0, BLOCK)[None, :]
+    m_i, l_i, acc = _blank(None, head, BLOCK)
+    taken = tl.zeros([], tl.int32)  # of the split's tiles
+    if table is None:
+        wait_for_inputs(PDL)
+        q = load_rows(queries + at * SIZE, SIZE, BLOCK)
+    else:
+        newest_tile = tl.minimum(split_start(own_split + 1, WIDTH, WINDOW) - 1, last) // KEYS * KEYS
+        position = newest_tile + tl.arange(0, KEYS)
+        q, keys, values = rotated_with_newest_tile(
+            queries + first_token.to(tl.int64) * ((GROUP + 2) * KV_HEADS * SIZE), head, kv_head, cache, pages,
+            tl.minimum(tl.maximum(position, oldest), last), last,
+            last if rotary_positions is None else tl.load(rotary_positions + first_token),
+            table, query_norm, key_norm, eps, GROUP, KV_HEADS, SIZE, ROTARY, PAGE, BLOCK, PDL,
+        )  # fmt: skip
+        scores = tl.dot(q, tl.trans(keys), input_precision="ieee")
+        scores = tl.where(causal_mask(own, position, WINDOW), scores, -float("inf"))
+        m_i, l_i, acc = take_scores(scores, values, scale, m_i, l_i, acc)
+        taken += 1
+    q_rotary = None if rotary_queries is None else load_rows(rotary_queries + at * ROTARY, ROTARY, ROTARY_BLOCK)
 
     if split_sums is None:
         # One loop over all splits, or the pipeline of loads would run dry at the end of each.
         m_all, l_all, acc_all = _blank(sinks, head, BLOCK)
-        m_i, l_i, acc = _blank(None, head, BLOCK)
         for done in range(last // KEYS + 1 - oldest // KEYS):
             start = (last // KEYS - done) * KEYS
-            m_i, l_i, acc = _take_tile(
+            m_i, l_i, acc = take_tile(
                 q, q_rotary, cache, pages, start, own, first, oldest, last, scale, m_i, l_i, acc,
                 KV_HEADS, SIZE, ROTARY, PAGE, WINDOW, KEYS,
             )  # fmt: skip
@@ -141,11 +148,10 @@ def _attend(
     else:
         for older in range(0, own_split + 1 - first_split, tl.num_programs(1)):
             split = own_split - older
-            m_i, l_i, acc = _blank(None, head, BLOCK)
             top = tl.minimum(split_start(split + 1, WIDTH, WINDOW) - 1, last) // KEYS
-            for done in range(top + 1 - tl.maximum(split_start(split, WIDTH, WINDOW), oldest) // KEYS):
+            for done in range(taken, top + 1 - tl.maximum(split_start(split, WIDTH, WINDOW), oldest) // KEYS):
                 start = (top - done) * KEYS
-                m_i, l_i, acc = _take_tile(
+                m_i, l_i, acc = take_tile(
                     q, q_rotary, cache, pages, start, own, first, oldest, last, scale, m_i, l_i, acc,
                     KV_HEADS, SIZE, ROTARY, PAGE, WINDOW, KEYS,
                 )  # fmt: skip
@@ -153,52 +159,18 @@ def _attend(
             tl.store(split_sums + 2 * place, m_i, is_row)
             tl.store(split_sums + 2 * place + 1, l_i, is_row)
             tl.store(out + place[:, None] * SIZE + d, acc, is_row[:, None] & (d < SIZE))
-
-
-@triton.jit
-def _load_like(q: tl.tensor, rows: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    """Cached rows, in the width and dtype of q. Every tile must meet their columns in the same order."""
-    cached = load_rows(rows, SIZE, q.shape[1])
-    if cached.dtype.is_fp8() and q.dtype.primitive_bitwidth == 16:
-        return of_unknown_origin(cached.to(q.dtype))
-    else:
-        return cached.to(q.dtype)
-
-
-@triton.jit
-def _take_tile(
-    q: tl.tensor, q_rotary: tl.tensor, cache: tl.tensor, pages: tl.tensor, start: tl.tensor,
-    own: tl.tensor, first: tl.tensor, oldest: tl.tensor, last: tl.tensor, scale: tl.tensor,
-    m_i: tl.tensor, l_i: tl.tensor, acc: tl.tensor,
-    KV_HEADS: tl.constexpr, SIZE: tl.constexpr, ROTARY: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
-    KEYS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """A step of the online softmax, for rows at the positions `own`. Keys outside of `oldest` to `last` may be NaN."""
-    position = start + tl.arange(0, KEYS)
-    location = locate(pages, tl.minimum(tl.maximum(position, oldest), last), PAGE)
-    if q_rotary is None:
-        entry = cache + location * (2 * KV_HEADS * SIZE)
-        keys, values = _load_like(q, entry, SIZE), _load_like(q, entry + KV_HEADS * SIZE, SIZE)
-        scores = tl.dot(q, tl.trans(keys), input_precision="ieee")
-    else:
-        entry = cache + location * (SIZE + ROTARY)
-        values, rotary_keys = _load_like(q, entry, SIZE), _load_like(q_rotary, entry + SIZE, ROTARY)
-        scores = tl.dot(q_rotary, tl.trans(rotary_keys), input_precision="ieee")
-        scores = tl.dot(q, tl.trans(values), scores, input_precision="ieee")
-    if WINDOW or start + KEYS - 1 > first:
-        scores = tl.where(causal_mask(own, position, WINDOW), scores, -float("inf"))
-    p, alpha, m_i, l_i = softmax_step(scores, scale, m_i, l_i)
-    return m_i, l_i, tl.dot(p.to(q.dtype), values, acc * alpha[:, None], input_precision="ieee")
+            m_i, l_i, acc = _blank(None, head, BLOCK)
+            taken *= 0
 
 
 @triton.jit(do_not_specialize=["positions"])
 def _fold_splits(
     split_out: tl.tensor, split_sums: tl.tensor, out: tl.tensor, positions: tl.tensor, sinks: tl.tensor,
     HEADS: tl.constexpr, SIZE: tl.constexpr, WINDOW: tl.constexpr, WIDTH: tl.constexpr, SPLITS: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Some of one token's heads. Those past the end repeat the last, and store the same values again."""
-    head = tl.minimum(tl.program_id(1) * ROWS + tl.arange(0, ROWS), HEADS - 1)
+    """One head of one token, so that every thread has the splits' sums, and none waits at a barrier."""
+    head = tl.program_id(1) + tl.zeros([1], tl.int32)
     at, d = tl.program_id(0).to(tl.int64) * HEADS + head, tl.arange(0, BLOCK)[None, :]
     position = tl.load(positions + tl.program_id(0))
     newest = split_of(position, WIDTH, WINDOW)
@@ -243,9 +215,12 @@ def _launch(
     metadata: PrefillMetadata | DecodeMetadata,
     scale: float,
     sinks: Tensor | None,
+    rotation: Rotation | None = None,
 ) -> Tensor:
+    """With a `rotation`, q is the whole projection."""
     (tokens, heads, size), card, table = q.shape, card_of(q.device), metadata.block_table
-    kv_heads, rotary = (cache.shape[2], 0) if q_rotary is None else (1, q_rotary.shape[2])
+    kv_heads, rotary_size = (cache.shape[2], 0) if q_rotary is None else (1, q_rotary.shape[2])
+    heads -= 2 * kv_heads if rotation else 0
     if isinstance(metadata, PrefillMetadata):
         tiles, runs, run_length = metadata.tiles, len(metadata.tiles), QUERY_TILE
     else:
@@ -255,14 +230,22 @@ def _launch(
     pieces = blocks(run_length * group, tile.rows)
     width, splits = width_and_splits(metadata.window, table.shape[1] * metadata.page_size)
     sharers = min(splits, _PROGRAMS_AN_SM * card.multiprocessors // (kv_heads * runs * pieces))
-    is_shared = sharers > 1 and q.numel() * splits <= _MOST_SPLIT_ELEMENTS
+    is_shared = sharers > 1 and tokens * heads * size * splits <= _MOST_SPLIT_ELEMENTS
     is_too_few = is_shared and sharers > _PROGRAMS_AN_SM  # for whole contexts to fill the chip
     if isinstance(metadata, PrefillMetadata) and not is_too_few and _suits_hopper(card, q, cache):
         from tokenloom.kernels.gpu import hopper_attention
 
         own = TILES[size]._replace(keys=tile.keys, stages=4)
         return hopper_attention.prefill_attention(q, cache, metadata, scale, sinks, tile=own, split_width=width)
-    out = q.new_empty(q.shape)
+    rotating: tuple[Any, ...] = (None,) * 5
+    is_narrow = padded(size) * q.element_size() <= 256  # a wider head's first tile would not fit into registers
+    if rotation and is_shared and is_narrow and run_length == 1 and tokens * kv_heads <= _MOST_ROTATING_HEADS:
+        rotating, rotary_size = (metadata.rotary_positions, *rotation), rotation.table.shape[2]
+        if tile.stages > 2:  # few programs run, so each keeps more tiles in flight
+            tile = tile._replace(stages=_LONE_STAGES)
+    elif rotation:
+        q = rotate_and_cache(q, cache, metadata, rotation)
+    out = q.new_empty(tokens, heads, size)
     split_out, split_sums = out, None
     if is_shared:
         split_out, split_sums = (q.new_empty(tokens, heads, splits, last, dtype=torch.float32) for last in (size, 2))
@@ -270,16 +253,20 @@ def _launch(
     shared |= {"enable_fp_fusion": False, **pdl_kwargs(q.device)}
     _attend[(kv_heads * runs * pieces, 1 if split_sums is None else sharers)](
         q.contiguous(), q_rotary, cache, split_out, split_sums, tiles, metadata.positions, metadata.slots, table, sinks,
-        scale, table.stride(0), run_length, pieces,
-        GROUP=group, KV_HEADS=kv_heads, ROTARY=rotary, PAGE=metadata.page_size, ROWS=tile.rows, KEYS=tile.keys,
-        ROTARY_BLOCK=padded(rotary), num_warps=tile.warps, num_stages=tile.stages, **shared,
+        *rotating, scale, table.stride(0), run_length, pieces,
+        GROUP=group, KV_HEADS=kv_heads, ROTARY=rotary_size, PAGE=metadata.page_size, ROWS=tile.rows, KEYS=tile.keys,
+        ROTARY_BLOCK=padded(rotary_size), num_warps=tile.warps, num_stages=tile.stages, **shared,
     )  # fmt: skip
     if split_sums is not None:
-        rows = max(1, 512 // padded(size))
-        _fold_splits[(tokens, blocks(heads, rows))](
-            split_out, split_sums, out, metadata.positions, sinks, HEADS=heads, ROWS=rows, num_stages=1, **shared
-        )
+        _fold_splits[(tokens, heads)](
+            split_out, split_sums, out, metadata.positions, sinks,
+            HEADS=heads, num_warps=max(1, padded(size) // 128), num_stages=1, **shared,
+        )  # fmt: skip
     return out
+
+
+def rotate_and_cache(qkv: Tensor, cache: Tensor, metadata: AttentionMetadata, rotation: Rotation) -> Tensor:
+    return rotary.rotate_and_cache(qkv, cache, metadata, rotation, invariant=True)
 
 
 def prefill_attention(
@@ -291,7 +278,7 @@ def prefill_attention(
 def decode_attention(
     qkv: Tensor, cache: Tensor, metadata: DecodeMetadata, rotation: Rotation, scale: float, sinks: Tensor | None = None
 ) -> Tensor:
-    return _launch(rotate_and_cache(qkv, cache, metadata, rotation), None, cache, metadata, scale, sinks)
+    return _launch(qkv, None, cache, metadata, scale, sinks, rotation)
 
 
 def absorbed_attention(q: Tensor, q_rotary: Tensor, cache: Tensor, metadata: DecodeMetadata, scale: float) -> Tensor:

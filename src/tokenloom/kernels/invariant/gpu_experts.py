@@ -11,32 +11,41 @@ from torch import Tensor
 
 from tokenloom.kernels.gpu.epilogue import apply_gate, gate_constants
 from tokenloom.kernels.gpu.formats import load_columns
-from tokenloom.kernels.gpu.launch import blocks, card_of, pdl_kwargs, power_of_two, prefetch_to_l2, wait_for_inputs
+from tokenloom.kernels.gpu.launch import Card, blocks, card_of, pdl_kwargs, power_of_two, wait_for_inputs
 from tokenloom.kernels.ops.experts import Experts
 
 _LEAST_VECTORS = tl.constexpr(8)  # that a matrix instruction takes
-_PREFETCHED_BYTES = 24 * 2**20  # of the down projections, into L2, while the up projections run
+_HELD_STEPS = 8  # of the down projections, loaded while the up projections run; a prefetch to L2 was slower than none
 
 
 class _Tile(NamedTuple):
     rows: int  # of each matrix
-    step_bytes: int  # of a row
+    columns: int
     warps: int
     stages: int
 
 
+_UP_TILE = _Tile(32, 256, 2, 4)
+
+
+@triton.jit
+def _load_vectors(
+    vectors: tl.tensor, is_vector: tl.tensor, start: tl.tensor, DEPTH: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tensor:
+    columns = start + tl.arange(0, COLUMNS)[None, :]
+    return tl.trans(tl.load(vectors[:, None] + columns, is_vector[:, None] & (columns < DEPTH), 0.0))
+
+
 @triton.jit
 def _products(
-    rows: tl.tensor, vectors: tl.tensor, is_vector: tl.tensor,
+    y: tl.tensor, rows: tl.tensor, vectors: tl.tensor, is_vector: tl.tensor, START: tl.constexpr,
     DEPTH: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """[rows, vectors], given where each begins."""
-    y = tl.zeros([rows.shape[0], vectors.shape[0]], tl.float32)
-    for start in tl.range(0, DEPTH, COLUMNS, num_stages=STAGES):
-        columns = start + tl.arange(0, COLUMNS)[None, :]
-        inputs = tl.load(vectors[:, None] + columns, is_vector[:, None] & (columns < DEPTH), 0.0)
-        weights = load_columns(rows, start, 1, DEPTH, COLUMNS, DEPTH % COLUMNS == 0, "evict_first")
-        y = tl.dot(weights, tl.trans(inputs), y, input_precision="ieee")
+    """y [rows, vectors] plus the product over the columns from START, given where each row and vector begins."""
+    for start in tl.range(START, DEPTH, COLUMNS, num_stages=STAGES):
+        inputs = _load_vectors(vectors, is_vector, start, DEPTH, COLUMNS)
+        weights = load_columns(rows, start, 1, DEPTH, COLUMNS, (DEPTH - START) % COLUMNS == 0, "evict_first")
+        y = tl.dot(weights, inputs, y, input_precision="ieee")
     return y
 
 
@@ -55,7 +64,8 @@ def _ordered_up(
         first, index, vector = tl.program_id(0) * (ROWS // 2), tl.arange(0, ROWS), tl.arange(0, _LEAST_VECTORS)
         # Eight of the gate, then their eight of up: a thread's accumulators are eight rows apart.
         rows = (2 * expert + index // 8 % 2) * WIDTH + tl.minimum(first + index // 16 * 8 + index % 8, WIDTH - 1)
-        y = _products(values + rows * DEPTH, x + vector * 0, vector == 0, DEPTH, COLUMNS, STAGES)
+        y = tl.zeros([ROWS, _LEAST_VECTORS], tl.float32)
+        y = _products(y, values + rows * DEPTH, x + vector * 0, vector == 0, 0, DEPTH, COLUMNS, STAGES)
         if bias is not None:
             y += tl.load(bias + rows).to(tl.float32)[:, None]
         gate, up = tl.split(tl.permute(tl.reshape(y, (ROWS // 16, 2, 8, _LEAST_VECTORS)), (0, 2, 3, 1)))
@@ -77,7 +87,7 @@ def _unstack(x: tl.tensor) -> tuple[tl.tensor, ...]:
 @triton.jit
 def _ordered_down(
     x: tl.tensor, values: tl.tensor, bias: tl.tensor, weights: tl.tensor, ids: tl.tensor, out: tl.tensor,
-    ADDS: tl.constexpr, CHOICES: tl.constexpr, PADDED: tl.constexpr, PREFETCHED: tl.constexpr,
+    ADDS: tl.constexpr, CHOICES: tl.constexpr, PADDED: tl.constexpr, HELD: tl.constexpr,
     EXPERTS: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -87,8 +97,7 @@ def _ordered_down(
     experts = tl.load(ids + tl.minimum(index // ROWS, CHOICES - 1))
     experts = tl.where((experts >= 0) & (experts < EXPERTS), experts, 0).to(tl.int64)
     rows = experts * WIDTH + tl.minimum(tl.program_id(0) * ROWS + index % ROWS, WIDTH - 1)
-    if PDL and PREFETCHED:
-        prefetch_to_l2(values + rows * DEPTH, PREFETCHED, index < CHOICES * ROWS)
+    held = load_columns(values + rows * DEPTH, 0, 1, DEPTH, HELD, HELD <= DEPTH, "evict_first")
     shares = ()  # type: tuple[tuple[tl.tensor, tl.tensor], ...]
     for choice in tl.static_range(CHOICES):
         expert = tl.load(ids + choice)
@@ -97,7 +106,9 @@ def _ordered_down(
     total = tl.load(out + outputs, outputs < WIDTH).to(tl.float32) if ADDS else tl.zeros([ROWS], tl.float32)
     wait_for_inputs(PDL)
 
-    y = _products(values + rows * DEPTH, x + vector * DEPTH, vector < CHOICES, DEPTH, COLUMNS, STAGES)
+    inputs = _load_vectors(x + vector * DEPTH, vector < CHOICES, 0, DEPTH, HELD)
+    y = tl.dot(held, inputs, input_precision="ieee")
+    y = _products(y, values + rows * DEPTH, x + vector * DEPTH, vector < CHOICES, HELD, DEPTH, COLUMNS, STAGES)
     y = tl.sum(tl.where((index // ROWS)[:, None] == vector[None, :], y, 0.0), 1)
     if bias is not None:
         y += tl.load(bias + rows).to(tl.float32)
@@ -108,10 +119,9 @@ def _ordered_down(
     tl.store(out + outputs, total, outputs < WIDTH)
 
 
-def _tiles(multiprocessors: int, hidden: int, choices: int) -> tuple[_Tile, _Tile]:
-    """Of the two launches, which fit on an SM together."""
-    rows = max(32 // choices, min(128 // choices, power_of_two(blocks(hidden, multiprocessors))), 1)
-    return _Tile(32, 256, 2, 4), _Tile(rows, 16384 // (rows * choices), min(4, rows * choices // 16), 5)
+def _down_tile(card: Card, hidden: int, choices: int) -> _Tile:
+    rows = max(32 // choices, min(128 // choices, power_of_two(blocks(hidden, card.multiprocessors))), 1)
+    return _Tile(rows, 64 if card.shared_memory > 200 * 1024 else 16, min(8, rows * choices // 16), 4)
 
 
 def _constants(values: Tensor, tile: _Tile) -> dict[str, Any]:
@@ -120,7 +130,7 @@ def _constants(values: Tensor, tile: _Tile) -> dict[str, Any]:
         "EXPERTS": len(values),
         "DEPTH": depth,
         "ROWS": tile.rows,
-        "COLUMNS": max(16, min(tile.step_bytes // values.element_size(), power_of_two(depth))),
+        "COLUMNS": max(16, min(tile.columns, power_of_two(depth))),
         "STAGES": tile.stages,
         "num_warps": tile.warps,
         "enable_fp_fusion": False,
@@ -129,19 +139,18 @@ def _constants(values: Tensor, tile: _Tile) -> dict[str, Any]:
 
 
 def token_experts(x: Tensor, experts: Experts, weights: Tensor, ids: Tensor, residual: Tensor | None = None) -> Tensor:
+    """For 16-bit weights."""
     up, down, choices = experts.up.values, experts.down.values, ids.shape[1]
     (_, hidden, width), ids, padded = down.shape, ids.contiguous(), power_of_two(choices)
     inner, out = x.new_empty(choices, width), x.new_empty(1, hidden) if residual is None else residual
-    up_tile, down_tile = _tiles(card_of(x.device).multiprocessors, hidden, padded)
-    _ordered_up[(blocks(2 * width, up_tile.rows), choices)](
+    _ordered_up[(blocks(2 * width, _UP_TILE.rows), choices)](
         x.contiguous(), up, experts.up_bias, ids, inner,
-        WIDTH=width, **gate_constants(experts.gate), **_constants(up, up_tile),
+        WIDTH=width, **gate_constants(experts.gate), **_constants(up, _UP_TILE),
     )  # fmt: skip
-    row_bytes = width * down.element_size()
-    prefetched = 0 if row_bytes % 16 else min(row_bytes, _PREFETCHED_BYTES // (choices * hidden) // 128 * 128)
-    _ordered_down[(blocks(hidden, down_tile.rows),)](
+    tile = _down_tile(card_of(x.device), hidden, padded)
+    held = max(16, min(_HELD_STEPS * tile.columns, power_of_two(width + 1) // 2))
+    _ordered_down[(blocks(hidden, tile.rows),)](
         inner, down, experts.down_bias, weights, ids, out,
-        ADDS=residual is not None, CHOICES=choices, PADDED=padded, PREFETCHED=prefetched, WIDTH=hidden,
-        **_constants(down, down_tile),
+        ADDS=residual is not None, CHOICES=choices, PADDED=padded, HELD=held, WIDTH=hidden, **_constants(down, tile),
     )  # fmt: skip
     return out
