@@ -166,6 +166,19 @@ def test_a_shipped_table_is_current_and_covers_what_a_model_runs(
     assert "out of date" not in caplog.text
 
 
+def test_one_tokens_products_are_tuned_with_the_norms_that_they_run_with():
+    registry = bound_by("Qwen3-8B", H100, quantization="int4")
+    shapes = [(op, case, chosen.used) for (op, case), chosen in registry.bound.items() if hasattr(case, "gemm_shape")]
+    cases = [search.case for search in plan_searches(shapes, registry) if search.case.tokens == 1]
+    assert sorted((case.rows, case.columns, case.norm) for case in cases) == [
+        (4096, 4096, False),
+        (4096, 12288, False),
+        (6144, 4096, True),
+        (24576, 4096, True),
+        (151936, 4096, True),
+    ]
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU tests run the same kernels for real")
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize(("family", "fused"), [("qwen3", "scaled_gate_up"), ("qwen3_moe", "grouped_gate_up")])

@@ -1,6 +1,7 @@
 """The sizes of the batch and the cache. All ranks must make the same plans, so each size is the least of theirs."""
 
 import logging
+import math
 from typing import NamedTuple
 
 import torch
@@ -50,11 +51,12 @@ def batch_limits(options: EngineOptions, layout: KVLayout, share: DeviceShare, w
 def requests_held(layout: KVLayout, cache_bytes: float, fewest: int) -> int:
     """How many requests of a usual length the cache holds, from `fewest` to four times that.
 
+    It is rounded up: requests that wait for a slot beside free pages end a batch late, and nearly alone.
     More would only be preempted, and each slot costs memory of its own: penalties, and logits in the graphs.
     """
     page_bytes = layout.paging.most_held(_USUAL_REQUEST_TOKENS, 1) * layout.page_bytes
     request_bytes = max(page_bytes + 2 * layout.state_bytes, 4 * layout.state_bytes)  # states get half of it at most
-    return min(max(fewest, int(cache_bytes / request_bytes) // 128 * 128), 4 * fewest)
+    return min(max(fewest, math.ceil(cache_bytes / request_bytes / 128) * 128), 4 * fewest)
 
 
 def costly_context(meta_model: MetaModel, world: World) -> int:

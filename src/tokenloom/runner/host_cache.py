@@ -1,8 +1,8 @@
 """The prefix cache's tier in host memory: its storage, and the copies that a step's plan asks for."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import groupby
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,11 +11,13 @@ from tokenloom.runner.kv_store import KVStore
 from tokenloom.scheduler.step_plan import Copies, StepPlan
 
 _BLOCK_BYTES = 2**30  # torch rounds each pinned allocation up to a power of two
-_STAGED_BYTES = 2**26  # a page is scattered over many tensors, and is gathered on the device to travel as one copy
+# A page is scattered over many planes, and is gathered on the device to travel as one copy. Every launch of that waits
+# until one of the step's kernels frees some SMs, so a step hides only a few.
+_STAGED_BYTES = 2**27
 
 
 class _HostPool:
-    """A row of bytes for each page. `parts` are the device's tensors, [pages, bytes], that make up such a row."""
+    """A row of bytes for each page. `parts` are the device's tensors, [planes, pages, bytes], that make up a row."""
 
     def __init__(self, pages: int, page_bytes: int, device: torch.device) -> None:
         self._device = device
@@ -29,8 +31,7 @@ class _HostPool:
 
     def store(self, copies: Mapping[int, int], parts: Sequence[Tensor]) -> None:
         for runs, pages in self._batches(copies):
-            staged = torch.cat([part.index_select(0, pages) for part in parts], 1)
-            for run, rows in zip(runs, staged.split([len(run) for run in runs]), strict=True):
+            for run, rows in zip(runs, self._gather(pages, parts).split([len(run) for run in runs]), strict=True):
                 run.copy_(rows, non_blocking=True)
 
     def load(self, copies: Mapping[int, int], parts: Sequence[Tensor]) -> None:
@@ -38,20 +39,32 @@ class _HostPool:
             staged = torch.empty(len(pages), self._page_bytes, dtype=torch.uint8, device=self._device)
             for run, rows in zip(runs, staged.split([len(run) for run in runs]), strict=True):
                 rows.copy_(run, non_blocking=True)
-            for part, columns in zip(parts, staged.split([part.shape[1] for part in parts], 1), strict=True):
-                part.index_copy_(0, pages, columns)
+            columns = staged.split([part[:, 0].numel() for part in parts], 1)
+            for (rows, at), own in zip(self._locate(pages, parts), columns, strict=True):
+                rows.index_copy_(0, at, own.reshape(len(at), -1))
 
-    def _batches(self, copies: Mapping[int, int]) -> Iterator[tuple[list[Tensor], Tensor]]:
+    def _gather(self, pages: np.ndarray, parts: Sequence[Tensor]) -> Tensor:
+        gathered = [rows.index_select(0, at).view(len(pages), -1) for rows, at in self._locate(pages, parts)]
+        return gathered[0] if len(gathered) == 1 else torch.cat(gathered, 1)
+
+    def _locate(self, pages: np.ndarray, parts: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
+        """Each part as [planes * pages, bytes], and its rows of one page after the other."""
+        rows = {
+            (planes, length): upload((pages[:, None] + length * np.arange(planes)).ravel(), self._device)
+            for planes, length in {part.shape[:2] for part in parts}
+        }
+        return [(part.flatten(0, 1), rows[len(part), part.shape[1]]) for part in parts]
+
+    def _batches(self, copies: Mapping[int, int]) -> Iterator[tuple[list[Tensor], np.ndarray]]:
         """The host's rows in runs of neighbours, each of which travels as one copy, and the device's pages."""
         pairs = sorted(copies.items())
         for first in range(0, len(pairs), self._at_once):
-            host_pages, pages = zip(*pairs[first : first + self._at_once], strict=True)
-            places = enumerate(divmod(host_page - 1, len(self._blocks[0])) for host_page in host_pages)
-            runs = []
-            for (block, _), run in groupby(places, lambda place: (place[1][0], place[1][1] - place[0])):
-                rows = [row for _, (_, row) in run]
-                runs.append(self._blocks[block][rows[0] : rows[-1] + 1])
-            yield runs, upload(pages, self._device)
+            host_pages, pages = np.array(pairs[first : first + self._at_once]).T
+            blocks, rows = np.divmod(host_pages - 1, len(self._blocks[0]))
+            starts = np.flatnonzero((rows == 0) | (np.diff(host_pages, prepend=-1) != 1))
+            lengths = np.diff(starts, append=len(rows))
+            runs = zip(blocks[starts], rows[starts], lengths, strict=True)
+            yield [self._blocks[block][row : row + length] for block, row, length in runs], pages
 
 
 class HostCache:

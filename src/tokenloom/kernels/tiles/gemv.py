@@ -1,5 +1,6 @@
 """Tiles of the one-token kernels in gpu/gemv.py."""
 
+from dataclasses import replace
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -92,4 +93,6 @@ GEMV_TILING: Tiling[Any] = Tiling(
     rule=lambda platform, case: rule(case.gemm_shape),
     candidates=lambda platform, case: candidates(platform, case.gemm_shape),
     key=lambda case: str(case.gemm_shape),
+    # A matrix that widens its input has the layer's norm folded in, whose arithmetic changes the best tile.
+    workloads=lambda case: [replace(case, tokens=1, norm=case.rows > case.columns)],
 )
