@@ -126,11 +126,14 @@ def _headline(results: Results) -> str:
         f"On two CPU cores, SmolLM2 decodes {_cpu_speed(results):.2f} times as fast as in transformers.",
     ]
     sources: list[Sequence[Figures]] = [results.race, [one, many], starts, [results.cpu]]
-    releases = [next((own.release for own in figures if own.release), None) for figures in sources]
-    return "\n".join(
-        f"- {line} (From release {release}.)" if release else f"- {line}"
-        for line, release in zip(lines, releases, strict=True)
-    )
+    return "\n".join(f"- {line}{_source(figures)}" for line, figures in zip(lines, sources, strict=True))
+
+
+def _source(figures: Sequence[Figures]) -> str:
+    releases = [own.release for own in figures if own.release]
+    if not releases:
+        return ""
+    return f" ({'From' if len(releases) == len(figures) else 'In part from'} release {releases[0]}.)"
 
 
 def blocks(results: Results) -> dict[str, str]:

@@ -100,7 +100,7 @@ def main(capability, once):
         launch(registry, "absorbed_attention", LatentCase(tokens=tokens, past=past, heads=16))
     check("latent")
     for name in (name for name, variant in VARIANTS.items() if variant.target and "attention" not in name):
-        launch(registry, name, OPS[name].checks[0 if name == "token_experts" else -1])
+        launch(registry, name, OPS[name].checks[0 if name in ("token_experts", "rotate_and_cache") else -1])
 
 
 if __name__ == "__main__":

@@ -36,7 +36,7 @@ from tokenloom.kernels.tiles.hopper_attention import TILES
 _PROGRAMS_AN_SM = 8  # that a launch should have, before its contexts stay whole
 _MOST_SPLIT_ELEMENTS = 2**25  # float32 results
 _MOST_ROTATING_HEADS = 64  # KV heads of all tokens; with more, the registers that it takes cost more than a launch
-_LONE_STAGES = 5
+_LONE_STAGES = 5  # of their pipelines: better than 3 at long contexts, and than 7 at short ones
 _FOLDED_AT_ONCE = tl.constexpr(16)  # splits whose loads are under way together
 
 
