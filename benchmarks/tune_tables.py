@@ -37,7 +37,6 @@ MODELS = [
     "Qwen3-30B-A3B:block-fp8",
     "Qwen3-30B-A3B:int4",
 ]
-INVARIANT_MODELS = {"Qwen3-8B:plain", "Qwen3-30B-A3B:plain"}
 
 
 def searches_for(models: list[str], registry: Registry) -> list[Search]:
@@ -54,8 +53,8 @@ def main(seconds: float, models: list[str]) -> None:
     device = torch.device("cuda", 0)
     registry = Registry(detect_platform(device))
     searches = searches_for(models, registry)
-    invariant = [model for model in models if model in INVARIANT_MODELS]
-    searches += searches_for(invariant, Registry(registry.platform, batch_invariant=True))
+    plain = [model for model in models if model.endswith(":plain")]
+    searches += searches_for(plain, Registry(registry.platform, batch_invariant=True))
     searches.sort(key=lambda search: search.case.tokens)  # if time runs out, the rules are best at many tokens
     results = tune_into_table(searches, device, seconds, table_path(SHIPPED, registry.platform.card))
     for tuned in results:

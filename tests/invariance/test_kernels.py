@@ -15,7 +15,8 @@ from tokenloom.bench.kernel_check import check_kernel
 from tokenloom.kernels.batch import DecodeMetadata, PrefillMetadata, Span, query_tiles
 from tokenloom.kernels.catalog import OPS
 from tokenloom.kernels.invariant.catalog import VARIANTS
-from tokenloom.kernels.op import Random
+from tokenloom.kernels.matrix import INT4
+from tokenloom.kernels.op import Platform, Random
 from tokenloom.kernels.ops.activation import GELU_TANH, Gate
 from tokenloom.kernels.ops.attention import DECODE_ATTENTION, PREFILL_ATTENTION, AttentionCase
 from tokenloom.kernels.ops.experts import TOKEN_EXPERTS, ExpertsCase
@@ -141,6 +142,22 @@ def test_one_tokens_experts_have_the_bits_that_it_gets_among_many(case):
         return pipeline.run(pipeline.prepare(x[rows]), Routed(weights[rows], ids[rows]), experts, own)
 
     assert torch.equal(torch.cat([run([row]) for row in range(len(x))]), run(slice(None)))
+
+
+@pytest.mark.parametrize(
+    ("changes", "overrides", "is_taken"),
+    [
+        ({}, {}, True),
+        ({"tokens": 2}, {}, False),
+        ({"dtype": torch.float32}, {}, False),
+        ({"format": INT4}, {}, False),
+        ({}, {"grouped_linear": "torch"}, False),
+        ({}, {"combine": "torch"}, False),
+    ],
+)
+def test_one_token_gets_its_own_kernels_only_where_they_repeat_those_of_many(changes, overrides, is_taken):
+    registry = Registry(Platform("cuda", (9, 0), has_triton=True), overrides, batch_invariant=True)
+    assert registry.choose(TOKEN_EXPERTS, replace(REAL_EXPERTS[0], **changes)).is_reference != is_taken
 
 
 @pytest.mark.parametrize(

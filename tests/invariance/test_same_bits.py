@@ -110,7 +110,7 @@ def test_several_ranks_keep_their_bits(tmp_path, family, layout):
         ("glm5", {}, "sparse attention"),
         ("llama", {"model_impl": "transformers"}, "transformers' own modules"),
         ("qwen3_moe", {"moe_dispatcher": "dynamic"}, "--moe-dispatcher dynamic"),
-        ("llama", {"kernels": {"token_experts": "torch"}}, "cannot name it"),
+        ("llama", {"kernels": {"token_experts": "torch"}}, "token_experts follows grouped_linear, so --kernels cannot"),
         ("llama", {"kernels": {"scaled_linear": "torch"}}, "does without the op scaled_linear"),
         ("llama", {"kernels": {"decode_attention": "triton"}}, "one kernel for all of"),
     ],

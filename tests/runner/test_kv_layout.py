@@ -57,6 +57,8 @@ def test_no_two_layers_share_a_byte_of_the_pages_that_their_groups_hold(seed):
         assert not layer.cache[:size].any()  # the null page
 
 
-@pytest.mark.parametrize(("gigabytes", "requests"), [(-1, 256), (10, 256), (50, 512), (95, 896), (900, 1024)])
+@pytest.mark.parametrize(
+    ("gigabytes", "requests"), [(-1, 256), (10, 256), (50, 512), (95, 896), (105, 1024), (900, 1024)]
+)
 def test_as_many_requests_run_as_the_cache_holds(gigabytes, requests):
     assert requests_held(KVLayout(caches(36, 8, 128), 16), gigabytes * 1e9, fewest=256) == requests

@@ -11,8 +11,8 @@ from tokenloom.runner.kv_store import KVStore
 from tokenloom.scheduler.step_plan import Copies, StepPlan
 
 _BLOCK_BYTES = 2**30  # torch rounds each pinned allocation up to a power of two
-# A page is scattered over many planes, and is gathered on the device to travel as one copy. Every launch of that waits
-# until one of the step's kernels frees some SMs, so a step hides only a few.
+# A page is scattered over many planes, and is gathered on the device to travel as one copy. Each launch of that may
+# have to wait until one of the step's kernels frees some SMs, so there should be few.
 _STAGED_BYTES = 2**27
 
 
@@ -82,7 +82,9 @@ class HostCache:
         if self._is_copying:
             self._wait()
         self._is_copying = bool(plan.page_copies or plan.state_copies)
-        if self._is_copying and self._stream is not None:
+        if not self._is_copying:
+            return
+        if self._stream is not None:
             self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
         if urgent := [(pool, copies, parts) for pool, copies, parts in self._work(plan) if copies.urgent_stores]:
             with torch.cuda.stream(self._stream):
@@ -91,7 +93,9 @@ class HostCache:
             self._wait()
 
     def copy_beside(self, plan: StepPlan) -> None:
-        """After the step's launches, since an idle device would wait for the host to launch thousands of copies."""
+        """After the step's launches, since an idle device would wait while the host launches these."""
+        if not self._is_copying:
+            return
         for pool, copies, parts in self._work(plan):
             with torch.cuda.stream(self._stream):
                 pool.load(copies.loads, parts)

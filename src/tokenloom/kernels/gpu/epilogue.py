@@ -35,6 +35,15 @@ def apply_gate(
 
 
 @triton.jit
+def gate_bands(
+    y: tl.tensor, GATE: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr
+) -> tl.tensor:
+    """`apply_gate` on y [rows, tokens], in which eight rows of the gate alternate with their eight of up."""
+    gate, up = tl.split(tl.permute(tl.reshape(y, (y.shape[0] // 16, 2, 8, y.shape[1])), (0, 2, 3, 1)))
+    return tl.reshape(apply_gate(gate, up, GATE, ALPHA, LIMIT, SHIFT), (y.shape[0] // 2, y.shape[1]))
+
+
+@triton.jit
 def store_result(pointers: tl.tensor, y: tl.tensor, mask: tl.tensor, multiplier: tl.tensor, adds: tl.tensor) -> None:
     """Stores multiplier * y, on top of what is there if it `adds`."""
     y *= multiplier

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenloom.kernels.gpu.epilogue import apply_gate, gate_constants, store_result
+from tokenloom.kernels.gpu.epilogue import gate_bands, gate_constants, store_result
 from tokenloom.kernels.gpu.formats import (
     dequantize_fp4,
     format_constants,
@@ -209,8 +209,7 @@ def _gemm(
     if bias is not None:
         y += tl.load(bias + group * height + rows).to(tl.float32)[:, None]
     if GATED:
-        gate, up = tl.split(tl.permute(tl.reshape(y, (ROWS // 16, 2, 8, TOKENS)), (0, 2, 3, 1)))
-        y = tl.reshape(apply_gate(gate, up, GATE, ALPHA, LIMIT, SHIFT), (OUTPUTS, TOKENS))
+        y = gate_bands(y, GATE, ALPHA, LIMIT, SHIFT)
     columns = row_tile * OUTPUTS + tl.arange(0, OUTPUTS)[None, :]
     out += targets.to(tl.int64)[:, None] * width + columns
     inside = is_token[:, None] & (columns < width)

@@ -1,8 +1,8 @@
 """What the kernels share: the card's traits, and programmatic dependent launch (PDL).
 
 Under PDL a kernel starts while those before it still run. Until `wait_for_inputs` it may read only what no kernel of
-this step writes (weights, older cache entries, the batch's positions and page tables), and must write nothing. Every
-program must reach that call, or the next kernel could overtake the one before.
+this step writes (weights, older cache entries, the batch's positions and page tables), and must write nothing. One
+program at least must reach that call, or the next kernel could overtake the one before.
 """
 
 import functools

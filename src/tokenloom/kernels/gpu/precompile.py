@@ -64,8 +64,7 @@ class CompilerPool:
 def _compile(variant: Variant) -> None:
     try:
         function = getattr(importlib.import_module(variant.module), variant.name)
-        if function.cache_key != variant.source_hash:
-            function.hash = variant.source_hash
+        function.hash = variant.source_hash
         function.preload(variant.specialization)
     except Exception as error:
         raise RuntimeError(f"{variant.name} does not compile: {error}") from None  # Triton's errors do not all pickle

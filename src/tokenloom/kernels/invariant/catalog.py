@@ -20,11 +20,18 @@ _ATTENTION, _RECURRENT = "tokenloom.kernels.invariant.gpu_attention", "tokenloom
 
 
 class _Variant(NamedTuple):
-    """One of an op's own kernels, as it is or with another function or tiling."""
+    """One of an op's own kernels, as it is or with another function, tiling or refusal."""
 
     name: str = "triton"
     target: str | None = None
     tiling: Tiling[Any] | None = None
+    refuses: Callable[[Platform, Any], str | None] | None = None
+
+
+def _token_experts_refuses(platform: Platform, case: experts.ExpertsCase) -> str | None:
+    if case.format or case.dtype.itemsize != 2:
+        return "under --batch-invariant it takes 16-bit experts"
+    return experts.token_refuses(platform, case)
 
 
 # These reduce within one token, in a program whose shape the token count does not change.
@@ -49,7 +56,9 @@ VARIANTS = dict.fromkeys(_AS_THEY_ARE, _Variant()) | {
     "mamba_scan": _Variant(target=f"{_RECURRENT}:mamba_scan"),
     "route": _Variant(target="tokenloom.kernels.invariant.gpu_routing:route"),
     "sample": _Variant(target="tokenloom.kernels.invariant.gpu_sampling:sample"),
-    "token_experts": _Variant(target="tokenloom.kernels.invariant.gpu_experts:token_experts"),
+    "token_experts": _Variant(
+        target="tokenloom.kernels.invariant.gpu_experts:token_experts", refuses=_token_experts_refuses
+    ),
 }
 # By op, why its kernel "gluon" cannot run a shape, at whichever token count.
 ON_HOPPER: dict[str, Callable[[Platform, Any], str | None]] = {
@@ -110,8 +119,7 @@ def _in_the_mode(op: Op[Any], kernel: Kernel[Any]) -> Kernel[Any]:
         return replace(kernel, priority=20, refuses=ON_HOPPER[op.name], tiling=UNSPLIT_HOPPER_TILING)
     if (variant := VARIANTS.get(op.name)) is None or kernel.name != variant.name:
         return _passed_over(kernel)
-    refuses = _needs_16_bits if op is experts.TOKEN_EXPERTS else _refuses_one_token
-    kernel = replace(kernel, refuses=partial(refuses, kernel.refuses))
+    kernel = replace(kernel, refuses=variant.refuses or partial(_refuses_one_token, kernel.refuses))
     if variant.target is not None:
         return replace(kernel, target=variant.target, tiling=None)
     return replace(kernel, tiling=variant.tiling)
@@ -120,14 +128,6 @@ def _in_the_mode(op: Op[Any], kernel: Kernel[Any]) -> Kernel[Any]:
 def _refuses_one_token(refuses: Callable[[Platform, Any], str | None], platform: Platform, case: Any) -> str | None:
     """A kernel that takes one token takes any number: its limit is where another would be faster."""
     return refuses(platform, replace(case, tokens=1))
-
-
-def _needs_16_bits(
-    refuses: Callable[[Platform, Any], str | None], platform: Platform, case: experts.ExpertsCase
-) -> str | None:
-    if case.format or case.dtype.itemsize != 2:
-        return "under --batch-invariant it takes 16-bit experts"
-    return refuses(platform, case)
 
 
 def _passed_over(kernel: Kernel[Any]) -> Kernel[Any]:

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenloom.kernels.gpu.epilogue import apply_gate, gate_constants
+from tokenloom.kernels.gpu.epilogue import gate_bands, gate_constants
 from tokenloom.kernels.gpu.formats import load_columns
 from tokenloom.kernels.gpu.launch import Card, blocks, card_of, pdl_kwargs, power_of_two, wait_for_inputs
 from tokenloom.kernels.ops.experts import Experts
@@ -68,8 +68,7 @@ def _ordered_up(
         y = _products(y, values + rows * DEPTH, x + vector * 0, vector == 0, 0, DEPTH, COLUMNS, STAGES)
         if bias is not None:
             y += tl.load(bias + rows).to(tl.float32)[:, None]
-        gate, up = tl.split(tl.permute(tl.reshape(y, (ROWS // 16, 2, 8, _LEAST_VECTORS)), (0, 2, 3, 1)))
-        gated = tl.reshape(apply_gate(gate, up, GATE, ALPHA, LIMIT, SHIFT), (ROWS // 2, _LEAST_VECTORS))
+        gated = gate_bands(y, GATE, ALPHA, LIMIT, SHIFT)
         outputs = first + tl.arange(0, ROWS // 2)[:, None]
         tl.store(out + tl.program_id(1) * WIDTH + outputs + vector * 0, gated, (outputs < WIDTH) & (vector == 0))
 

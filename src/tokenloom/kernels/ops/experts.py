@@ -340,7 +340,7 @@ def _token_inputs(case: ExpertsCase, random: Random) -> Inputs:
     }
 
 
-def _token_refuses(platform: Platform, case: ExpertsCase) -> str | None:
+def token_refuses(platform: Platform, case: ExpertsCase) -> str | None:
     if case.tokens > 1:
         return "takes one token"
     if not case.experts * case.width:
@@ -355,7 +355,7 @@ TOKEN_EXPERTS = Op(
     reference=token_experts,
     inputs=_token_inputs,
     cost=lambda case: sum(map(_grouped_cost, case.products()), Cost()),
-    kernels=[Kernel("triton", "tokenloom.kernels.gpu.gemv:token_experts", refuses=_token_refuses)],
+    kernels=[Kernel("triton", "tokenloom.kernels.gpu.gemv:token_experts", refuses=token_refuses)],
     checks=[
         ExpertsCase(experts=3, choices=3, hidden_size=21, width=5, bias=True),
         ExpertsCase(experts=1, choices=3, hidden_size=24, width=8, local_share=1 / 3, adds=True),  # a shared expert

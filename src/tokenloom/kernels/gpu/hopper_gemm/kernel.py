@@ -6,7 +6,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from tokenloom.kernels.gpu.epilogue import apply_gate, store_result
+from tokenloom.kernels.gpu.epilogue import gate_bands, store_result
 from tokenloom.kernels.gpu.gluon_compat import barrier
 from tokenloom.kernels.gpu.hopper_gemm.loaders import load_inputs, load_weights
 from tokenloom.kernels.gpu.hopper_gemm.products import four_bit_sums, fp8_sums, plain_sums
@@ -54,9 +54,7 @@ def _multiply(
                 first = part.group * operands.width * (2 if GATED else 1)
                 y += gl.load(operands.bias + first + rows).to(gl.float32)[:, None]
             if GATED:
-                gate, up = gl.split(gl.permute(gl.reshape(y, (ROWS // 16, 2, 8, TOKENS)), (0, 2, 3, 1)))
-                gated = gl.reshape(apply_gate(gate, up, GATE, ALPHA, LIMIT, SHIFT), (ROWS // 2, TOKENS))
-                _store(gated, operands, place // 2, part)
+                _store(gate_bands(y, GATE, ALPHA, LIMIT, SHIFT), operands, place // 2, part)
             else:
                 _store(y, operands, place, part)
         position += part.end_step - part.first_step + run.skip
