@@ -22,19 +22,22 @@ def seconds(llm: LLM, length: int, salts: list[str], new_tokens: int) -> float:
     return time.perf_counter() - start
 
 
-def without_hits(llm: LLM, context: int) -> float:
-    """Once the pool is full, so that every new page evicts one."""
-    runs = [seconds(llm, context // 50, list(itertools.islice(_salts, 32)), 128) for _ in range(2 + REPEATS)]
-    return statistics.median(runs[2:])
+def without_hits(engines: list[LLM], context: int) -> list[float]:
+    """Once the pools are full, so that every new page evicts one. The engines take turns, as a card slows with heat."""
+    runs = [
+        [seconds(llm, context // 50, list(itertools.islice(_salts, 32)), 128) for llm in engines]
+        for _ in range(2 + REPEATS)
+    ]
+    return [statistics.median(own) for own in zip(*runs[2:], strict=True)]
 
 
 def main(model: str = "Qwen3-8B", tokens: str = "50000") -> None:
     context = int(tokens)
     settings = {"load_format": "dummy", "skip_tokenizer_init": True, "num_gpu_blocks_override": context // 16 + 64}
     settings |= {"hf_overrides": {"max_position_embeddings": 2 * context}, "max_model_len": context + 16}
-    with LLM(model, **settings) as llm:
-        plain = without_hits(llm, context)
     with LLM(model, kv_offloading_size=context / 2000, **settings) as llm:
+        with LLM(model, **settings) as without_tier:
+            plain, with_tier = without_hits([without_tier, llm], context)
         computed, reloaded = [], []
         for _ in range(REPEATS):
             first, second = [next(_salts)], [next(_salts)]
@@ -42,7 +45,6 @@ def main(model: str = "Qwen3-8B", tokens: str = "50000") -> None:
             seconds(llm, context, second, 1)
             reloaded.append(seconds(llm, context, first, 1))
         share = llm.session.engine.stats.host_cached_tokens / REPEATS / context
-        with_tier = without_hits(llm, context)
     slow, fast = map(statistics.median, (computed, reloaded))
     print(f"{context} tokens: {slow:.3f} s computed, {fast:.3f} s with {share:.0%} from the host, {slow / fast:.1f}x")
     print(f"no hits: {plain:.3f} s without the tier, {with_tier:.3f} s with it, {with_tier / plain - 1:+.1%}")
