@@ -45,13 +45,22 @@ def test_eight_conversations_on_a_pool_for_two_reuse_their_prompts(tmp_path, kin
         assert [result.num_cached_tokens for result in generate(llm, conversations, max_tokens=1)] == [0] * 8
 
 
-def test_pages_come_back_from_several_blocks_of_host_memory(tmp_path, monkeypatch):
+@pytest.mark.parametrize("settings", [{}, pytest.param(ON_CARD, marks=pytest.mark.gpu)])
+def test_pages_come_back_in_several_batches_from_several_blocks_of_host_memory(tmp_path, monkeypatch, settings):
+    monkeypatch.setattr(host_cache, "_STAGED_BYTES", 10000)
     monkeypatch.setattr(host_cache, "_BLOCK_BYTES", 7000)  # a few pages, so that runs of them cross its ends
     model, prompts = save_random_model(tmp_path, "qwen3", head_dim=8), random_prompts(*[100] * 6)
-    with load(tmp_path, kv_offloading_size=0.001, block_size=4, num_gpu_blocks_override=40, max_num_seqs=1) as llm:
+    pool = {"block_size": 4, "num_gpu_blocks_override": 40, "max_num_seqs": 1}
+    with load(tmp_path, kv_offloading_size=0.001, **pool, **settings) as llm:
         generate(llm, prompts, max_tokens=1)
         assert_matches(model, generate(llm, prompts), 3e-4)
         assert llm.session.engine.stats.host_cached_tokens > 400
+
+
+def test_a_load_waits_for_the_stores_that_read_its_page_or_write_its_source():
+    stores = [{1: 11, 2: 12}, {3: 13}, {4: 14}]
+    loads = {5: 20, 6: 12, 3: 21, 1: 14, 7: 11}
+    assert host_cache.loads_behind(loads, stores) == [{5: 20}, {6: 12, 7: 11}, {3: 21}, {1: 14}]
 
 
 def test_recurrent_states_come_back_from_the_host(tmp_path):

@@ -1,6 +1,7 @@
 """The prefix cache's tier in host memory: its storage, and the copies that a step's plan asks for."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from tokenloom.scheduler.step_plan import Copies, StepPlan
 _BLOCK_BYTES = 2**30  # torch rounds each pinned allocation up to a power of two
 # A page is scattered over many planes, and is gathered on the device to travel as one copy. Each launch of that may
 # have to wait until one of the step's kernels frees some SMs, so there should be few.
-_STAGED_BYTES = 2**27
+_STAGED_BYTES = 2**26
 
 
 class _HostPool:
@@ -29,13 +30,18 @@ class _HostPool:
             for first in range(0, pages, in_block)
         ]
 
+    def batches(self, copies: Mapping[int, int]) -> list[dict[int, int]]:
+        """As many copies as are staged at once, in the host's order."""
+        pairs = sorted(copies.items())
+        return [dict(pairs[first : first + self._at_once]) for first in range(0, len(pairs), self._at_once)]
+
     def store(self, copies: Mapping[int, int], parts: Sequence[Tensor]) -> None:
-        for runs, pages in self._batches(copies):
+        for runs, pages in self._runs(copies):
             for run, rows in zip(runs, self._gather(pages, parts).split([len(run) for run in runs]), strict=True):
                 run.copy_(rows, non_blocking=True)
 
     def load(self, copies: Mapping[int, int], parts: Sequence[Tensor]) -> None:
-        for runs, pages in self._batches(copies):
+        for runs, pages in self._runs(copies):
             staged = torch.empty(len(pages), self._page_bytes, dtype=torch.uint8, device=self._device)
             for run, rows in zip(runs, staged.split([len(run) for run in runs]), strict=True):
                 rows.copy_(run, non_blocking=True)
@@ -55,11 +61,10 @@ class _HostPool:
         }
         return [(part.flatten(0, 1), rows[len(part), part.shape[1]]) for part in parts]
 
-    def _batches(self, copies: Mapping[int, int]) -> Iterator[tuple[list[Tensor], np.ndarray]]:
-        """The host's rows in runs of neighbours, each of which travels as one copy, and the device's pages."""
-        pairs = sorted(copies.items())
-        for first in range(0, len(pairs), self._at_once):
-            host_pages, pages = np.array(pairs[first : first + self._at_once]).T
+    def _runs(self, copies: Mapping[int, int]) -> Iterator[tuple[list[Tensor], np.ndarray]]:
+        """For each batch, the host's rows in runs of neighbours, which travel as one copy; and the device's pages."""
+        for batch in self.batches(copies):
+            host_pages, pages = np.array(list(batch.items())).T
             blocks, rows = np.divmod(host_pages - 1, len(self._blocks[0]))
             starts = np.flatnonzero((rows == 0) | (np.diff(host_pages, prepend=-1) != 1))
             lengths = np.diff(starts, append=len(rows))
@@ -67,38 +72,61 @@ class _HostPool:
             yield [self._blocks[block][row : row + length] for block, row, length in runs], pages
 
 
+def loads_behind(loads: Mapping[int, int], stores: Sequence[Mapping[int, int]]) -> list[dict[int, int]]:
+    """The loads by how many of these batches of stores must end first: those that read or write their pages."""
+    of_host_page = {host_page: count for count, batch in enumerate(stores, 1) for host_page in batch}
+    of_page = {page: count for count, batch in enumerate(stores, 1) for page in batch.values()}
+    groups: list[dict[int, int]] = [{} for _ in range(len(stores) + 1)]
+    for host_page, page in loads.items():
+        groups[max(of_host_page.get(host_page, 0), of_page.get(page, 0))][host_page] = page
+    return groups
+
+
 class HostCache:
-    """Copies run on a stream of their own, after the step before and beside their own. The next step waits for them."""
+    """Copies run on a stream of their own, after the step before and beside their own. The next step waits for them.
+
+    Urgent stores have a second stream. Loads follow them batch by batch, so the link carries both at once.
+    """
 
     def __init__(self, kv_store: KVStore, pages: int, states: int, device: torch.device) -> None:
         self._kv_store = kv_store
+        self._device = device
         self._pages = _HostPool(pages, kv_store.layout.page_bytes, device)
         self._states = _HostPool(states, kv_store.layout.state_bytes, device)
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._streams = torch.get_device_module(device)
+        self._beside, self._urgent = self._streams.Stream(device), self._streams.Stream(device)
         self._is_copying = False
+        self._stored: dict[_HostPool, list[Any]] = {}  # an event behind each batch of this step's urgent stores
 
     def begin_step(self, plan: StepPlan) -> None:
         """Before the step's first launch: saves the pages that it will overwrite."""
+        main = self._streams.current_stream(self._device)
         if self._is_copying:
-            self._wait()
+            main.wait_stream(self._beside)
         self._is_copying = bool(plan.page_copies or plan.state_copies)
         if not self._is_copying:
             return
-        if self._stream is not None:
-            self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
-        if urgent := [(pool, copies, parts) for pool, copies, parts in self._work(plan) if copies.urgent_stores]:
-            with torch.cuda.stream(self._stream):
-                for pool, copies, parts in urgent:
-                    pool.store(copies.urgent_stores, parts)
-            self._wait()
+        self._beside.wait_stream(main)
+        self._urgent.wait_stream(main)
+        with self._streams.stream(self._urgent):
+            for pool, copies, parts in self._work(plan):
+                self._stored[pool] = []
+                for batch in pool.batches(copies.urgent_stores):
+                    pool.store(batch, parts)
+                    self._stored[pool].append(self._urgent.record_event())
+        main.wait_stream(self._urgent)
 
     def copy_beside(self, plan: StepPlan) -> None:
         """After the step's launches, since an idle device would wait while the host launches these."""
         if not self._is_copying:
             return
-        for pool, copies, parts in self._work(plan):
-            with torch.cuda.stream(self._stream):
-                pool.load(copies.loads, parts)
+        with self._streams.stream(self._beside):
+            for pool, copies, parts in self._work(plan):
+                at_once, *later = loads_behind(copies.loads, pool.batches(copies.urgent_stores))
+                pool.load(at_once, parts)
+                for stored, loads in zip(self._stored[pool], later, strict=True):
+                    self._beside.wait_event(stored)
+                    pool.load(loads, parts)
                 pool.store(copies.stores, parts)
 
     def _work(self, plan: StepPlan) -> list[tuple[_HostPool, Copies, Sequence[Tensor]]]:
@@ -107,8 +135,3 @@ class HostCache:
             (self._states, plan.state_copies, self._kv_store.state_parts),
         ]
         return [(pool, copies, parts) for pool, copies, parts in work if copies]
-
-    def _wait(self) -> None:
-        """The device waits, not the host."""
-        if self._stream is not None:
-            torch.cuda.current_stream(self._stream.device).wait_stream(self._stream)
