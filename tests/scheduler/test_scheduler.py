@@ -367,6 +367,19 @@ def test_a_prompt_takes_shorter_steps_while_another_group_streams():
     assert [scheduler.plan_step(others_decode=others).num_tokens for others in (True, False)] == [4096, 8192]
 
 
+@pytest.mark.parametrize("length", [512, 1000, 5000])
+def test_full_steps_beside_streams_come_in_whole_tiles(length):
+    scheduler = make_scheduler(pages=50_000, tokens=8192, seqs=64, costly_context=16384)
+    for name in range(40):
+        scheduler.add(request(str(name), [name] * length, max_tokens=100))
+    sizes = []
+    while (plan := scheduler.plan_step()).chunks:
+        sizes.append(plan.num_tokens)
+        commit_nines(scheduler, plan)
+    assert len(sizes) > 3
+    assert [size for size in sizes[:-1] if size % 128 or size < 3072] == []
+
+
 def test_a_long_prompt_leaves_room_for_streams_and_short_prompts():
     scheduler = make_scheduler(pages=20_000, tokens=8192, costly_context=16384)
     scheduler.add(request("stream", range(5), max_tokens=1000))

@@ -13,7 +13,8 @@ from tokenloom.bench.timing import copies_for, percentile, time_calls
 from tokenloom.kernels.op import Case, Op, Random
 from tokenloom.kernels.registry import REFERENCE, Registry
 
-_WORKLOAD_FIELDS = ("tokens", "requests", "past", "filters")  # what a case takes from the traffic, not the model
+# What a case takes from the traffic, not from the model.
+_WORKLOAD_FIELDS = ("tokens", "requests", "one_token_each", "past", "filters")
 _MOST_CPU_FLOPS = 3e10
 
 

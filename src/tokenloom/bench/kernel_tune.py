@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from tokenloom.bench.kernel_check import Expectation, arguments_of
+from tokenloom.bench.neighbours import Call, Neighbours
 from tokenloom.bench.timing import GraphTimer, copies_for
 from tokenloom.kernels.op import Case, Kernel, Op, Random, Tile
 from tokenloom.kernels.registry import Registry, bucket_index
@@ -93,7 +94,7 @@ def tune(searches: Sequence[Search], device: torch.device, seconds: float) -> It
     from tokenloom.kernels.gpu.precompile import CompilerPool, recording
 
     deadline, timer = time.monotonic() + seconds, GraphTimer(device)
-    waiting = deque(searches)
+    waiting, neighbours = deque(searches), Neighbours(device)
     compiling: deque[tuple[Search, dict[Tile, list[Future[None]]]]] = deque()
 
     def submit(search: Search) -> None:
@@ -116,23 +117,27 @@ def tune(searches: Sequence[Search], device: torch.device, seconds: float) -> It
             if wait([future for own in futures.values() for future in own], deadline - time.monotonic()).not_done:
                 return
             broken = {tile: str(f.exception()) for tile, own in futures.items() for f in own if f.exception()}
-            yield race(search, broken, timer)
+            yield race(search, broken, timer, neighbours)
 
 
-def race(search: Search, broken: dict[Tile, str], timer: GraphTimer) -> Tuned:
-    """Checks every tile that compiled against the reference, and times those that are right."""
+def race(search: Search, broken: dict[Tile, str], timer: GraphTimer, neighbours: Neighbours) -> Tuned:
+    """Checks every tile that compiled against the reference, and times what those that are right add to a step."""
     from triton.runtime.errors import OutOfResources
 
     op, case, failures = search.op, search.case, dict(broken)
     expectation = Expectation(op, case, timer.device)
     arguments = arguments_of(op, expectation.inputs)
     copies = [tree_map_only(Tensor, Tensor.clone, arguments) for _ in range(copies_for(op.cost(case)))]
-    between = _small_kernel(case, timer.device)
+    others = [neighbours.of(case, turn) for turn in range(len(copies))]
+
+    def median(turns: Sequence[Sequence[Call]], samples: int) -> float:
+        replay = timer.capture([call for calls in turns for call in calls])
+        return sorted(replay() for _ in range(samples))[samples // 2] / len(turns)
 
     def seconds_of(tile: Tile, samples: int) -> float:
         function = replace(search.kernel, tile=tile).function
-        replay = timer.capture([call for copy in copies for call in (*between, partial(function, *copy))])
-        return sorted(replay() for _ in range(samples))[samples // 2] / len(copies)
+        own: list[Call] = [partial(function, *copy) for copy in copies]
+        return median([[*calls, call] for calls, call in zip(others, own, strict=True)], samples)
 
     seconds = {}
     for tile in (tile for tile in search.tiles if tile not in broken):
@@ -147,15 +152,5 @@ def race(search: Search, broken: dict[Tile, str], timer: GraphTimer) -> Tuned:
     finalists = {*sorted(seconds, key=seconds.__getitem__)[:_FINALISTS], present} & seconds.keys()
     seconds |= {tile: seconds_of(tile, samples=9) for tile in finalists}
     best = min(finalists, key=lambda tile: seconds[tile] * (_WORTH_A_CHANGE if tile == present else 1), default=None)
-    return Tuned(search, best, seconds, failures)
-
-
-def _small_kernel(case: Case, device: torch.device) -> list[partial[Tensor]]:
-    """In a step of several tokens a norm or the like runs between large kernels, and a good tile uses that time."""
-    from tokenloom.kernels.gpu.norm import add_rms_norm
-
-    row = torch.ones(1, 4096, dtype=case.dtype, device=device)
-    calls = [partial(add_rms_norm, row, row[0], 1.0)] if case.tokens > 1 else []
-    for call in calls:
-        call()
-    return calls
+    without = median(others, samples=9) if others[0] else 0.0
+    return Tuned(search, best, {tile: total - without for tile, total in seconds.items()}, failures)

@@ -49,7 +49,8 @@ class PagedAttention(CachingLayer):
         self.attn_output_shape = (case.heads, case.head_size)
         self._rotate = site.kernels.bind(ROTATE_AND_CACHE, case)
         self._prefill = site.kernels.bind(PREFILL_ATTENTION, case)
-        self._decode = site.kernels.bind(DECODE_ATTENTION, case)
+        self._decode = site.kernels.bind(DECODE_ATTENTION, replace(case, one_token_each=True))
+        self._verify = site.kernels.bind(DECODE_ATTENTION, case, optional=True)  # drafts
 
     def _attend(self, batch: Batch, *projected: Tensor) -> list[Tensor]:
         [qkv], outputs = projected, []
@@ -60,7 +61,8 @@ class PagedAttention(CachingLayer):
             rows = batch.decode[self.cache_group]
             tokens = rows.positions.shape[0]
             own = self._transformed(qkv[:tokens], rows)
-            outputs.append(self._decode[tokens](own, self.cache, rows, rotation, scale, sinks))
+            attend = self._decode if rows.query_len == 1 else self._verify
+            outputs.append(attend[tokens](own, self.cache, rows, rotation, scale, sinks))
         if batch.prefill:
             chunks = batch.prefill[self.cache_group]
             tokens = chunks.positions.shape[0]

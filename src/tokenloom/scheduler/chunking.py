@@ -9,13 +9,23 @@ from tokenloom.scheduler.sequence import SequenceState
 # Every running stream waits for the step's prompt tokens, and for the encoding of its pictures.
 _TOKENS_BESIDE_DECODES = 4096
 _PICTURE_TOKENS_BESIDE_DECODES = 1024
+_TILE = 128  # tokens
+_LEAST_ROUNDED = 512
+
+
+def _in_whole_tiles(tokens: int) -> int:
+    """A long step is a little shorter than it might be rather than ragged: the matrix kernels work in tiles."""
+    return tokens - tokens % _TILE if tokens >= _LEAST_ROUNDED else tokens
 
 
 class PrefillBudget:
     """What is left of one step for prompts. A token counts as more than one where attention makes it dear."""
 
-    def __init__(self, tokens: int, beside_decodes: bool, costly_context: float) -> None:
-        self.left = float(min(tokens, _TOKENS_BESIDE_DECODES) if beside_decodes else tokens)
+    def __init__(self, step_tokens: int, decodes: int, beside_decodes: bool, costly_context: float) -> None:
+        if beside_decodes:
+            step_tokens = min(step_tokens, _in_whole_tiles(decodes + _TOKENS_BESIDE_DECODES))
+        self.left = float(step_tokens - decodes)
+        self._step_tokens, self._planned = step_tokens, decodes
         self._costly_context = costly_context
         self._most_picture_tokens = _PICTURE_TOKENS_BESIDE_DECODES if beside_decodes else math.inf
         self._picture_tokens = 0
@@ -27,13 +37,18 @@ class PrefillBudget:
         """Where the chunk from `start` on ends. That is `start` itself if a picture there must wait."""
         affordable, end = self.left / self.token_cost(start), len(sequence.token_ids)
         if end - start > affordable:
-            # A chunk is a little shorter than the budget allows rather than ragged: kernels work in tiles.
-            end = start + (int(affordable) // 128 * 128 if affordable >= 512 else max(1, int(affordable)))
+            total = _in_whole_tiles(self._planned + max(1, int(affordable)))
+            if total <= self._planned:  # it fills the tile that is begun
+                total = min(total + _TILE, self._step_tokens)
+            end = min(end, start + total - self._planned)
         end = sequence.states.chunk_end(start, end) if sequence.states else end
         return self._end_among_pictures(sequence.request.pictures, start, end)
 
     def spend(self, sequence: SequenceState, start: int, end: int) -> None:
         self.left -= (end - start) * self.token_cost(start)
+        self._planned += end - start
+        if self._planned >= _LEAST_ROUNDED and self._planned % _TILE == 0 and self.left < _TILE:
+            self.left = 0.0
         self._picture_tokens += sum(p.end - p.start for p in sequence.request.pictures if start <= p.start < end)
 
     def _end_among_pictures(self, pictures: Sequence[Picture], start: int, end: int) -> int:

@@ -97,8 +97,9 @@ class Scheduler:
         if self.host_tier is not None and self.host_tier.end_loads():
             self._refused = None  # it may have waited for these pages
         self._plan_decodes(plan)
-        tokens, beside_decodes = self.config.max_num_batched_tokens - len(plan.decodes), bool(plan.decodes)
-        self._plan_prefills(plan, PrefillBudget(tokens, beside_decodes or others_decode, self.config.costly_context))
+        tokens, decodes = self.config.max_num_batched_tokens, len(plan.decodes)
+        budget = PrefillBudget(tokens, decodes, decodes > 0 or others_decode, self.config.costly_context)
+        self._plan_prefills(plan, budget)
         if self.host_tier is not None:
             self.host_tier.plan_copies(plan)
         return plan

@@ -14,6 +14,7 @@ from tokenloom.kernels.batch import DecodeMetadata
 from tokenloom.kernels.gpu.launch import blocks, card_of, pdl_kwargs, power_of_two, wait_for_inputs
 from tokenloom.kernels.gpu.softmax import merged_splits
 from tokenloom.kernels.tiles.attention import DecodeTile
+from tokenloom.kernels.tiles.token_attention import TokenTile
 
 SPLIT_FIELDS = tl.constexpr(8)
 _MERGE_FIELDS = tl.constexpr(4)
@@ -21,10 +22,12 @@ _WRITTEN_AT_ONCE = tl.constexpr(128)
 
 
 class SplitPlan(NamedTuple):
-    """Two int32 tables. Rows that are not needed hold zeros."""
+    """Tables of int32. Rows that are not needed hold zeros."""
 
-    splits: Tensor  # the longest first: the request's split count, the request, slot, past, first key, end of keys
-    merges: Tensor  # for each request with several splits: their count, the request, the row of its first split
+    # The longest first: the request's split count, the request, slot, past, first key, end of keys, its first split
+    splits: Tensor
+    merges: Tensor  # for each request with several splits: their count, the request, its first split
+    arrivals: Tensor  # a counter for each split and KV head, which a kernel leaves at zero
 
 
 @triton.jit
@@ -62,7 +65,7 @@ def _plan_splits(
     for start in range(0, count, _WRITTEN_AT_ONCE):
         split = start + tl.arange(0, _WRITTEN_AT_ONCE)
         row, begin = splits + (first + split) * SPLIT_FIELDS, past - tl.minimum(past, reach) + split * size
-        fields = (count, request, slot.to(tl.int32), past, begin, tl.minimum(begin + size, past))
+        fields = (count, request, slot.to(tl.int32), past, begin, tl.minimum(begin + size, past), first)
         for field in tl.static_range(len(fields)):
             tl.store(row + field, fields[field], split < count)
     if count > 1:
@@ -74,21 +77,22 @@ def _plan_splits(
         tl.inline_asm_elementwise("membar.gl; // $0", "=r", [], dtype=tl.int32, is_pure=False, pack=1)
 
 
-def plan_splits(metadata: DecodeMetadata, kv_heads: int, tile: DecodeTile) -> SplitPlan:
+def plan_splits(metadata: DecodeMetadata, kv_heads: int, tile: DecodeTile | TokenTile) -> SplitPlan:
     """Splits of about equal length, so that one long request among short ones still fills the chip."""
     if (key := (tile, kv_heads)) not in metadata.derived:
         positions, card = metadata.positions, card_of(metadata.positions.device)
         requests = len(positions) // metadata.query_len
         residents = tile.residents if metadata.query_len == 1 else min(tile.residents, 2)  # drafts take registers
         wave = max(1, residents * card.multiprocessors // kv_heads)
-        sizes = [(requests + wave) * SPLIT_FIELDS.value, min(requests, wave) * _MERGE_FIELDS.value]
-        splits, merges = positions.new_zeros(sum(sizes), dtype=torch.int32).split(sizes)
+        most = requests + wave
+        sizes = [most * SPLIT_FIELDS.value, min(requests, wave) * _MERGE_FIELDS.value, most * kv_heads]
+        splits, merges, arrivals = positions.new_zeros(sum(sizes), dtype=torch.int32).split(sizes)
         _plan_splits[(requests,)](
             positions, metadata.slots, splits, merges, requests, wave, tile.least_split, metadata.query_len,
             (metadata.window or 2**31) - 1,
             KEYS=tile.keys, REQUESTS=max(256, power_of_two(requests)), PDL=pdl_kwargs(positions.device)["PDL"],
         )  # fmt: skip
-        metadata.derived[key] = SplitPlan(splits.view(-1, SPLIT_FIELDS.value), merges.view(-1, _MERGE_FIELDS.value))
+        metadata.derived[key] = SplitPlan(splits.view(most, -1), merges.view(-1, _MERGE_FIELDS.value), arrivals)
     return metadata.derived[key]
 
 

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenloom.kernels.gpu.launch import pdl_kwargs, power_of_two, wait_for_inputs
+from tokenloom.kernels.gpu.launch import card_of, pdl_kwargs, power_of_two, wait_for_inputs
 from tokenloom.kernels.gpu.quantize import quantize_blocks
 from tokenloom.kernels.matrix import Format, Matrix
 
@@ -72,8 +72,10 @@ def rms_norm_quantize(x: Tensor, weight: Tensor, eps: float, format: Format) -> 
     block = min(padded, format.block_columns or padded)
     out = x.new_empty(tokens, width, dtype=format.dtype)
     scales = x.new_empty(format.scales_shape(tokens, width), dtype=torch.float32)
+    # Few rows end sooner on many warps. Many rows are bound by instructions, of which each warp repeats some.
+    per_warp = 512 if tokens <= card_of(x.device).multiprocessors else 2048 if padded > 4096 else 1024
     _rms_norm_quantize[(tokens,)](
         x.contiguous(), weight, out, scales, eps, FORMAT=format.kind, WIDTH=width, BLOCK=block, BLOCKS=padded // block,
-        num_warps=min(16, max(1, padded // 512)), **pdl_kwargs(x.device),
+        num_warps=min(16, max(1, padded // per_warp)), **pdl_kwargs(x.device),
     )  # fmt: skip
     return Matrix(out, scales, format)

@@ -16,6 +16,7 @@ from tokenloom.kernels.ops.norm import rms_norm
 from tokenloom.kernels.paged import FP8, cache_refuses, random_cache, write_cache
 from tokenloom.kernels.tiles.attention import DECODE_TILING, PREFILL_TILING
 from tokenloom.kernels.tiles.hopper_attention import HOPPER_TILING, TILES
+from tokenloom.kernels.tiles.token_attention import TOKEN_TILING, WARP_KEYS
 
 
 class Rotation(NamedTuple):
@@ -41,6 +42,15 @@ class AttentionCase(Case):
     requests: int = 1  # `tokens` are shared out evenly
     past: int = 0  # cached tokens of the longest request
     ragged: bool = False  # each further request has a third of the past of the one before
+    one_token_each: bool = False  # there are as many requests as tokens, whatever `requests` says
+
+    @property
+    def query_len(self) -> int:
+        return 1 if self.one_token_each else self.tokens // self.requests
+
+    @property
+    def batch_size(self) -> int:
+        return self.tokens if self.one_token_each else self.requests
 
 
 def rotate_and_cache(qkv: Tensor, cache: Tensor, metadata: AttentionMetadata, rotation: Rotation) -> Tensor:
@@ -104,8 +114,8 @@ def _attend(q: Tensor, cache: Tensor, dense: DenseBatch, scale: float, sinks: Te
 
 
 def _paged_inputs(case: AttentionCase, random: Random, decodes: bool, written: bool) -> Inputs:
-    pasts = [case.past // 3**index if case.ragged else case.past for index in range(case.requests)]
-    step, entry = case.tokens // case.requests, (2, case.kv_heads, case.head_size)
+    pasts = [case.past // 3**index if case.ragged else case.past for index in range(case.batch_size)]
+    step, entry = case.query_len, (2, case.kv_heads, case.head_size)
     cache, metadata, spans = random_cache(
         random, pasts, step, case.page_size, entry, case.dtype, written=written, window=case.window
     )
@@ -157,15 +167,15 @@ def _rotate_cost(case: AttentionCase) -> Cost:
 
 
 def _attention_cost(case: AttentionCase) -> Cost:
-    step = case.tokens // case.requests
+    step = case.query_len
     reach = case.window or case.past + step
 
     def pairs_up_to(length: int) -> int:
         rising = min(length, reach)
         return rising * (rising + 1) // 2 + (length - rising) * reach
 
-    pairs = case.requests * (pairs_up_to(case.past + step) - pairs_up_to(case.past))
-    keys = case.requests * (min(case.past, reach - 1) + step)
+    pairs = case.batch_size * (pairs_up_to(case.past + step) - pairs_up_to(case.past))
+    keys = case.batch_size * (min(case.past, reach - 1) + step)
     return Cost(
         4 * pairs * case.heads * case.head_size,
         2 * keys * case.kv_heads * case.head_size * (case.cache_dtype or case.dtype).itemsize,
@@ -175,10 +185,10 @@ def _attention_cost(case: AttentionCase) -> Cost:
 
 def _peer(case: AttentionCase, random: Random) -> Callable[[], Tensor]:
     """PyTorch's attention on keys that lie in one piece, by cuDNN where it applies. No rotary, no cache write."""
-    step = case.tokens // case.requests
+    step = case.query_len
     context = min(case.past, case.window or case.past) + step
-    q = random.normal(case.requests, case.heads, step, case.head_size, dtype=case.dtype)
-    keys, values = random.normal(2, case.requests, case.kv_heads, context, case.head_size, dtype=case.dtype)
+    q = random.normal(case.batch_size, case.heads, step, case.head_size, dtype=case.dtype)
+    keys, values = random.normal(2, case.batch_size, case.kv_heads, context, case.head_size, dtype=case.dtype)
     order = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
 
     def attend() -> Tensor:
@@ -201,6 +211,16 @@ def _hopper_refuses(platform: Platform, case: AttentionCase) -> str | None:
     if case.dtype.itemsize != 2 or (case.cache_dtype or case.dtype) != case.dtype:
         return "takes 16-bit queries and caches"
     return None if case.head_size in TILES else f"takes the head sizes {', '.join(map(str, TILES))}"
+
+
+def _token_refuses(platform: Platform, case: AttentionCase) -> str | None:
+    if case.query_len > 1:
+        return "takes one token a request"
+    if case.page_size % WARP_KEYS:
+        return f"takes pages of a multiple of {WARP_KEYS} tokens"
+    if case.head_size > 256 or case.heads // case.kv_heads > (16 if case.head_size <= 128 else 8):
+        return "a KV head's queries would not fit into registers"
+    return _hopper_refuses(platform, case)
 
 
 def _awkward(tokens: tuple[int, int, int, int]) -> list[AttentionCase]:
@@ -298,14 +318,21 @@ DECODE_ATTENTION = Op(
     peer=_peer,
     kernels=[
         Kernel(
+            "gluon", "tokenloom.kernels.gpu.token_attention:decode_attention", 20, _token_refuses, tiling=TOKEN_TILING
+        ),
+        Kernel(
             "triton", "tokenloom.kernels.gpu.decode_attention:decode_attention", refuses=_refuses, tiling=DECODE_TILING
-        )
+        ),
     ],
     checks=[
         # More requests than the interpreter's chip runs at once, then more queries than one program takes.
         AttentionCase(tokens=9, requests=9, past=300, heads=1, kv_heads=1, head_size=32),
         AttentionCase(tokens=5, past=40, heads=8, kv_heads=1, head_size=512, rotary_size=16, qk_norm=True),
         *_awkward((1, 3, 6, 1)),
+        AttentionCase(heads=12, kv_heads=1, head_size=128, rotary_size=40, qk_norm=True, page_size=32),
+        AttentionCase(
+            tokens=2, requests=2, past=400, ragged=True, heads=6, kv_heads=1, head_size=256, window=300, sinks=True
+        ),
     ],
     benchmarks=[
         _like_8b(1, 1, 512),

@@ -120,8 +120,9 @@ def gluon_cannot(platform: Platform, case: LinearCase) -> str | None:
 
 
 def _gluon_refuses(platform: Platform, case: LinearCase) -> str | None:
-    """It is there for --batch-invariant: where a sum may be split, Triton and cuBLAS are as fast."""
-    return gluon_cannot(platform, case) or ("cuBLAS is as fast above 64 tokens" if case.tokens > 64 else None)
+    """Beyond Triton's GEMM, it gains on cuBLAS by folding in the gate, and by loading tall matrices ahead."""
+    most = 256 if case.gated else 128 if case.rows > case.columns else 64
+    return gluon_cannot(platform, case) or (f"cuBLAS is as fast above {most} tokens" if case.tokens > most else None)
 
 
 LINEAR = Op(
@@ -142,6 +143,7 @@ LINEAR = Op(
         LinearCase(tokens=60, rows=224, columns=1040, gated=True, bias=True),
         LinearCase(tokens=5, rows=80, columns=2880, adds=True, bias=True),
         LinearCase(tokens=3, rows=70, columns=576, gated=True, bias=True),
+        LinearCase(tokens=100, rows=272, columns=256, adds=True),
         LinearCase(tokens=19, rows=65, columns=1000, adds=True, bias=True),
     ],
     benchmarks=[

@@ -92,7 +92,11 @@ def _decode_candidates(platform: Platform, case: Any) -> Iterator[DecodeTile]:
         yield tile._replace(keys=keys, warps=warps, residents=residents)
 
 
-def _decode_workloads(case: Any) -> Iterator[Any]:
+def decode_key(case: Any) -> str:
+    return f"{_shape_key(case)}, {case.tokens} tokens"
+
+
+def decode_workloads(case: Any) -> Iterator[Any]:
     for power in range(_MOST_TUNED_REQUESTS.bit_length()):
         yield replace(case, tokens=2**power, requests=2**power, past=2000)
 
@@ -112,6 +116,6 @@ EXPANDED_TILING: Tiling[Any] = Tiling(
 DECODE_TILING: Tiling[Any] = Tiling(
     rule=_decode_rule,
     candidates=_decode_candidates,
-    key=lambda case: f"{_shape_key(case)}, {case.tokens} tokens",
-    workloads=_decode_workloads,
+    key=decode_key,
+    workloads=decode_workloads,
 )

@@ -13,9 +13,8 @@ from tokenloom.kernels.tiles.gemm import GemmShape, gemm_tiling, token_tile
 EVENLY = 1024  # so many splits that every program gets the same number of steps (stream-K)
 MOST_STORED_DIRECTLY = 64 * 32  # results of a warpgroup; more go through shared memory, for wide stores
 _FP8_COLUMNS = 128  # of a step: the tensor cores sum no more by themselves
-_MOST_PACED_TOKENS = 32
-_PACED_WEIGHTS = 2**16  # of 4 bits, that a program has asked for and not yet got
-_PACED_BYTES = 96 * 1024  # of wider ones
+_PACED_WEIGHTS = 48 * 1024  # that a program has asked for and not yet got
+_PACED_QUANTIZED_WEIGHTS = 64 * 1024
 _MOST_REGISTERS = {1: 232, 2: 96}  # of a multiplying thread, by the programs on an SM; the loaders take the rest
 
 
@@ -78,9 +77,10 @@ def registers(format: Format | None, tile: HopperTile) -> int:
 
 def steps_in_flight(format: Format | None, tile: HopperTile) -> int:
     """Of weights. The inputs come later and queue behind them, and 4-bit products have no time to make up for that."""
-    if tile.tokens > _MOST_PACED_TOKENS:
+    is_fp8 = format is not None and format.kind == "fp8"
+    if tile.tokens > (64 if is_fp8 else 32):
         return tile.stages
-    weights = _PACED_WEIGHTS if format and format.values_per_byte == 2 else _PACED_BYTES // (1 if format else 2)
+    weights = _PACED_QUANTIZED_WEIGHTS if format else _PACED_WEIGHTS
     return min(tile.stages, max(1, weights // (tile.rows * tile.columns)))
 
 

@@ -95,7 +95,7 @@ def _store(y: gl.tensor, operands: Operands, output: gl.tensor, part: Part) -> N
     pairs = part.first + gl.arange(0, y.shape[1], gl.SliceLayout(0, rounded.type.layout))[None, :]
     targets = pairs if operands.order is None else gl.load(operands.order + pairs, pairs < part.end, 0)
     pointers = operands.out + targets.to(gl.int64) * operands.width + columns
-    inside = (pairs < part.end) & (columns < operands.width)
+    inside = (pairs >= part.first_own) & (pairs < part.end) & (columns < operands.width)
     store_result(pointers, rounded.to(gl.float32), inside, operands.multiplier, operands.adds)
 
 

@@ -54,6 +54,7 @@ class Part(NamedTuple):
 
     group: gl.tensor
     first: gl.tensor  # of its tokens, or pairs
+    first_own: gl.tensor  # those before it belong to the tile before
     end: gl.tensor  # of the group's
     row_tile: gl.tensor
     first_step: gl.tensor
@@ -67,11 +68,13 @@ def locate(run: Run, position: gl.tensor, TOKENS: gl.constexpr) -> Part:
     if run.token_tiles is None:
         first_tile, within = tile // (_BAND * run.row_tiles) * _BAND, tile % (_BAND * run.row_tiles)
         band = gl.minimum(gl.cdiv(run.tokens, TOKENS) - first_tile, _BAND)
-        group, first, end, row_tile = gl.to_tensor(0), (first_tile + within % band) * TOKENS, run.tokens, within // band
+        group, own, end, row_tile = gl.to_tensor(0), (first_tile + within % band) * TOKENS, run.tokens, within // band
+        first = gl.minimum(own, gl.maximum(end - TOKENS, 0))  # TMA is slow to fill in rows past the end
     else:
         entry, row_tile = run.token_tiles + 4 * (tile // run.row_tiles), tile % run.row_tiles
         group, first, end = gl.load(entry), gl.load(entry + 1), gl.load(entry + 2)
-    return Part(group, first, end, row_tile, first_step, end_step)
+        own = first
+    return Part(group, first, own, end, row_tile, first_step, end_step)
 
 
 @gluon.jit
