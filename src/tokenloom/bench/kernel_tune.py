@@ -137,8 +137,9 @@ def race(search: Search, broken: dict[Tile, str], timer: GraphTimer, neighbours:
     def seconds_of(tile: Tile, samples: int) -> float:
         function = replace(search.kernel, tile=tile).function
         own: list[Call] = [partial(function, *copy) for copy in copies]
-        return median([[*calls, call] for calls, call in zip(others, own, strict=True)], samples)
+        return median([[*calls, call] for calls, call in zip(others, own, strict=True)], samples) - without
 
+    without = median(others, samples=9) if others[0] else 0.0
     seconds = {}
     for tile in (tile for tile in search.tiles if tile not in broken):
         try:
@@ -152,5 +153,4 @@ def race(search: Search, broken: dict[Tile, str], timer: GraphTimer, neighbours:
     finalists = {*sorted(seconds, key=seconds.__getitem__)[:_FINALISTS], present} & seconds.keys()
     seconds |= {tile: seconds_of(tile, samples=9) for tile in finalists}
     best = min(finalists, key=lambda tile: seconds[tile] * (_WORTH_A_CHANGE if tile == present else 1), default=None)
-    without = median(others, samples=9) if others[0] else 0.0
-    return Tuned(search, best, {tile: total - without for tile, total in seconds.items()}, failures)
+    return Tuned(search, best, seconds, failures)

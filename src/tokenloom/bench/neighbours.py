@@ -42,10 +42,12 @@ class Neighbours:
         norm = self._call(ADD_RMS_NORM, NormCase(width=4096), 0)
         if not isinstance(case, LinearCase) or case.tokens > _MOST_TOKENS:
             return [norm]
-        follower = norm
-        if case.rows > case.columns and not case.gated and case.tokens <= _MOST_DECODED:  # as queries, keys and values
-            follower = self._call(DECODE_ATTENTION, replace(_ATTENTION, tokens=case.tokens), turn)
-        return [follower, self._call(QUANTIZED_LINEAR, _PRODUCT, turn), norm]
+        product = self._call(QUANTIZED_LINEAR, _PRODUCT, turn)
+        if case.gated:
+            return [product, norm]
+        if case.rows > case.columns and case.tokens <= _MOST_DECODED:  # as for queries, keys and values
+            return [self._call(DECODE_ATTENTION, replace(_ATTENTION, tokens=case.tokens), turn), product, norm]
+        return [norm, product, norm]
 
     def _call(self, op: Op[Any], case: Case, turn: int) -> Call:
         """It has run once, and so can be captured."""

@@ -1,5 +1,6 @@
 """From options to one rank's engine: loaded, warmed up, its cache sized and its graphs captured."""
 
+import gc
 import logging
 import secrets
 import time
@@ -168,6 +169,8 @@ def _build(
     if host_tier := host_tier_config(options, kv_store.layout, meta_model, world):
         runner.host_cache = HostCache(kv_store, host_tier.num_pages, host_tier.num_states, device)
     _capture_graphs(runner, graphs, shapes)
+    if device.type == "cuda":
+        gc.collect()  # after so many new objects a full collection is due, and it would stall dozens of steps
     timer.begin("serving")
     if world.rank_info.rank == 0:
         dtype, size = str(site.dtype).removeprefix("torch."), cache.bytes / memory.GIB

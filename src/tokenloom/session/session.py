@@ -266,7 +266,6 @@ def check_options(options: EngineOptions) -> None:
 def command_session(options: EngineOptions) -> Iterator[Session]:
     """A session for a command or benchmark, which owns its process and so may tune the garbage collector."""
     with Session.start(options) as session:
-        gc.collect()
         gc.freeze()  # a full collection walks all of torch, and would stall dozens of steps
         try:
             yield session

@@ -12,6 +12,7 @@ from tokenloom.kernels.ops.delta_net import DeltaWeights
 
 NULL_PAGE = tl.constexpr(pages.NULL_PAGE)
 UNIT_EPS = tl.constexpr(delta_net.UNIT_EPS)
+_MOST_OVERLAPPED = 9999
 
 
 @triton.jit
@@ -118,10 +119,12 @@ def _launch(
     sources: Tensor, targets: Tensor | None, counts: Tensor | None, out: Tensor | None,
 ) -> None:  # fmt: skip
     requests, block = len(sources), power_of_two(max(memory.shape[2:]))
+    pdl = pdl_kwargs(mixed.device)
+    pdl["launch_pdl"] &= requests <= _MOST_OVERLAPPED
     _recur[(memory.shape[1], requests)](
         mixed, gates, history, memory, out, sources, targets, counts, None, *weights,
         mixed.stride(0), gates.stride(0), history.stride(0), memory.stride(0), **head_constants(mixed, memory),
-        QUERY_LEN=len(mixed) // requests, BLOCK=block, num_warps=4, num_stages=1, **pdl_kwargs(mixed.device),
+        QUERY_LEN=len(mixed) // requests, BLOCK=block, num_warps=4, num_stages=1, **pdl,
     )  # fmt: skip
 
 

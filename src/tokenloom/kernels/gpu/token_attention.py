@@ -280,7 +280,11 @@ def decode_attention(
     *,
     tile: TokenTile,
 ) -> Tensor:
-    """A program loads its first keys and values while the projection runs."""
+    """For a lone request, a program loads its first keys and values while the projection runs.
+
+    Several requests come behind a GEMM. Under dependent launch they would keep its split of L1 and shared memory, in
+    which L1 holds too few loads in flight: long contexts then take up to 10% longer.
+    """
     assert metadata.query_len == 1
     (requests, all_heads, size), kv_heads = qkv.shape, cache.shape[2]
     heads, plan = all_heads - 2 * kv_heads, plan_splits(metadata, kv_heads, tile)
@@ -291,6 +295,7 @@ def decode_attention(
         qkv, cache, out, split_out, split_lse, plan.splits, plan.arrivals, metadata.block_table, sinks,
         metadata.rotary_positions, *rotation, scale, metadata.block_table.stride(0),
         GROUP=heads // kv_heads, KV_HEADS=kv_heads, SIZE=size, ROTARY=rotation.table.shape[2], PAGE=metadata.page_size,
-        QUERIES=max(8, power_of_two(heads // kv_heads)), num_warps=tile.warps, maxnreg=tile.registers, launch_pdl=True,
+        QUERIES=max(8, power_of_two(heads // kv_heads)),
+        num_warps=tile.warps, maxnreg=tile.registers, launch_pdl=requests == 1,
     )  # fmt: skip
     return out

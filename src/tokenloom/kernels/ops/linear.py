@@ -120,8 +120,8 @@ def gluon_cannot(platform: Platform, case: LinearCase) -> str | None:
 
 
 def _gluon_refuses(platform: Platform, case: LinearCase) -> str | None:
-    """Beyond Triton's GEMM, it gains on cuBLAS by folding in the gate, and by loading tall matrices ahead."""
-    most = 256 if case.gated else 128 if case.rows > case.columns else 64
+    """Beyond Triton's GEMM, it gains on cuBLAS only by folding in the gate."""
+    most = 256 if case.gated else 64
     return gluon_cannot(platform, case) or (f"cuBLAS is as fast above {most} tokens" if case.tokens > most else None)
 
 
@@ -143,7 +143,7 @@ LINEAR = Op(
         LinearCase(tokens=60, rows=224, columns=1040, gated=True, bias=True),
         LinearCase(tokens=5, rows=80, columns=2880, adds=True, bias=True),
         LinearCase(tokens=3, rows=70, columns=576, gated=True, bias=True),
-        LinearCase(tokens=100, rows=272, columns=256, adds=True),
+        LinearCase(tokens=150, rows=288, columns=256, gated=True, adds=True),
         LinearCase(tokens=19, rows=65, columns=1000, adds=True, bias=True),
     ],
     benchmarks=[
