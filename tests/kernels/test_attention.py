@@ -42,6 +42,7 @@ def test_a_decode_steps_splits_cover_each_context_once(pasts, window):
     for request, past in enumerate(pasts):
         rows = [row for row, split in enumerate(table) if split[0] and split[1] == request]
         assert rows == list(range(rows[0], rows[0] + table[rows[0]][0]))
+        assert {table[row][6] for row in rows} == {rows[0]}
         ranges = [table[row][4:6] for row in rows]
         assert (ranges[0][0], ranges[-1][1]) == (max(0, past + 1 - window) if window else 0, past)
         assert all(before[0] < before[1] == after[0] < after[1] for before, after in pairwise(ranges))

@@ -17,6 +17,7 @@ from tokenloom.core.options import engine_options
 from tokenloom.kernels.matrix import MXFP4, Format
 from tokenloom.kernels.op import TOKEN_BUCKETS, Platform
 from tokenloom.kernels.ops.activation import SILU
+from tokenloom.kernels.ops.attention import DECODE_ATTENTION
 from tokenloom.kernels.ops.experts import GROUPED_GATE_UP, GROUPED_LINEAR, GroupedCase
 from tokenloom.kernels.ops.linear import LINEAR, LinearCase
 from tokenloom.kernels.ops.quantized import SCALED_GATE_UP, SCALED_LINEAR, ScaledCase
@@ -164,6 +165,25 @@ def test_a_shipped_table_is_current_and_covers_what_a_model_runs(
     for search in searches:
         assert search.kernel.tile._asdict() == table[search.op.table_name(search.kernel)][search.key]
     assert "out of date" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("card", "flags", "kernel"),
+    [
+        (H100, {}, "gluon"),
+        (H100, {"block_size": 8}, "triton"),
+        (H100, {"kv_cache_dtype": "fp8"}, "triton"),
+        (ADA, {}, "triton"),
+    ],
+)
+def test_gluon_attends_only_to_one_token_a_request_and_never_to_drafts(card, flags, kernel):
+    bound = bound_by("Qwen3-8B", card, **flags).bound
+    names = {
+        case.one_token_each: {choice.kernel.name for choice in chosen.choices[1:]}
+        for (op, case), chosen in bound.items()
+        if op is DECODE_ATTENTION
+    }
+    assert names == {True: {kernel}, False: {"triton"}}
 
 
 def test_one_tokens_products_are_tuned_with_the_norms_that_they_run_with():

@@ -12,7 +12,7 @@ from tokenloom.kernels.ops.delta_net import DeltaWeights
 
 NULL_PAGE = tl.constexpr(pages.NULL_PAGE)
 UNIT_EPS = tl.constexpr(delta_net.UNIT_EPS)
-_MOST_OVERLAPPED = 9999
+_MOST_OVERLAPPED = 4  # requests; with more, dependent launch costs more than it gains (see launch.py)
 
 
 @triton.jit
@@ -148,7 +148,7 @@ def advance_runs(
 def delta_decode(
     mixed: Tensor, gates: Tensor, weights: DeltaWeights, history: Tensor, memory: Tensor, state_indices: StateIndices
 ) -> Tensor:
-    """The recurrent form. A program holds a head's state in registers, and loads it while the projection runs."""
+    """The recurrent form. A program holds a head's state in registers; for few requests, it loads that ahead."""
     out = mixed.new_empty(len(mixed), memory.shape[1] * memory.shape[3])
     targets = state_indices.targets if len(mixed) == len(state_indices.targets) else None
     _launch(mixed, gates, weights, history, memory, state_indices.sources, targets, None, out)

@@ -3,6 +3,9 @@
 Under PDL a kernel starts while those before it still run. Until `wait_for_inputs` it may read only what no kernel of
 this step writes (weights, older cache entries, the batch's positions and page tables), and must write nothing. One
 program at least must reach that call, or the next kernel could overtake the one before.
+
+A kernel that streams much data straight into registers is up to 10% slower when it overlaps a GEMM, for all of its run.
+It seems to keep the GEMM's split of shared memory and L1, in which L1 holds too few loads in flight.
 """
 
 import functools

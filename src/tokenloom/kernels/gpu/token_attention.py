@@ -280,11 +280,7 @@ def decode_attention(
     *,
     tile: TokenTile,
 ) -> Tensor:
-    """For a lone request, a program loads its first keys and values while the projection runs.
-
-    Several requests come behind a GEMM. Under dependent launch they would keep its split of L1 and shared memory, in
-    which L1 holds too few loads in flight: long contexts then take up to 10% longer.
-    """
+    """A lone request loads its first keys while the projection runs. Several follow a GEMM: see launch.py."""
     assert metadata.query_len == 1
     (requests, all_heads, size), kv_heads = qkv.shape, cache.shape[2]
     heads, plan = all_heads - 2 * kv_heads, plan_splits(metadata, kv_heads, tile)

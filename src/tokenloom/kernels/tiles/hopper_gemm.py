@@ -13,8 +13,8 @@ from tokenloom.kernels.tiles.gemm import GemmShape, gemm_tiling, token_tile
 EVENLY = 1024  # so many splits that every program gets the same number of steps (stream-K)
 MOST_STORED_DIRECTLY = 64 * 32  # results of a warpgroup; more go through shared memory, for wide stores
 _FP8_COLUMNS = 128  # of a step: the tensor cores sum no more by themselves
-_PACED_WEIGHTS = 2**16  # that a program has asked for and not yet got
-_PACED_BYTES = 96 * 1024  # in their place, for 8 and 16 bits beside few tokens
+# By a weight's bits, and up to so many tokens: the most weights that a program has asked for and not yet got.
+_PACED_WEIGHTS = {4: [(32, 64 * 1024)], 8: [(32, 96 * 1024), (64, 64 * 1024)], 16: [(32, 48 * 1024)]}
 _MOST_REGISTERS = {1: 232, 2: 96}  # of a multiplying thread, by the programs on an SM; the loaders take the rest
 
 
@@ -77,13 +77,9 @@ def registers(format: Format | None, tile: HopperTile) -> int:
 
 def steps_in_flight(format: Format | None, tile: HopperTile) -> int:
     """Of weights. The inputs come later and queue behind them, and 4-bit products have no time to make up for that."""
-    is_few, is_fp8 = tile.tokens <= 32, format is not None and format.kind == "fp8"
-    if not is_few and not (is_fp8 and tile.tokens == 64):
-        return tile.stages
-    weights = _PACED_WEIGHTS
-    if is_few and (is_fp8 or format is None):
-        weights = _PACED_BYTES if is_fp8 else _PACED_BYTES // 2
-    return min(tile.stages, max(1, weights // (tile.rows * tile.columns)))
+    limits = _PACED_WEIGHTS[4 if format and format.values_per_byte == 2 else 8 if format else 16]
+    weights = next((own for tokens, own in limits if tile.tokens <= tokens), None)
+    return tile.stages if weights is None else min(tile.stages, max(1, weights // (tile.rows * tile.columns)))
 
 
 def _fitted(platform: Platform, shape: GemmShape, tile: HopperTile) -> HopperTile | None:
