@@ -261,6 +261,7 @@ QUANTIZED_LINEAR = Op(
         QuantizedCase(tokens=5, rows=70, columns=608, format=Format("int4", 1, 48, zero_points=True), gated=True),
         QuantizedCase(tokens=5, rows=96, columns=608, format=Format("int4", 1, 96, zero_points=True), gated=True),
         QuantizedCase(tokens=40, rows=80, columns=1152, format=INT4, adds=True, bias=True),
+        QuantizedCase(tokens=150, rows=80, columns=256, format=INT4, adds=True),
         QuantizedCase(tokens=3, rows=160, columns=672, format=NVFP4, gated=True, bias=True),
         QuantizedCase(tokens=257, rows=70, columns=96, format=Format("int8", zero_points=True), gated=True, bias=True),
         QuantizedCase(tokens=257, rows=5, columns=96, format=Format("fp8", 1, 32, weights_only=True)),
