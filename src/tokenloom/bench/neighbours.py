@@ -1,7 +1,7 @@
 """The kernels that run between a product's turns while it is tuned, as others do in a step.
 
 Under dependent launch a kernel starts on the multiprocessors that the one before leaves free. Timed against itself, a
-tile that leaves many free looks good. In a step it crowds the attention that follows onto those few.
+tile that leaves many free therefore looks better than it is in a step.
 """
 
 from collections.abc import Callable
@@ -22,7 +22,7 @@ from tokenloom.kernels.registry import Registry, detect_platform
 
 Call = Callable[[], Any]
 
-_MOST_DECODED = 64  # tokens; with more, attention fills the chip many times over wherever it starts
+_MOST_DECODED = 64  # tokens; with more, attention's own time would drown the differences between tiles
 _MOST_TOKENS = 256  # with more, a product's start and end are little of its time
 _COPIES = 4  # of a neighbour's inputs, so that they have left L2 when their turn comes again
 _PRODUCT = QuantizedCase(tokens=16, rows=4096, columns=4096, format=INT4)
