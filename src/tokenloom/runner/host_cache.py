@@ -96,7 +96,8 @@ class HostCache:
         self._streams = torch.get_device_module(device)
         self._beside, self._urgent = self._streams.Stream(device), self._streams.Stream(device)
         self._is_copying = False
-        self._stored: dict[_HostPool, list[Any]] = {}  # an event behind each batch of this step's urgent stores
+        # This step's urgent stores in batches, and an event behind each.
+        self._stored: dict[_HostPool, tuple[list[dict[int, int]], list[Any]]] = {}
 
     def begin_step(self, plan: StepPlan) -> None:
         """Before the step's first launch: saves the pages that it will overwrite."""
@@ -110,10 +111,11 @@ class HostCache:
         self._urgent.wait_stream(main)
         with self._streams.stream(self._urgent):
             for pool, copies, parts in self._work(plan):
-                self._stored[pool] = []
-                for batch in pool.batches(copies.urgent_stores):
+                batches, events = pool.batches(copies.urgent_stores), []
+                for batch in batches:
                     pool.store(batch, parts)
-                    self._stored[pool].append(self._urgent.record_event())
+                    events.append(self._urgent.record_event())
+                self._stored[pool] = batches, events
         main.wait_stream(self._urgent)
 
     def copy_beside(self, plan: StepPlan) -> None:
@@ -122,9 +124,10 @@ class HostCache:
             return
         with self._streams.stream(self._beside):
             for pool, copies, parts in self._work(plan):
-                at_once, *later = loads_behind(copies.loads, pool.batches(copies.urgent_stores))
+                batches, events = self._stored[pool]
+                at_once, *later = loads_behind(copies.loads, batches)
                 pool.load(at_once, parts)
-                for stored, loads in zip(self._stored[pool], later, strict=True):
+                for stored, loads in zip(events, later, strict=True):
                     self._beside.wait_event(stored)
                     pool.load(loads, parts)
                 pool.store(copies.stores, parts)

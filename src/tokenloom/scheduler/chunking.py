@@ -48,7 +48,7 @@ class PrefillBudget:
         self.left -= (end - start) * self.token_cost(start)
         self._planned += end - start
         if self._planned >= _LEAST_ROUNDED and self._planned % _TILE == 0 and self.left < _TILE:
-            self.left = 0.0
+            self.left = 0.0  # or the next prompt would begin a tile that it cannot fill
         self._picture_tokens += sum(p.end - p.start for p in sequence.request.pictures if start <= p.start < end)
 
     def _end_among_pictures(self, pictures: Sequence[Picture], start: int, end: int) -> int:

@@ -25,12 +25,12 @@ def rotation_factors(
     other = tl.load(at + ROTARY, d < ROTARY, 0.0)
     if norm is not None:
         own *= tl.load(norm + d, d < SIZE, 0.0).to(tl.float32)
-        other *= tl.load(norm + _partner(d, ROTARY), d < ROTARY, 0.0).to(tl.float32)
+        other *= tl.load(norm + partner_of(d, ROTARY), d < ROTARY, 0.0).to(tl.float32)
     return own, other
 
 
 @triton.jit
-def _partner(d: tl.tensor, ROTARY: tl.constexpr) -> tl.tensor:
+def partner_of(d: tl.tensor, ROTARY: tl.constexpr) -> tl.tensor:
     return (d + ROTARY // 2) % ROTARY
 
 
@@ -52,7 +52,7 @@ def rotate(
     """Loads the heads that start at `heads` [rows], normed and rotated, in their own dtype."""
     d = tl.arange(0, own.shape[1])[None, :]
     x = tl.load(heads[:, None] + d, d < SIZE, 0.0).to(tl.float32)
-    y = x * own + tl.load(heads[:, None] + _partner(d, ROTARY), d < ROTARY, 0.0).to(tl.float32) * other
+    y = x * own + tl.load(heads[:, None] + partner_of(d, ROTARY), d < ROTARY, 0.0).to(tl.float32) * other
     if NORMS:
         y *= tl.rsqrt((_sums_in_any_order(x * x) if INVARIANT else tl.sum(x * x, 1)) / SIZE + eps)[:, None]
     return y.to(heads.dtype.element_ty)

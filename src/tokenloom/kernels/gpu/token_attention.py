@@ -22,6 +22,7 @@ from tokenloom.kernels.gpu.decode_splits import SPLIT_FIELDS, plan_splits
 from tokenloom.kernels.gpu.gluon_compat import barrier
 from tokenloom.kernels.gpu.launch import power_of_two
 from tokenloom.kernels.gpu.pairs import halves
+from tokenloom.kernels.gpu.rotary import partner_of
 from tokenloom.kernels.gpu.softmax import INITIAL_MAX, LOG2_E
 from tokenloom.kernels.ops.attention import Rotation
 from tokenloom.kernels.tiles.token_attention import WARP_KEYS, TokenTile
@@ -123,8 +124,9 @@ def _rotation_factors(
 
 @gluon.jit
 def _partner(d: gl.tensor, ROTARY: gl.constexpr) -> gl.tensor:
+    """`partner_of`, with the runs in which it can be loaded."""
     RUN: gl.constexpr = min(8, ROTARY // 2 & -(ROTARY // 2))
-    return gl.max_contiguous(gl.multiple_of((d + ROTARY // 2) % ROTARY, [1, 1, RUN]), [1, 1, RUN])
+    return gl.max_contiguous(gl.multiple_of(partner_of(d, ROTARY), [1, 1, RUN]), [1, 1, RUN])
 
 
 @gluon.jit

@@ -12,21 +12,24 @@ _REGISTERS = 2**16  # of a multiprocessor
 class TokenTile(NamedTuple):
     warps: int
     registers: int  # of a thread
-    residents: int  # programs that should run at once on a multiprocessor
     least_split: int  # keys
 
     @property
     def keys(self) -> int:
         return self.warps * WARP_KEYS
 
+    @property
+    def residents(self) -> int:
+        """The programs that a multiprocessor has registers for."""
+        return _REGISTERS // (32 * self.warps * self.registers)
+
 
 def _tile(case: Any, warps: int) -> TokenTile:
-    """With as many programs as a multiprocessor has registers for."""
     if case.head_size == 256 or case.heads > 8 * case.kv_heads:
         registers = 255
     else:
         registers = 168 if case.head_size == 128 else 128
-    return TokenTile(warps, registers, _REGISTERS // (32 * warps * registers), least_split=128)
+    return TokenTile(warps, registers, least_split=128)
 
 
 def _rule(platform: Platform, case: Any) -> TokenTile:
