@@ -4,7 +4,7 @@ import copy
 import enum
 import math
 from collections.abc import Collection, Mapping
-from typing import Any, Literal, Self, SupportsFloat
+from typing import Any, Literal, Self
 
 import msgspec
 
@@ -107,6 +107,9 @@ class SamplingParams(_VllmParams, kw_only=True):
         for name, instead in _LACKING:
             if getattr(self, name) and not (name == "best_of" and self.best_of in (1, self.n)):
                 raise InvalidRequestError(f"{name} is not supported: use {instead}.", name)
+        for name in ("n", "min_tokens", "presence_penalty", "frequency_penalty"):
+            if not hasattr(getattr(self, name), "__float__"):  # `SupportsFloat` would take most of a request's time
+                raise InvalidRequestError(f"{name} must be a number, not {getattr(self, name)!r:.100}.", name)
         for name, kinds, wanted in _TYPES:
             if not isinstance(getattr(self, name), kinds):
                 raise InvalidRequestError(f"{name} must be {wanted}, not {getattr(self, name)!r:.100}.", name)
@@ -145,7 +148,6 @@ _LACKING = (
     ("skip_reading_prefix_cache", "a cache_salt of its own"),
 )
 _TYPES: tuple[tuple[str, Any, str], ...] = (
-    *((name, SupportsFloat, "a number") for name in ("n", "min_tokens", "presence_penalty", "frequency_penalty")),
     ("logit_bias", Mapping | None, "a dict from token id to bias"),
     ("stop", str | list | tuple | set | None, "a string or a list of them"),
     ("stop_token_ids", list | tuple | set | None, "a list of token ids"),
