@@ -380,6 +380,23 @@ def test_full_steps_beside_streams_come_in_whole_tiles(length):
     assert [size for size in sizes[:-1] if size % 128 or size < 3072] == []
 
 
+def test_a_chunk_that_is_slightly_dear_costs_the_step_no_tile():
+    scheduler = make_scheduler(pages=50_000, tokens=8192, seqs=64, costly_context=16384)
+    for name in range(64):
+        scheduler.add(request(str(name), [name] * 512, max_tokens=100))
+    sizes = []
+    while (plan := scheduler.plan_step()).chunks:
+        sizes.append(plan.num_tokens)
+        commit_nines(scheduler, plan)
+    assert sizes[:-1] == [8192] + [4096] * 6
+
+
+def test_a_lone_prompt_takes_full_steps_until_attention_triples_their_time():
+    scheduler = make_scheduler(pages=20_000, tokens=8192, costly_context=16384)
+    scheduler.add(request("long", range(70_000)))
+    assert [scheduler.plan_step().num_tokens for _ in range(7)] == [8192] * 5 + [7040, 6272]
+
+
 def test_a_long_prompt_leaves_room_for_streams_and_short_prompts():
     scheduler = make_scheduler(pages=20_000, tokens=8192, costly_context=16384)
     scheduler.add(request("stream", range(5), max_tokens=1000))

@@ -9,6 +9,8 @@ from tokenloom.scheduler.sequence import SequenceState
 # Every running stream waits for the step's prompt tokens, and for the encoding of its pictures.
 _TOKENS_BESIDE_DECODES = 4096
 _PICTURE_TOKENS_BESIDE_DECODES = 1024
+# With no stream waiting, attention may make a step this many times as long. Short chunks leave much of the chip idle.
+_STRETCH_ALONE = 3
 _TILE = 128  # tokens
 _LEAST_ROUNDED = 512
 
@@ -27,17 +29,25 @@ class PrefillBudget:
         self.left = float(step_tokens - decodes)
         self._step_tokens, self._planned = step_tokens, decodes
         self._costly_context = costly_context
+        self._stretch = 1 if beside_decodes else _STRETCH_ALONE
         self._most_picture_tokens = _PICTURE_TOKENS_BESIDE_DECODES if beside_decodes else math.inf
         self._picture_tokens = 0
 
     def token_cost(self, position: int) -> float:
+        """The time that a token takes, in those of a prompt's first."""
         return 1 + position / self._costly_context
+
+    def charge(self, position: int) -> float:
+        """What a token takes of `left`."""
+        return max(1.0, self.token_cost(position) / self._stretch)
 
     def chunk_end(self, sequence: SequenceState, start: int) -> int:
         """Where the chunk from `start` on ends. That is `start` itself if a picture there must wait."""
-        affordable, end = self.left / self.token_cost(start), len(sequence.token_ids)
+        affordable, end = self.left / self.charge(start), len(sequence.token_ids)
         if end - start > affordable:
-            total = _in_whole_tiles(self._planned + max(1, int(affordable)))
+            total = self._planned + max(1, int(affordable))
+            if total >= _LEAST_ROUNDED:  # to the nearest tile, or one dear token would cost the step a whole one
+                total = _in_whole_tiles(min(total + _TILE // 2, self._step_tokens))
             if total <= self._planned:  # it fills the tile that is begun
                 total = min(total + _TILE, self._step_tokens)
             end = min(end, start + total - self._planned)
@@ -45,7 +55,7 @@ class PrefillBudget:
         return self._end_among_pictures(sequence.request.pictures, start, end)
 
     def spend(self, sequence: SequenceState, start: int, end: int) -> None:
-        self.left -= (end - start) * self.token_cost(start)
+        self.left -= (end - start) * self.charge(start)
         self._planned += end - start
         if self._planned >= _LEAST_ROUNDED and self._planned % _TILE == 0 and self.left < _TILE:
             self.left = 0.0  # or the next prompt would begin a tile that it cannot fill

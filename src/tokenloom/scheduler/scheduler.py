@@ -227,7 +227,7 @@ class Scheduler:
                 break
             looked_up += len(sequence.token_ids)
             hit = self._find_prefix(sequence, budget)
-            sequence.prefill_cost = (len(sequence.token_ids) - hit.num_tokens) * budget.token_cost(hit.num_tokens)
+            sequence.prefill_cost = (len(sequence.token_ids) - hit.num_tokens) * budget.charge(hit.num_tokens)
             if sequence.prefill_cost <= budget.left - kept and not self._admit(plan, sequence, hit, budget):
                 sequence.prefill_cost = math.inf  # it waits for its turn
 
