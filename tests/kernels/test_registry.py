@@ -54,7 +54,7 @@ def test_the_engine_uses_another_packages_kernel(tmp_path, monkeypatch):
     model = save_random_model(tmp_path, "llama")
     with load(tmp_path) as llm:
         assert_matches(model, generate(llm, random_prompts(12)))
-    assert __import__("their_norm").calls == [12] * 4
+    assert __import__("their_norm").calls == [12] * 3  # the last block's MLP gets only the token that is sampled
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU tests run the same kernels for real")

@@ -21,6 +21,7 @@ def test_chunked_and_preempted_requests_keep_their_adapters(llama):
     limits = {"block_size": 4, "max_num_batched_tokens": 7, "num_gpu_blocks_override": 16, "max_loras": 3}
     with load(llama.folder, enable_lora=True, **limits) as llm:
         assert_each_matches(llm, random_prompts(23, 1, 40, 9, 12), llama.tuned, prompt_logprobs=1)
+        assert_each_matches(llm, random_prompts(5, 19, 2, 11, 8, seed=2), llama.tuned)
         assert_each_matches(llm, random_prompts(*[3] * 10, seed=1), llama.tuned * 2, max_tokens=24)
         assert llm.session.engine.stats.preemptions > 0
 

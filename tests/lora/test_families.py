@@ -39,6 +39,7 @@ def assert_two_match_beside_the_base(base, folder, model_folder, ends=ENDS, **se
     assert_all_differ(tuned, random_prompts(9)[0])
     with load(model_folder, enable_lora=True, max_loras=2, max_lora_rank=3, **settings) as llm:
         assert_each_matches(llm, random_prompts(9, 30, 40), tuned, 5e-4, max_tokens=3, prompt_logprobs=1)
+        assert_each_matches(llm, random_prompts(7, 3, 12, seed=1), tuned, 5e-4, max_tokens=2)
 
 
 @pytest.mark.parametrize("family", opt_in_unless(SAVERS, BY_DEFAULT))

@@ -36,8 +36,9 @@ def assert_matches_in_one_engine(model, folder, **settings):
     with load(folder, block_size=4, max_num_batched_tokens=17, **settings) as llm:
         results = generate(llm, prompts, prompt_logprobs=1)
         [again] = generate(llm, [prompts[0] + results[0].outputs[0].token_ids + [5, 6]], max_tokens=2)
+        unscored = generate(llm, random_prompts(2, 21, 7, seed=1), max_tokens=3)  # which skips most of the last block
     assert again.num_cached_tokens == 44
-    assert_matches(model, [*results, again], TOLERANCE)
+    assert_matches(model, [*results, again, *unscored], TOLERANCE)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -64,7 +64,7 @@ def test_one_step_takes_both_forms_of_latent_attention_each_where_it_is_cheaper(
         generate(llm, [shared])
         results = generate(llm, [shared + short, shared + long])
     assert_matches(model, results, TOLERANCE)
-    expanded, [(absorbed_rows, _)] = forms[-1]
+    expanded, [(absorbed_rows, _)] = forms[-2]  # the last are those of the sampled tokens in the last block
     assert [(span.first_position, span.length) for span in expanded.spans] == [(320, 300)]
     assert set(absorbed_rows.tolist()) == set(range(23))
 

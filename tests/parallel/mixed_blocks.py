@@ -8,6 +8,14 @@ from tokenloom.layers.attention import FullNormAttention
 from tokenloom.models.decoder import Block
 
 SCALE = 0.4
+PARALLEL = ("stablelm", {"use_parallel_residual": True, "partial_rotary_factor": 1.0})
+SOURCES = (
+    ("olmo2", {}),
+    ("llama", {"attention_bias": True, "mlp_bias": True}),
+    PARALLEL,
+    ("llama", {}),
+    ("granite", {"residual_multiplier": SCALE, "attention_multiplier": 8**-0.5}),
+)
 
 
 def rms_norm(site, config):
@@ -100,17 +108,10 @@ def family(site, config):
     return tl.Decoder(site, config, [block(site, config) for block in blocks])
 
 
-def save(folder):
+def save(folder, sources=SOURCES):
     """Returns transformers' model. It is saved as a Llama, which the plug-in then takes over."""
     from tests.oracle import random_model
 
-    sources = [
-        ("olmo2", {}),
-        ("llama", {"attention_bias": True, "mlp_bias": True}),
-        ("stablelm", {"use_parallel_residual": True, "partial_rotary_factor": 1.0}),
-        ("llama", {}),
-        ("granite", {"residual_multiplier": SCALE, "attention_multiplier": 8**-0.5}),
-    ]
     common = {"num_hidden_layers": len(sources), "rms_norm_eps": 1e-3}
     model = random_model("llama", **common)
     for layer, (model_type, settings) in enumerate(sources):

@@ -16,9 +16,9 @@ from tests.parallel.stages import (
 from tokenloom.core.errors import ConfigError, ModelError
 from tokenloom.parallel.checker import check_plan
 from tokenloom.parallel.compiler import compile_plan
-from tokenloom.parallel.equations import Branch, Stage, with_specs
+from tokenloom.parallel.equations import Branch, Stage, stages_of, with_specs
 from tokenloom.parallel.layout import Layout, cut, cut_heads
-from tokenloom.parallel.placement import Group, ModuleSpec, Partial
+from tokenloom.parallel.placement import Group, ModuleSpec, Partial, Replicate
 from tokenloom.parallel.plan import AddNorm, Capture, Collective, Move, Run
 
 
@@ -67,6 +67,27 @@ def test_with_no_collective_between_them_modules_take_their_norm_and_their_add(l
     assert plan.body[2:4] == (Run("0.attention", "0.first_norm", adds=True), Run("0.mlp", "0.second_norm", adds=True))
     assert plan.head == (Run("head", "norm"),)
     assert not any(isinstance(step, AddNorm | Move) for step in plan.body)
+
+
+@pytest.mark.parametrize(
+    ("mlp", "layout", "is_deferred"),
+    [
+        (DENSE, Layout(), True),
+        (PLAIN_DENSE, Layout(4), True),
+        (DENSE, Layout(4, 1, 1), False),
+        (DENSE, Layout(2, 2), False),
+        (replace(experts(), piecewise_safe=True), Layout(2, dispatcher="static"), True),
+        (replace(experts(), piecewise_safe=True), Layout(2, dispatcher="dynamic"), False),
+        (experts(), Layout(), False),  # it may read anything of the batch
+        (ModuleSpec(input_placement=Replicate(Group.ATTENTION)), Layout(), False),
+        (replace(DENSE, captures_aux=True), Layout(), False),
+    ],
+)
+def test_the_last_block_is_deferred_only_where_nothing_needs_its_other_rows(mlp, layout, is_deferred):
+    equations = decoder(DENSE, mlp)
+    plan = compile_plan(equations, layout)
+    start = plan.last_block(dict(stages_of(equations)))
+    assert (start and plan.body[start].module) == ("1.attention" if is_deferred else None)
 
 
 def test_a_wider_mlp_group_is_reached_by_a_scatter_and_a_gather():

@@ -164,9 +164,10 @@ def test_an_fp8_cache_matches_a_reference_that_rounds_its_keys_and_values(tmp_pa
         assert_matches(model, generate(llm, random_prompts(6), max_tokens=2))
     with load(tmp_path, kv_cache_dtype="fp8", max_num_batched_tokens=16) as llm:
         results = generate(llm, random_prompts(23, 6), prompt_logprobs=1)
+        unscored = generate(llm, random_prompts(19, 4, seed=1))
     assert errors_of(model, results).median() > 1e-2
     model.set_attn_implementation("fp8_cache")
-    assert_matches(model, results)
+    assert_matches(model, results + unscored)
     assert "has no use for" not in caplog.text
 
 

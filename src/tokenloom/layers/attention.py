@@ -102,7 +102,7 @@ def gate_in_queries(heads: Heads) -> dict[str, list[Slice]]:
     return separate_qkv(heads) | {"q_proj": gates_then_queries}
 
 
-def attention_spec(two_stages: bool = False) -> ModuleSpec:
+def attention_spec(two_stages: bool = False, writes_cache_alone: bool = False) -> ModuleSpec:
     """The spec of a layer whose heads are cut over the attention group, and which reads the batch only in `attend`."""
     return ModuleSpec(
         kind=ModuleKind.ATTENTION,
@@ -111,13 +111,14 @@ def attention_spec(two_stages: bool = False) -> ModuleSpec:
         call=Call.FUSED,
         piecewise_safe=True,
         two_stages=two_stages,
+        writes_cache_alone=writes_cache_alone,
     )
 
 
 class Attention(Layer):
     """Grouped-query attention with rotary positions. Heads are cut over the attention group."""
 
-    spec = attention_spec()
+    spec = attention_spec(writes_cache_alone=True)
     q_norm: Layer
     k_norm: Layer
 
@@ -164,6 +165,10 @@ class Attention(Layer):
 
     def forward(self, x: Tensor, batch: Batch, norm: RMSNorm | None, residual: Tensor | None) -> Tensor:
         return self.o_proj.forward(self._attend(self.qkv_proj.forward(x, norm), batch), residual=residual)
+
+    def write_cache(self, x: Tensor, batch: Batch, norm: RMSNorm | None) -> None:
+        qkv = self.qkv_proj.forward(x, norm).unflatten(1, (-1, self.heads.size))
+        self.attn.write_cache(batch, qkv if self._gate is None else qkv[:, self.attn.case.heads :].contiguous())
 
     def _attend(self, projected: Tensor, batch: Batch, *others: Tensor) -> Tensor:
         """From the projection's result to the output projection's input. `others` are for a core that takes more."""

@@ -63,7 +63,7 @@ class _Forms(NamedTuple):
 class LatentAttention(CachingLayer):
     """MLA. Heads are cut over the attention group, but each of its ranks caches every latent."""
 
-    spec = attention_spec()
+    spec = attention_spec(writes_cache_alone=True)
 
     def __init__(self, site: Site, shape: LatentShape) -> None:
         super().__init__()
@@ -109,10 +109,17 @@ class LatentAttention(CachingLayer):
         return self._lora
 
     def forward(self, x: Tensor, batch: Batch, norm: RMSNorm | None, residual: Tensor | None) -> Tensor:
+        attn_output = self.attend(batch, *self._queries_and_latents(x, norm))
+        return self.o_proj.forward(attn_output.flatten(1), residual=residual)
+
+    def write_cache(self, x: Tensor, batch: Batch, norm: RMSNorm | None) -> None:
+        chunks = batch.prefill[self.cache_group]
+        q, latents = (own[-len(chunks.positions) :] for own in self._queries_and_latents(x, norm))
+        self._cache_latents(q, latents, chunks)
+
+    def _queries_and_latents(self, x: Tensor, norm: RMSNorm | None) -> tuple[Tensor, Tensor]:
         q, latents = self.in_proj.forward(x, norm).tensor_split([-self._entry_size], 1)
-        if self.q_b_proj is not None:
-            q = self.q_b_proj.forward(q, self.q_a_layernorm)
-        return self.o_proj.forward(self.attend(batch, q, latents).flatten(1), residual=residual)
+        return q if self.q_b_proj is None else self.q_b_proj.forward(q, self.q_a_layernorm), latents
 
     def _attend(self, batch: Batch, *projected: Tensor) -> list[Tensor]:
         outputs = []

@@ -54,23 +54,30 @@ class PagedAttention(CachingLayer):
 
     def _attend(self, batch: Batch, *projected: Tensor) -> list[Tensor]:
         [qkv], outputs = projected, []
-        rotation, (scale, sinks), scales = self.rotation, self._scores, self.cache_scales
+        (scale, sinks), scales = self._scores, self.cache_scales
         if scales is not None:
-            rotation, scale = scales.rotation(rotation), scale * scales.key
+            scale *= scales.key
         if batch.decode:
             rows = batch.decode[self.cache_group]
             tokens = rows.positions.shape[0]
             own = self._transformed(qkv[:tokens], rows)
             attend = self._decode if rows.query_len == 1 else self._verify
-            outputs.append(attend[tokens](own, self.cache, rows, rotation, scale, sinks))
+            outputs.append(attend[tokens](own, self.cache, rows, self._scaled_rotation(), scale, sinks))
         if batch.prefill:
-            chunks = batch.prefill[self.cache_group]
-            tokens = chunks.positions.shape[0]
-            q = self._rotate_and_cache(self._transformed(qkv[-tokens:], chunks), chunks, rotation)
-            outputs.append(self._prefill[tokens](q, self.cache, chunks, scale, sinks))
+            chunks, q = batch.prefill[self.cache_group], self.write_cache(batch, qkv)
+            outputs.append(self._prefill[q.shape[0]](q, self.cache, chunks, scale, sinks))
             if chunks.bidirectional:
                 attend_both_ways(outputs[-1], q, self.cache, chunks, scale)
         return outputs if scales is None else [output.mul_(scales.value) for output in outputs]
+
+    def write_cache(self, batch: Batch, qkv: Tensor) -> Tensor:
+        """Writes the keys and values of the batch's prompt chunks, and returns their queries."""
+        chunks = batch.prefill[self.cache_group]
+        own = self._transformed(qkv[-chunks.positions.shape[0] :], chunks)
+        return self._rotate_and_cache(own, chunks, self._scaled_rotation())
+
+    def _scaled_rotation(self) -> Rotation:
+        return self.rotation if self.cache_scales is None else self.cache_scales.rotation(self.rotation)
 
     def _rotate_and_cache(self, qkv: Tensor, metadata: AttentionMetadata, rotation: Rotation) -> Tensor:
         """With multi-axis positions, the kernel gets a table with a row for each token. A drafter's heads may have

@@ -36,7 +36,7 @@ from tokenloom.parallel.world import World
 
 
 @dataclass
-class _Values:
+class Values:
     """What the steps of one forward pass work on."""
 
     batch: Batch
@@ -55,10 +55,10 @@ class _Values:
         self.hidden, self.saved[-1] = self.saved[-1], self.hidden
 
 
-_Call = Callable[[_Values], object]
+_Call = Callable[[Values], object]
 
 
-def _add_normed(norm: Any, values: _Values) -> None:
+def _add_normed(norm: Any, values: Values) -> None:
     if values.hidden.shape[0]:
         norm.add_normed(values.hidden, values.residual)
 
@@ -71,7 +71,7 @@ class _Program:
         layers = groupby(zip(layer_names(steps), calls, strict=True), key=lambda named: named[0])
         self._layers = [(name or "residual", [call for _, call in named]) for name, named in layers]
 
-    def run(self, values: _Values) -> _Values:
+    def run(self, values: Values) -> Values:
         if not torch.autograd._profiler_enabled():
             for call in self._calls:
                 call(values)
@@ -95,6 +95,9 @@ class Executor:
         self._idle_output = lambda like: like.new_empty(0, hidden_size, dtype=dtype)
         self._row_bytes = hidden_size * dtype.itemsize
         self._body = self._bind_all(plan.body)
+        self._last_block = plan.last_block(self._specs)
+        self._before_last_block = self._bind_all(plan.body[: self._last_block or 0])
+        self._from_last_block = self._bind_all(plan.body[self._last_block or len(plan.body) :])
         self._dynamic_body = self._bind_all(plan.dynamic.body if plan.dynamic else (), dynamic=True)
         self._head = self._bind_all(plan.head)
 
@@ -107,6 +110,11 @@ class Executor:
         """Whether every module can be captured with a batch that has no attention metadata."""
         return all(spec.runs_in_piecewise_graphs for spec in self._specs.values())
 
+    @property
+    def defers_last_block(self) -> bool:
+        """Whether `write_caches` and `last_block` can stand in for `body`."""
+        return self._last_block is not None
+
     def body(self, batch: Batch) -> tuple[Tensor, list[Tensor]]:
         """The hidden states before the final norm, and those that the plan captures.
 
@@ -116,12 +124,30 @@ class Executor:
         # A padded batch may be in a CUDA graph, where nothing can wait for the counts of an exchange.
         dynamic = batch.token_mask is None and self.plan.dispatches_dynamically(longest, self._row_bytes)
         program = self._dynamic_body if dynamic else self._body
-        values = program.run(_Values(batch, self.plan.layout, batch.token_ids, batch.token_ids))
+        values = program.run(Values(batch, self.plan.layout, batch.token_ids, batch.token_ids))
         return values.residual, values.aux
+
+    def write_caches(self, batch: Batch) -> Values:
+        """`body` up to the last attention, which only writes the prompt chunks into its cache."""
+        assert self._last_block is not None
+        values = self._before_last_block.run(Values(batch, self.plan.layout, batch.token_ids, batch.token_ids))
+        step = self.plan.body[self._last_block]
+        assert isinstance(step, Run)
+        attention: Any = self.model.get_submodule(step.module)
+        if step.norm is None:
+            attention.write_cache(values.hidden, batch, None)
+        else:
+            attention.write_cache(values.residual, batch, self.model.get_submodule(step.norm))
+        return values
+
+    def last_block(self, values: Values, rows: Tensor, batch: Batch) -> Tensor:
+        """The rest of `body`, for some rows of what `write_caches` gave. `batch` has the tokens of those alone."""
+        hidden, residual, *saved = (x.index_select(0, rows) for x in (values.hidden, values.residual, *values.saved))
+        return self._from_last_block.run(Values(batch, self.plan.layout, hidden, residual, saved)).residual
 
     def head(self, rows: Tensor, batch: Batch) -> Tensor:
         """The final norm and the logits, for any rows of `body`'s hidden states."""
-        return self._head.run(_Values(batch, self.plan.layout, rows, rows)).hidden
+        return self._head.run(Values(batch, self.plan.layout, rows, rows)).hidden
 
     def final_norm(self, rows: Tensor) -> Tensor:
         """What the LM head would get for any rows of `body`'s hidden states."""
@@ -165,7 +191,7 @@ class Executor:
             case Save():
                 return lambda values: values.saved.append(values.hidden)
             case Swap():
-                return _Values.swap
+                return Values.swap
             case Merge():
                 return lambda values: setattr(values, "hidden", values.saved.pop() + values.hidden)
         assert isinstance(step, Capture)
@@ -182,7 +208,7 @@ class Executor:
         if spec.call is Call.EXCHANGE:
             assert spec.input_placement is not None
             group = self._world.groups(layout.partition(layout.size(spec.input_placement.group)))
-        call: Callable[[Tensor, _Values], Tensor] = {
+        call: Callable[[Tensor, Values], Tensor] = {
             Call.HIDDEN: lambda x, values: forward(x),
             Call.WITH_BATCH: lambda x, values: forward(x, values.batch),
             Call.FUSED: lambda x, values: forward(x, values.batch, norm, values.residual if adds else None),
@@ -192,12 +218,12 @@ class Executor:
         if step.reduction is not None:
             reduce = self._transfer(step.reduction)
 
-            def call(x: Tensor, values: _Values) -> Tensor:
+            def call(x: Tensor, values: Values) -> Tensor:
                 carried, statistic = module.first_stage(x, values.batch, norm)
                 residual = values.residual if adds else None
                 return module.second_stage(carried, reduce(statistic, values), values.batch, residual)
 
-        def run(values: _Values) -> None:
+        def run(values: Values) -> None:
             x = values.hidden if norm is None else values.residual
             if skips and not x.shape[0]:
                 values.hidden = self._idle_output(x)
@@ -211,7 +237,7 @@ class Executor:
         reduce = self._transfer(step.reduction) if step.reduction else lambda x, values: x
         adds, skips = step.adds, norm.spec.skip_on_idle
 
-        def add_norm(values: _Values) -> None:
+        def add_norm(values: Values) -> None:
             x = reduce(values.hidden, values) if adds else values.residual
             values.hidden = x if skips and not x.shape[0] else norm.forward(x, values.residual if adds else None)
 
@@ -221,7 +247,7 @@ class Executor:
         if (fused := group.fused) is None:
             return add_norm
 
-        def in_one_launch(values: _Values) -> None:
+        def in_one_launch(values: Values) -> None:
             if not fused.takes(values.hidden):
                 return add_norm(values)
             arguments = values.hidden, norm.weight, norm.eps, values.residual
@@ -235,7 +261,7 @@ class Executor:
             return lambda values: getattr(values, name).append(transfer(getattr(values, name).pop(), values))
         return lambda values: setattr(values, name, transfer(getattr(values, name), values))
 
-    def _transfer(self, move: Move) -> Callable[[Tensor, _Values], Tensor]:
+    def _transfer(self, move: Move) -> Callable[[Tensor, Values], Tensor]:
         rank = self._world.rank
         first = rank - rank % move.ranks
         peers = slice(first, first + move.ranks)

@@ -93,6 +93,8 @@ class ModuleSpec:
     # ranks it runs as `first_stage(hidden, batch, norm)`, which gives what it carries and a small float32 statistic;
     # an all-reduce of that statistic; and `second_stage(carried, statistic, batch, residual)`.
     two_stages: bool = False
+    # A FUSED module that also has `write_cache(hidden, batch, norm)`: all that later tokens need of the prompt chunks.
+    writes_cache_alone: bool = False
     declared_by: type | None = field(default=None, compare=False, repr=False)  # the class that first had this spec
 
     def __post_init__(self) -> None:
@@ -115,13 +117,20 @@ class ModuleSpec:
     def runs_in_piecewise_graphs(self) -> bool:
         return self.piecewise_safe or self.call in (Call.HIDDEN, Call.NORM)
 
+    @property
+    def takes_any_rows(self) -> bool:
+        """Whether it keeps nothing of a token, and takes nothing for it from an earlier module but its row."""
+        if self.kind in (ModuleKind.DENSE_MLP, ModuleKind.MOE):
+            return self.runs_in_piecewise_graphs
+        return self.input_placement is None and self.call in (Call.HIDDEN, Call.NORM)
+
     def for_module(self, module: Any) -> "ModuleSpec":
-        """The spec as it holds for that module. `piecewise_safe` and `Fusion.RMS_NORM` are promises about one
-        `forward`, so a class that inherits or copies the spec and has another `forward` does not make them."""
+        """The spec as it holds for that module. `piecewise_safe`, `writes_cache_alone` and `Fusion.RMS_NORM` are
+        promises about one `forward`. A class that inherits or copies the spec and has another does not make them."""
         if self.declared_by is None or getattr(self.declared_by, "forward", None) is type(module).forward:
             return self
         fusion = Fusion.REDUCE_NORM if self.fusion is Fusion.RMS_NORM else self.fusion
-        return replace(self, piecewise_safe=False, fusion=fusion)
+        return replace(self, piecewise_safe=False, writes_cache_alone=False, fusion=fusion)
 
     def exchanging(self) -> "ModuleSpec":
         """The same module under dynamic dispatch."""

@@ -5,7 +5,7 @@ the hidden states that a drafter needs.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import Literal
@@ -198,3 +198,16 @@ class Plan:
                 yield step
             elif isinstance(step, Run | AddNorm) and step.reduction is not None:
                 yield step.reduction
+
+    def last_block(self, specs: Mapping[str, ModuleSpec]) -> int | None:
+        """The index in `body` of the last attention, if it and all later steps can run on some of the rows alone."""
+        layout = self.layout
+        is_cut = any(min(move.source.ranks, move.target.ranks) < layout.world_size for move in self.moves())
+        if is_cut or layout.data_parallel > 1 or self.dynamic is not None:
+            return None  # the ranks would have to share the rows out anew
+        for index, step in reversed(list(enumerate(self.body))):
+            if isinstance(step, Capture):
+                return None
+            if isinstance(step, Run) and not specs[step.module].takes_any_rows:
+                return index if specs[step.module].writes_cache_alone else None
+        return None

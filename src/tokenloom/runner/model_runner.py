@@ -1,6 +1,7 @@
 """The model runner: turns a `StepPlan` into launches on the device."""
 
 from collections.abc import Iterable
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -155,19 +156,49 @@ class ModelRunner:
             prompt_ids = upload(np.concatenate([chunk.token_ids for chunk in plan.chunks]), np.int32)
             batch.token_ids = torch.cat([token_ids, prompt_ids])
             positions = torch.cat([positions, batch.prefill[0].positions])
+        indices = upload(_sampled_tokens(plan))
+        if self._needs_only_sampled_rows(step):
+            hidden, aux = self._hidden_of_sampled_rows(plan, batch, indices)
+        else:
+            hidden, aux = self._hidden_of_all_rows(step.shape, batch)
+            self._score_and_pool(step, hidden, batch)
+            hidden = hidden.index_select(0, indices)
+        with self.adapters.applied_to_rows(slots):
+            logits = self.executor.head(hidden, batch) if plan.sample_rows else hidden
+        positions = positions.index_select(0, indices)
+        next_token_ids = None if self.drafter is None else upload(_next_token_ids(plan), np.int32)
+        step.forward = ForwardOutput(batch, aux, logits, slots, positions, 1, indices, next_token_ids)
+
+    def _needs_only_sampled_rows(self, step: PendingStep) -> bool:
+        is_in_graphs = self._piecewise_steps is not None and self._piecewise_steps.takes(step.shape)
+        reads_all = any(chunk.pools or chunk.prompt_logprobs is not None for chunk in step.plan.chunks)
+        return self.executor.defers_last_block and not (is_in_graphs or reads_all or step.plan.has_pictures)
+
+    def _hidden_of_all_rows(self, shape: StepShape, batch: Batch) -> tuple[Tensor, list[Tensor]]:
         with self.adapters.applied_to(batch):
             if self.pictures is not None and self.pictures.fill(batch):
-                hidden, aux = self.pictures.executor.body(batch)
-            elif self._piecewise_steps is not None and self._piecewise_steps.takes(step.shape):
-                hidden, aux = self._piecewise_steps.body(batch)
-            else:
-                hidden, aux = self.executor.body(batch)
+                return self.pictures.executor.body(batch)
+            if self._piecewise_steps is not None and self._piecewise_steps.takes(shape):
+                return self._piecewise_steps.body(batch)
+            return self.executor.body(batch)
 
-        sampled_tokens, pooled_chunks, first = list(range(decodes)), [], decodes
-        for chunk in plan.chunks:
+    def _hidden_of_sampled_rows(self, plan: StepPlan, batch: Batch, indices: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """Of the last block, later tokens need only a prompt's keys and values. So the rest of it is left out, but for
+        each prompt's last token, which goes through it as a chunk of its own."""
+        with self.adapters.applied_to(batch):
+            values = self.executor.write_caches(batch)
+        if not plan.sample_rows:
+            return values.residual[:0], values.aux
+        ends = [own._replace(start=own.end - 1, token_ids=own.token_ids[-1:]) for own in plan.chunks if own.samples]
+        prefill = self.slots.block_tables.prefill_metadata(ends) if ends else ()
+        sampled = Batch(batch.token_ids.index_select(0, indices), batch.decode, prefill, [len(indices)])
+        with self.adapters.applied_to(sampled):
+            return self.executor.last_block(values, indices, sampled), values.aux
+
+    def _score_and_pool(self, step: PendingStep, hidden: Tensor, batch: Batch) -> None:
+        pooled_chunks, first = [], len(step.plan.decodes)
+        for chunk in step.plan.chunks:
             end = first + len(chunk.token_ids)
-            if chunk.samples:
-                sampled_tokens.append(end - 1)
             if chunk.pools:
                 pooled_chunks.append((chunk, first))
             if chunk.prompt_logprobs is not None and chunk.next_token_ids:
@@ -177,12 +208,6 @@ class ModelRunner:
             first = end
         if self.pooler is not None and (pooled := self.pooler.pool(pooled_chunks, hidden, batch)) is not None:
             step.pooled = self._transfers.download(pooled)
-        indices = upload(sampled_tokens)
-        with self.adapters.applied_to_rows(slots):
-            hidden, positions = hidden.index_select(0, indices), positions.index_select(0, indices)
-            logits = self.executor.head(hidden, batch) if sampled_tokens else hidden
-        next_token_ids = None if self.drafter is None else upload(_next_token_ids(plan), np.int32)
-        step.forward = ForwardOutput(batch, aux, logits, slots, positions, 1, indices, next_token_ids)
 
     def _prompt_logprobs(self, chunk: PrefillChunk, hidden: Tensor, batch: Batch) -> Tensor:
         targets = self._transfers.upload(chunk.next_token_ids)
@@ -190,6 +215,13 @@ class ModelRunner:
         top = chunk.prompt_logprobs or 0
         scored = (self.sampler.logprobs(self.executor.head(rows, batch), target, top) for rows, target in pieces)
         return torch.cat([pack_logprobs(logprobs) for logprobs in scored])
+
+
+def _sampled_tokens(plan: StepPlan) -> list[int]:
+    """Which of a step's tokens each sample row is."""
+    decodes = len(plan.decodes)
+    ends = zip(plan.chunks, accumulate(len(chunk.token_ids) for chunk in plan.chunks), strict=True)
+    return [*range(decodes), *(decodes + end - 1 for chunk, end in ends if chunk.samples)]
 
 
 def _next_token_ids(plan: StepPlan) -> list[int]:

@@ -61,7 +61,7 @@ def _made_up_plan(tokens: int, max_num_seqs: int, max_length: int, costliest: bo
         if slot == requests - 1 > 0:
             plan.decodes.append(row)
         else:
-            scored = _LOGPROBS if asks_all else None
+            scored = _LOGPROBS if slot == 0 else None  # which also takes every token through the last block
             plan.chunks.append(PrefillChunk(request.id, slot, past, [0] * length, samples=True, prompt_logprobs=scored))
             chunk_rows.append(row)
     plan.sample_rows = plan.decodes + chunk_rows
