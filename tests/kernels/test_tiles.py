@@ -81,23 +81,6 @@ def test_tiles_that_small_cases_never_get_are_right_and_leave_their_counters_cle
         assert verdict.passed, verdict
 
 
-@pytest.mark.parametrize(
-    ("tokens", "rows", "kernel"),
-    [(256, 24576, "gluon"), (2048, 24576, "torch"), (4096, 24576, "gluon"), (4096, 6144, "torch")],
-)
-def test_many_tokens_take_our_gate_only_where_its_tiles_fill_the_card_many_times(tokens, rows, kernel):
-    case = LinearCase(tokens=tokens, rows=rows, columns=4096, gated=True)
-    assert Registry(H100).choose(LINEAR, case).kernel.name == kernel
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_the_gate_of_a_long_ragged_step_is_right(dtype):
-    case = LinearCase(tokens=4001, rows=24576, columns=1024, gated=True, bias=True, dtype=dtype)
-    verdict = check_kernel(LINEAR, Registry(detect_platform(DEVICE)).choose(LINEAR, case).kernel, case, DEVICE)
-    assert verdict.passed, verdict
-
-
 @pytest.mark.parametrize("platform", [UNKNOWN, ADA], ids=["hopper", "ada"])
 def test_every_shape_gets_a_pipelined_tile_within_shared_memory(platform):
     formats = [(None, False), (MXFP4, False), *product([FP8, BLOCKS, INT8, Format("fp8", 1, 32)], [False, True])]

@@ -13,8 +13,6 @@ from tokenloom.kernels.tiles.gemm import GEMM_TILING, GemmShape
 from tokenloom.kernels.tiles.gemv import GEMV_TILING
 from tokenloom.kernels.tiles.hopper_gemm import HOPPER_TILING, hopper_refusal
 
-_MANY_TILES = 20 * 128 * 256  # products for each SM, beside which an idle last round costs less than the gate's launch
-
 
 @dataclass(frozen=True, kw_only=True)
 class LinearCase(Case):
@@ -123,12 +121,8 @@ def gluon_cannot(platform: Platform, case: LinearCase) -> str | None:
 
 def _gluon_refuses(platform: Platform, case: LinearCase) -> str | None:
     """Beyond Triton's GEMM, it gains on cuBLAS only by folding in the gate."""
-    if reason := gluon_cannot(platform, case):
-        return reason
-    if not case.gated:
-        return "cuBLAS is as fast above 64 tokens" if case.tokens > 64 else None
-    is_ragged = case.tokens > 256 and case.tokens * case.rows < _MANY_TILES * platform.multiprocessors
-    return "cuBLAS has tiles of more sizes, with which to fill the card" if is_ragged else None
+    most = 256 if case.gated else 64
+    return gluon_cannot(platform, case) or (f"cuBLAS is as fast above {most} tokens" if case.tokens > most else None)
 
 
 LINEAR = Op(

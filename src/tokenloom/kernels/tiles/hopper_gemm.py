@@ -153,9 +153,7 @@ def most_promising(platform: Platform, shape: GemmShape, tiles: Iterable[HopperT
 
 def rule(platform: Platform, shape: GemmShape) -> HopperTile:
     if not shape.experts:
-        # In a long run at the power limit, 256 rows by 128 tokens are faster than the other way round.
-        tiles = [tile for tile in candidates(platform, shape) if tile.tokens <= 128 or shape.tokens <= 256]
-        return most_promising(platform, shape, tiles)
+        return most_promising(platform, shape, candidates(platform, shape))
     tokens = token_tile(shape, 8, 128 if not shape.inputs and shape.load > 64 else 64)
     # Dequantising has long chains of instructions, which more warps hide.
     outlines = [(128, 2), (256, 1), (128, 1)] if not shape.inputs else [(256, 1), (128, 1)]
