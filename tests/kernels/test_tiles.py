@@ -8,6 +8,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
+from benchmarks.tune_tables import FORMATS, MODELS
 from tests.oracle import generate, load, random_prompts, save_random_model
 from tokenloom.bench.kernel_check import check_kernel
 from tokenloom.bench.kernel_tune import plan_searches
@@ -164,6 +165,18 @@ def test_a_shipped_table_is_current_and_covers_what_a_model_runs(
     assert len(searches) > 10
     for search in searches:
         assert search.kernel.tile._asdict() == table[search.op.table_name(search.kernel)][search.key]
+    assert "out of date" not in caplog.text
+
+
+@pytest.mark.parametrize("card", [H100, H200], ids=["H100", "H200"])
+def test_no_shipped_tile_of_any_tuned_model_is_out_of_date(card, caplog, monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    for name, _, format in (model.rpartition(":") for model in MODELS):
+        flags = FORMATS[format]
+        if name == "Qwen/Qwen3.5-27B":  # it has no preset, so its MLP stands in
+            widths = {"hidden_size": 5120, "intermediate_size": 17408}
+            name, flags = "Qwen3-8B", {"hf_overrides": flags["hf_overrides"] | widths}
+        bound_by(name, card, **flags)
     assert "out of date" not in caplog.text
 
 
