@@ -185,6 +185,14 @@ def test_only_the_forward_that_a_spec_was_written_for_keeps_its_promises():
     assert AddNorm("layers.0.n", adds=False) in other.plan.body
 
 
+def test_a_module_that_promises_to_write_its_cache_alone_needs_the_method():
+    class Promises(Affine):
+        spec = tl.ModuleSpec(call=tl.Call.FUSED, writes_cache_alone=True)
+
+    with pytest.raises(ModelError, match=r"layers\.0\.attention \(Promises\) .* has no `write_cache`"):
+        executor_of(model_of(block(norm=Norm(), attention=Promises())))
+
+
 def test_each_layer_has_a_range_in_a_profile():
     executor = executor_of(model_of(shorthand(), shorthand()))
     with torch.profiler.profile() as profile:

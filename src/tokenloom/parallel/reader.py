@@ -62,7 +62,10 @@ class _Reader:
             raise ModelError(f"{self._label(module)} stands twice in the model. A module can run only once in a step.")
         if hasattr(module, "equations"):
             raise ModelError(f"{self._label(module)} has a ModuleSpec, so its `equations` would be ignored.")
-        self._stages[module] = Stage(self._names[module], module.spec.for_module(module))
+        spec = module.spec.for_module(module)
+        if spec.writes_cache_alone and not hasattr(module, "write_cache"):
+            raise ModelError(f"{self._label(module)} states writes_cache_alone, but has no `write_cache`.")
+        self._stages[module] = Stage(self._names[module], spec)
         return self._stages[module]
 
     def _chain(self, equation: object, block: nn.Module, nested: bool) -> Chain:

@@ -120,7 +120,7 @@ def gluon_cannot(platform: Platform, case: LinearCase) -> str | None:
 
 
 def _gluon_refuses(platform: Platform, case: LinearCase) -> str | None:
-    """Beyond Triton's GEMM, it gains on cuBLAS only by folding in the gate."""
+    """Beyond Triton's GEMM, it gains on cuBLAS only by folding in the gate, and on long steps only for some shapes."""
     most = 256 if case.gated else 64
     return gluon_cannot(platform, case) or (f"cuBLAS is as fast above {most} tokens" if case.tokens > most else None)
 
