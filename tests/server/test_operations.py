@@ -99,11 +99,15 @@ def test_the_load_is_logged_while_there_is_some(toy_folder, caplog, monkeypatch)
     monkeypatch.setattr(logging.getLogger("tokenloom"), "propagate", True)
     caplog.set_level(logging.INFO, "tokenloom")
     with scripted_server(toy_folder, http={"load_seconds": 0.01}) as server:
+
+        def own_log():  # the server that other tests share logs its load too
+            return "\n".join(record.getMessage() for record in caplog.records if record.thread == server.thread.ident)
+
         server.http.get("/health")
-        assert "Load:" not in caplog.text
+        assert "Load:" not in own_log()
         server.engine.is_paused = True
         with server.send_raw(CHAT, BODIES[CHAT]):
-            wait_until(lambda: "Load: 1 running, 0 waiting" in caplog.text)
+            wait_until(lambda: "Load: 1 running, 0 waiting" in own_log())
             assert server.http.get("/load").json()["server_load"] == 1
 
 
