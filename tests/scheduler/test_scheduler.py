@@ -367,27 +367,26 @@ def test_a_prompt_takes_shorter_steps_while_another_group_streams():
     assert [scheduler.plan_step(others_decode=others).num_tokens for others in (True, False)] == [4096, 8192]
 
 
-@pytest.mark.parametrize("length", [512, 1000, 5000])
-def test_full_steps_beside_streams_come_in_whole_tiles(length):
+def sizes_of_steps_with_prompts(requests, length):
     scheduler = make_scheduler(pages=50_000, tokens=8192, seqs=64, costly_context=16384)
-    for name in range(40):
+    for name in range(requests):
         scheduler.add(request(str(name), [name] * length, max_tokens=100))
     sizes = []
     while (plan := scheduler.plan_step()).chunks:
         sizes.append(plan.num_tokens)
         commit_nines(scheduler, plan)
+    return sizes
+
+
+@pytest.mark.parametrize("length", [512, 1000, 5000])
+def test_full_steps_beside_streams_come_in_whole_tiles(length):
+    sizes = sizes_of_steps_with_prompts(40, length)
     assert len(sizes) > 3
     assert [size for size in sizes[:-1] if size % 128 or size < 3072] == []
 
 
 def test_a_chunk_that_is_slightly_dear_costs_the_step_no_tile():
-    scheduler = make_scheduler(pages=50_000, tokens=8192, seqs=64, costly_context=16384)
-    for name in range(64):
-        scheduler.add(request(str(name), [name] * 512, max_tokens=100))
-    sizes = []
-    while (plan := scheduler.plan_step()).chunks:
-        sizes.append(plan.num_tokens)
-        commit_nines(scheduler, plan)
+    sizes = sizes_of_steps_with_prompts(64, 512)
     assert sizes[:-1] == [8192] + [4096] * 6
 
 

@@ -67,9 +67,13 @@ class _Program:
     """Bound steps. Under torch's profiler, or its NVTX mode, each layer's steps run in a range of the layer's name."""
 
     def __init__(self, steps: Sequence[Step], calls: Sequence[_Call]) -> None:
-        self._calls = calls
+        self._steps, self._calls = steps, calls
         layers = groupby(zip(layer_names(steps), calls, strict=True), key=lambda named: named[0])
         self._layers = [(name or "residual", [call for _, call in named]) for name, named in layers]
+
+    def split(self, index: int) -> tuple["_Program", "_Program"]:
+        steps, calls = self._steps, self._calls
+        return _Program(steps[:index], calls[:index]), _Program(steps[index:], calls[index:])
 
     def run(self, values: Values) -> Values:
         if not torch.autograd._profiler_enabled():
@@ -96,8 +100,8 @@ class Executor:
         self._row_bytes = hidden_size * dtype.itemsize
         self._body = self._bind_all(plan.body)
         self._last_block = plan.last_block(self._specs)
-        self._before_last_block = self._bind_all(plan.body[: self._last_block or 0])
-        self._from_last_block = self._bind_all(plan.body[self._last_block or len(plan.body) :])
+        if self._last_block is not None:
+            self._before_last_block, self._from_last_block = self._body.split(self._last_block)
         self._dynamic_body = self._bind_all(plan.dynamic.body if plan.dynamic else (), dynamic=True)
         self._head = self._bind_all(plan.head)
 

@@ -1,7 +1,6 @@
 """The model runner: turns a `StepPlan` into launches on the device."""
 
-from collections.abc import Iterable
-from itertools import accumulate
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
@@ -196,16 +195,14 @@ class ModelRunner:
             return self.executor.last_block(values, indices, sampled), values.aux
 
     def _score_and_pool(self, step: PendingStep, hidden: Tensor, batch: Batch) -> None:
-        pooled_chunks, first = [], len(step.plan.decodes)
-        for chunk in step.plan.chunks:
-            end = first + len(chunk.token_ids)
+        pooled_chunks = []
+        for chunk, first, end in _chunk_rows(step.plan):
             if chunk.pools:
                 pooled_chunks.append((chunk, first))
             if chunk.prompt_logprobs is not None and chunk.next_token_ids:
                 with self.adapters.applied_to_request(chunk.slot):
                     packed = self._prompt_logprobs(chunk, hidden[first:end], batch)
                 step.prompt_logprobs.append((chunk, self._transfers.download(packed)))
-            first = end
         if self.pooler is not None and (pooled := self.pooler.pool(pooled_chunks, hidden, batch)) is not None:
             step.pooled = self._transfers.download(pooled)
 
@@ -217,11 +214,17 @@ class ModelRunner:
         return torch.cat([pack_logprobs(logprobs) for logprobs in scored])
 
 
+def _chunk_rows(plan: StepPlan) -> Iterator[tuple[PrefillChunk, int, int]]:
+    """Each chunk, with where its rows of the batch begin and end."""
+    end = len(plan.decodes)
+    for chunk in plan.chunks:
+        first, end = end, end + len(chunk.token_ids)
+        yield chunk, first, end
+
+
 def _sampled_tokens(plan: StepPlan) -> list[int]:
     """Which of a step's tokens each sample row is."""
-    decodes = len(plan.decodes)
-    ends = zip(plan.chunks, accumulate(len(chunk.token_ids) for chunk in plan.chunks), strict=True)
-    return [*range(decodes), *(decodes + end - 1 for chunk, end in ends if chunk.samples)]
+    return [*range(len(plan.decodes)), *(end - 1 for chunk, _, end in _chunk_rows(plan) if chunk.samples)]
 
 
 def _next_token_ids(plan: StepPlan) -> list[int]:

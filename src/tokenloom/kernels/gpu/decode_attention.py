@@ -1,6 +1,5 @@
 """Decode attention, with QK-norm, rotary and the cache write folded in."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -132,8 +131,7 @@ def decode_attention(
     rows = min(tile.rows, power_of_two(query_len * group))
     plan = plan_splits(metadata, kv_heads, tile)
     out = qkv.new_empty(tokens, heads, size)
-    split_out = qkv.new_empty(len(plan.splits), query_len * heads, size, dtype=torch.float32)
-    split_lse = qkv.new_empty(len(plan.splits), query_len * heads, dtype=torch.float32)
+    split_out, split_lse = plan.new_results(query_len * heads, size)
     _attend_to_split[(kv_heads * blocks(query_len * group, rows), len(plan.splits))](
         qkv, cache, out, split_out, split_lse, plan.splits, metadata.block_table, sinks, metadata.rotary_positions,
         *rotation, scale, metadata.block_table.stride(0),

@@ -29,6 +29,11 @@ class SplitPlan(NamedTuple):
     merges: Tensor  # for each request with several splits: their count, the request, its first split
     arrivals: Tensor  # a counter for each split and KV head, which a kernel leaves at zero
 
+    def new_results(self, outputs: int, size: int) -> tuple[Tensor, Tensor]:
+        """Room for each split's outputs, and for their log-sum-exps."""
+        split_out = self.splits.new_empty(len(self.splits), outputs, size, dtype=torch.float32)
+        return split_out, split_out.new_empty(len(self.splits), outputs)
+
 
 @triton.jit
 def _count_splits(seen: tl.tensor, requests: tl.tensor, wave: tl.tensor, least_split: tl.tensor) -> tl.tensor:

@@ -10,7 +10,6 @@ end, and the last of a request's programs to end merges the splits'.
 
 from typing import NamedTuple
 
-import torch
 import triton.language as tl
 from torch import Tensor
 from triton.experimental import gluon
@@ -287,8 +286,7 @@ def decode_attention(
     (requests, all_heads, size), kv_heads = qkv.shape, cache.shape[2]
     heads, plan = all_heads - 2 * kv_heads, plan_splits(metadata, kv_heads, tile)
     out = qkv.new_empty(requests, heads, size)
-    split_out = qkv.new_empty(len(plan.splits), heads, size, dtype=torch.float32)
-    split_lse = qkv.new_empty(len(plan.splits), heads, dtype=torch.float32)
+    split_out, split_lse = plan.new_results(heads, size)
     _attend_token[(kv_heads, len(plan.splits))](
         qkv, cache, out, split_out, split_lse, plan.splits, plan.arrivals, metadata.block_table, sinks,
         metadata.rotary_positions, *rotation, scale, metadata.block_table.stride(0),
