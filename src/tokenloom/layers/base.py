@@ -41,6 +41,10 @@ class Site:
     def cut_block(self) -> int:
         return math.lcm(_CHANNEL_BLOCK, self.quantization.cut_block if self.quantization else 1)
 
+    @property
+    def has_drafts(self) -> bool:
+        return self.max_model_len is not None and self.max_positions > self.max_model_len
+
     def position_in(self, group: Group) -> int:
         return self.rank % self.layout.size(group)
 

@@ -9,11 +9,13 @@ from torch import Tensor
 
 from tokenloom.core.errors import ModelError
 from tokenloom.core.slices import end_to_end
-from tokenloom.kernels.batch import Batch
+from tokenloom.kernels.batch import Batch, DecodeMetadata, PrefillMetadata
 from tokenloom.kernels.cache import StateCache
-from tokenloom.kernels.op import Cost
+from tokenloom.kernels.op import TOKEN_BUCKETS, Cost
+from tokenloom.kernels.ops.delta_deferred import DELTA_DEFERRED, PERIOD, updates_shape
 from tokenloom.kernels.ops.delta_net import DELTA_COMMIT, DELTA_DECODE, DELTA_PREFILL, DeltaCase, DeltaWeights, by_head
 from tokenloom.kernels.ops.output_gate import OUTPUT_GATE, OutputGateCase
+from tokenloom.kernels.registry import Chosen
 from tokenloom.layers.attention import attention_spec
 from tokenloom.layers.base import Site, Slice, StepSize
 from tokenloom.layers.caching import CachingLayer, require_positive_sizes
@@ -73,8 +75,6 @@ class GatedDeltaNet(CachingLayer):
         self._weights = DeltaWeights(
             self.convolution, self.decay_rate, self.decay_bias, self.norm.weight, self.norm.eps
         )
-        history, memory = (len(heads), shape.taps - 1, channels), (len(heads), shape.key_size, shape.value_size)
-        self.declared_cache = StateCache(((history, site.dtype), (memory, torch.float32)))
         self.attn_output_shape = (len(values),)
 
         self._case = DeltaCase(
@@ -90,6 +90,24 @@ class GatedDeltaNet(CachingLayer):
         )
         gate = OutputGateCase(heads=len(heads), head_size=shape.value_size, norm=True, dtype=site.dtype)
         self._gate = site.kernels.bind(OUTPUT_GATE, gate)
+        self._deferred = self._choose_deferred(site)
+
+        memory = len(heads), shape.key_size, shape.value_size
+        parts = [((len(heads), shape.taps - 1, channels), site.dtype), (memory, torch.float32)]
+        if self._deferred is not None:
+            parts.append((updates_shape(*memory), torch.float32))
+        self.declared_cache = StateCache(tuple(parts))
+
+    def _choose_deferred(self, site: Site) -> Chosen | None:
+        """No other op knows of deferred updates, so none may meet a state in the middle of a period.
+
+        A request that decodes reads no more of its prompt, and snapshots are taken between pages.
+        """
+        if site.has_drafts or site.page_size % PERIOD:
+            return None
+        deferred = site.kernels.bind(DELTA_DEFERRED, self._case)
+        takes_all = all(deferred.stands_in_for(self._decode, tokens) for tokens in TOKEN_BUCKETS)
+        return deferred if takes_all else None
 
     def forward(self, x: Tensor, batch: Batch, norm: RMSNorm | None, residual: Tensor | None) -> Tensor:
         return self.out_proj.forward(self.attend(batch, *self._project(x, norm)), residual=residual)
@@ -103,22 +121,31 @@ class GatedDeltaNet(CachingLayer):
     def _attend(self, batch: Batch, *projected: Tensor) -> list[Tensor]:
         (mixed, gates), outputs = projected, []
         if batch.decode:
-            rows = batch.decode[self.cache_group]
-            tokens = rows.positions.shape[0]
-            arguments = (mixed[:tokens], gates[:tokens], self._weights, *self.states, rows.state_indices)
-            outputs.append(self._decode[tokens](*arguments))
-            if rows.query_len > 1:
-                rows.derived[self] = arguments
+            outputs.append(self._attend_decode(batch.decode[self.cache_group], mixed, gates))
         if batch.prefill:
-            chunks = batch.prefill[self.cache_group]
-            tokens = chunks.positions.shape[0]
-            mixed, gates = mixed[-tokens:], gates[-tokens:]
-            read_out = self._prefill[tokens](
-                mixed, gates, self._weights, *self.states, chunks.state_indices, chunks.spans, chunks.bounds
-            )
-            gate = mixed[:, -read_out.shape[1] :]
-            outputs.append(self._gate[tokens](read_out, gate, self.norm.weight, self.norm.eps))
+            outputs.append(self._attend_prefill(batch.prefill[self.cache_group], mixed, gates))
         return outputs
+
+    def _attend_decode(self, rows: DecodeMetadata, mixed: Tensor, gates: Tensor) -> Tensor:
+        tokens = rows.positions.shape[0]
+        arguments = (mixed[:tokens], gates[:tokens], self._weights, *self.states[:2], rows.state_indices)
+        if self._deferred is not None:
+            return self._deferred[tokens](*arguments, self.states[2], rows.positions)
+        if rows.query_len > 1:
+            rows.derived[self] = arguments
+        return self._decode[tokens](*arguments)
+
+    def _attend_prefill(self, chunks: PrefillMetadata, mixed: Tensor, gates: Tensor) -> Tensor:
+        tokens = chunks.positions.shape[0]
+        mixed, gates = mixed[-tokens:], gates[-tokens:]
+        read_out = self._prefill[tokens](
+            mixed, gates, self._weights, *self.states[:2], chunks.state_indices, chunks.spans, chunks.bounds
+        )
+        if self._deferred is not None:  # a reply may begin in the middle of a period
+            if "targets" not in chunks.derived:
+                chunks.derived["targets"] = chunks.state_indices.targets.long()
+            self.states[2].index_fill_(0, chunks.derived["targets"], 0)
+        return self._gate[tokens](read_out, mixed[:, -read_out.shape[1] :], self.norm.weight, self.norm.eps)
 
     def commit_state(self, batch: Batch, num_accepted: Tensor) -> None:
         metadata = batch.decode[self.cache_group]

@@ -77,8 +77,8 @@ _REFERENCES: dict[str, Function] = {
 }
 # Layers do without these. Each is a second method, which rounds otherwise and pays only at some token counts.
 WITHHELD = {
-    "all_reduce_add_norm", "expanded_attention", "grouped_gate_up", "rms_norm_quantize", "scaled_gate_up",
-    "scaled_linear",
+    "all_reduce_add_norm", "delta_deferred", "expanded_attention", "grouped_gate_up", "rms_norm_quantize",
+    "scaled_gate_up", "scaled_linear",
 }  # fmt: skip
 # For one token, `token_experts` repeats the arithmetic of these ops' own kernels, and of no others.
 _TWINNED = {"grouped_linear", "combine"}

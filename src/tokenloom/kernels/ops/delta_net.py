@@ -69,7 +69,7 @@ def delta_prefill(
     for index, span in enumerate(spans):
         rows = slice(span.first_row, span.first_row + span.length)
         own = StateIndices(*(states[index : index + 1] for states in state_indices))
-        outputs.append(_advance(mixed[rows], gates[rows], weights, history, memory, own, scan, keeps=True))
+        outputs.append(advance(mixed[rows], gates[rows], weights, history, memory, own, scan, keeps=True))
     return torch.cat(outputs)
 
 
@@ -78,7 +78,7 @@ def delta_decode(
     *, scan: Function = _advance_chunk,
 ) -> Tensor:  # fmt: skip
     """The gated output, for equally many tokens of each request. The states advance only if that is one."""
-    out = _advance(
+    out = advance(
         mixed, gates, weights, history, memory, state_indices, scan, keeps=len(mixed) == len(state_indices.sources)
     )
     return output_gate(out, mixed[:, -out.shape[1] :], weights.norm, weights.eps)
@@ -89,7 +89,7 @@ def delta_commit(
     counts: Tensor, *, scan: Function = _advance_chunk,
 ) -> None:  # fmt: skip
     """Advances each request's state over the first `counts` of its tokens."""
-    _advance(mixed, gates, weights, history, memory, state_indices, scan, keeps=True, counts=counts)
+    advance(mixed, gates, weights, history, memory, state_indices, scan, keeps=True, counts=counts)
 
 
 def by_head(x: Tensor, heads: int, key_size: int, value_size: int) -> Tensor:
@@ -99,7 +99,7 @@ def by_head(x: Tensor, heads: int, key_size: int, value_size: int) -> Tensor:
     return torch.cat([*qk.unbind(1), x[:, 2 * keys :].unflatten(1, (heads, value_size))], -1)
 
 
-def _advance(
+def advance(
     mixed: Tensor, gates: Tensor, weights: DeltaWeights, history: Tensor, memory: Tensor, state_indices: StateIndices,
     scan: Function, keeps: bool, counts: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
@@ -193,7 +193,7 @@ def _cost(case: DeltaCase) -> Cost:
     return Cost(6 * case.tokens * cells, states + case.taps * convolved * size, states + rows)
 
 
-def _refuses(platform: Platform, case: DeltaCase) -> str | None:
+def triton_refuses(platform: Platform, case: DeltaCase) -> str | None:
     if case.taps != 4:
         return "takes convolutions over 4 tokens"
     return "takes head sizes up to 128" if max(case.key_size, case.value_size) > 128 else None
@@ -204,7 +204,7 @@ def _hopper_refuses(platform: Platform, case: DeltaCase) -> str | None:
         return "needs compute capability 9.0"
     if (case.dtype, case.key_size, case.value_size) != (torch.bfloat16, 128, 128):
         return "takes heads of 128 in bfloat16"
-    return _refuses(platform, case)
+    return triton_refuses(platform, case)
 
 
 def _uneven(tokens: int) -> DeltaCase:
@@ -225,7 +225,7 @@ DELTA_PREFILL = Op(
     inputs=_prefill_inputs,
     cost=_cost,
     kernels=[
-        Kernel("triton", "tokenloom.kernels.gpu.delta_prefill:delta_prefill", refuses=_refuses),
+        Kernel("triton", "tokenloom.kernels.gpu.delta_prefill:delta_prefill", refuses=triton_refuses),
         Kernel("gluon", "tokenloom.kernels.gpu.hopper_delta:delta_prefill", priority=20, refuses=_hopper_refuses),
     ],
     checks=[
@@ -242,7 +242,7 @@ DELTA_DECODE = Op(
     reference=delta_decode,
     inputs=_inputs,
     cost=_cost,
-    kernels=[Kernel("triton", "tokenloom.kernels.gpu.delta_decode:delta_decode", refuses=_refuses)],
+    kernels=[Kernel("triton", "tokenloom.kernels.gpu.delta_decode:delta_decode", refuses=triton_refuses)],
     checks=[_uneven(12), _wide(3)],
     benchmarks=[_like_35b(1, 1), _like_35b(5, 1), _like_35b(128, 128)],
     mutates=["history", "memory"],
@@ -253,7 +253,7 @@ DELTA_COMMIT = Op(
     reference=delta_commit,
     inputs=_commit_inputs,
     cost=_cost,
-    kernels=[Kernel("triton", "tokenloom.kernels.gpu.delta_decode:delta_commit", refuses=_refuses)],
+    kernels=[Kernel("triton", "tokenloom.kernels.gpu.delta_decode:delta_commit", refuses=triton_refuses)],
     checks=[_uneven(20), _wide(6)],
     benchmarks=[_like_35b(5, 1), _like_35b(160, 32)],
     mutates=["history", "memory"],
