@@ -12,6 +12,7 @@ import time
 from collections import defaultdict
 from itertools import pairwise
 from pathlib import Path
+from threading import Thread
 from typing import Any
 
 from tokenizers import Tokenizer, decoders, models
@@ -72,7 +73,7 @@ def run(name: str, folder: Path) -> None:
 def run_over_http(folder: Path, model: str = "Qwen3-8B", workload: Workload = MANY) -> None:
     """With a made-up tokeniser as large as the model's, so that every token becomes text."""
     settings = {"load_format": "dummy"}
-    benchmark = Benchmark(model, settings, repeats=1)
+    benchmark = Benchmark(model, settings, repeats=3)
     tokenizer = Tokenizer(models.BPE({f"Ġw{index}": index for index in range(152_000)}, []))
     tokenizer.decoder = decoders.ByteLevel()
     with tempfile.TemporaryDirectory() as files:
@@ -82,6 +83,7 @@ def run_over_http(folder: Path, model: str = "Qwen3-8B", workload: Workload = MA
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as server:
             try:
                 url = next(line.split()[-1] for line in server.stdout or () if "Serving" in line)
+                Thread(target=list, args=[server.stdout], daemon=True).start()  # a full pipe would stall the server
                 benchmark.run(Server(url, model, api_key=None), [workload])
             finally:
                 server.terminate()

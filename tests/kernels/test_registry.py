@@ -30,9 +30,10 @@ def choose(platform, tokens, overrides=None):
 
 
 def test_the_choice_goes_by_device_and_shape_and_explains_itself():
-    assert [choose(HOPPER, tokens).kernel.name for tokens in (1, 8, 512)] == ["triton_gemv", "triton_skinny", "torch"]
+    assert [choose(HOPPER, tokens).kernel.name for tokens in (1, 8, 512)] == ["triton_gemv", "gluon", "torch"]
+    assert choose(Platform("cuda", (8, 9), True), 8).kernel.name == "triton_skinny"
     assert choose(HOPPER, 8).passed_over["triton_gemv"] == "takes one token"
-    assert choose(HOPPER, 8).passed_over["torch"] == "triton_skinny has priority"
+    assert choose(HOPPER, 8).passed_over["torch"] == "gluon has priority"
     assert choose(Platform("cpu"), 1).passed_over["triton_gemv"] == "needs a CUDA device"
     assert choose(Platform("cuda", (7, 5), True), 1).passed_over["triton_gemv"] == "needs compute capability 8.0"
 

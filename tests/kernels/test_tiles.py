@@ -24,6 +24,7 @@ from tokenloom.kernels.ops.linear import LINEAR, LinearCase
 from tokenloom.kernels.ops.quantized import SCALED_GATE_UP, SCALED_LINEAR, ScaledCase
 from tokenloom.kernels.registry import Registry, detect_platform
 from tokenloom.kernels.tiles.gemm import GEMM_TILING, GemmTile
+from tokenloom.kernels.tiles.hopper_gemm import HOPPER_TILING
 from tokenloom.kernels.tiles.table import SHIPPED, read_table, table_path, update_table
 from tokenloom.loading.config_files import ConfigFiles
 from tokenloom.loading.meta_model import MetaModel
@@ -52,7 +53,8 @@ def bound_by(model, platform, **flags):
 
 
 def store(tables, platform, case, tile):
-    entries = {"gemm": {GEMM_TILING.key(case): tile._asdict()}}
+    tiling = GEMM_TILING if isinstance(tile, GemmTile) else HOPPER_TILING
+    entries = {tiling.name: {tiling.key(case): tile._asdict()}}
     update_table(table_path(tables, platform.card), entries, {})
 
 
@@ -98,8 +100,11 @@ def test_every_shape_gets_a_pipelined_tile_within_shared_memory(platform):
 
 def test_a_short_matrix_is_split_to_fill_the_card_and_a_tall_one_is_not():
     tall = replace(DOWN, rows=24576, columns=4096)
-    short_tile, tall_tile = (Registry(UNKNOWN).choose(LINEAR, case).kernel.tile for case in (DOWN, tall))
+    short_tile, tall_tile = (GEMM_TILING.rule(UNKNOWN, case) for case in (DOWN, tall))
     assert 100 <= DOWN.rows // short_tile.rows * short_tile.splits <= 264
+    assert tall_tile.splits == 1
+    short_tile, tall_tile = (HOPPER_TILING.rule(UNKNOWN, case) for case in (DOWN, tall))
+    assert DOWN.rows // short_tile.rows * short_tile.splits >= 100  # it never starts more programs than there are SMs
     assert tall_tile.splits == 1
 
 
@@ -114,17 +119,17 @@ def test_experts_dealt_to_eight_ranks_keep_the_token_tile_of_their_own_load():
 
 def test_the_users_table_goes_over_the_shipped_one_and_warm_up_follows_it(tables):
     shipped = Registry(H200).choose(LINEAR, DOWN).kernel.tile
-    assert shipped._asdict() == read_table(table_path(SHIPPED, H200.card))["gemm"][GEMM_TILING.key(DOWN)]
+    assert shipped._asdict() == read_table(table_path(SHIPPED, H200.card))["hopper_gemm"][HOPPER_TILING.key(DOWN)]
     other, wider = (
-        next(tile for tile in GEMM_TILING.candidates(H200, DOWN) if tile != shipped),
+        next(tile for tile in HOPPER_TILING.candidates(H200, DOWN) if tile != shipped),
         replace(DOWN, rows=6144),
     )
     store(tables, H200, DOWN, other)
-    store(tables, H200, wider, GEMM_TILING.candidates(H200, wider)[0])
+    store(tables, H200, wider, HOPPER_TILING.candidates(H200, wider)[0])
     registry = Registry(H200)
     assert registry.bind(LINEAR, DOWN)[9].keywords == {"tile": other}
     assert registry.turning_points() == {2, 32, 64, 128}
-    assert Registry(UNKNOWN).choose(LINEAR, DOWN).kernel.tile == GEMM_TILING.rule(UNKNOWN, DOWN)
+    assert Registry(UNKNOWN).choose(LINEAR, DOWN).kernel.tile == HOPPER_TILING.rule(UNKNOWN, DOWN)
 
 
 def test_a_stored_tile_that_may_not_fit_is_named_once_and_not_used(tables, caplog):
@@ -153,15 +158,12 @@ def test_a_damaged_table_is_refused_by_name_and_not_overwritten(tables, text, ca
 
 
 @pytest.mark.parametrize(("model", "flags"), [("Qwen3-8B", {"quantization": "fp8"}), ("gpt-oss-20b", {})])
-@pytest.mark.parametrize(("card", "most_dense_tokens"), [(H100, 8192), (H200, 2048)], ids=["H100", "H200"])
-def test_a_shipped_table_is_current_and_covers_what_a_model_runs(
-    model, flags, card, most_dense_tokens, caplog, monkeypatch
-):
+@pytest.mark.parametrize("card", [H100, H200], ids=["H100", "H200"])
+def test_a_shipped_table_is_current_and_covers_what_a_model_runs(model, flags, card, caplog, monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     registry, table = bound_by(model, card, **flags), read_table(table_path(SHIPPED, card.card))
     shapes = [(op, case, chosen.used) for (op, case), chosen in registry.bound.items() if hasattr(case, "gemm_shape")]
-    searches = [search for search in plan_searches(shapes, registry) if search.case.tokens > 16]
-    searches = [own for own in searches if own.case.gemm_shape.experts or own.case.tokens <= most_dense_tokens]
+    searches = plan_searches(shapes, registry)
     assert len(searches) > 10
     for search in searches:
         assert search.kernel.tile._asdict() == table[search.op.table_name(search.kernel)][search.key]

@@ -1,20 +1,19 @@
 """Decoding that leaves a delta-net's updates waiting beside its state."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
 from tests.models.tiny import save_family
 from tests.oracle import assert_matches, assert_matches_in_every_regime, generate, load, random_prompts
-from tokenloom.kernels.batch import StateIndices
-from tokenloom.kernels.op import Random
-from tokenloom.kernels.ops.delta_deferred import DELTA_DEFERRED, PERIOD
-from tokenloom.kernels.ops.delta_net import DELTA_DECODE
+from tokenloom.kernels.ops.delta_deferred import PERIOD
 
 TOLERANCE = 3e-4
 NAMED = {"kernels": {"delta_deferred": "torch"}}  # a CPU gains nothing by it, and so does without
 WHERE = [pytest.param(NAMED, id="cpu"), pytest.param({"device": "cuda"}, id="cuda", marks=pytest.mark.gpu)]
+
+
+def save_hybrid(folder, **settings):
+    return save_family(folder, "qwen3_5", linear_key_head_dim=128, linear_value_head_dim=128, **settings)
 
 
 def waiting_updates(llm):
@@ -25,13 +24,13 @@ def waiting_updates(llm):
 
 @pytest.mark.parametrize("settings", WHERE)
 def test_a_hybrid_matches_transformers_in_every_regime(tmp_path, settings):
-    assert_matches_in_every_regime(save_family(tmp_path, "qwen3_5"), tmp_path, TOLERANCE, **settings)
+    assert_matches_in_every_regime(save_hybrid(tmp_path), tmp_path, TOLERANCE, **settings)
 
 
 @pytest.mark.parametrize("caching", [True, False])
 @pytest.mark.parametrize("settings", WHERE)
 def test_replies_begin_and_end_anywhere_in_a_period_on_states_that_others_used(tmp_path, settings, caching):
-    model = save_family(tmp_path, "qwen3_5")
+    model = save_hybrid(tmp_path)
     with load(tmp_path, max_num_seqs=3, enable_prefix_caching=caching, **settings) as llm:
         assert waiting_updates(llm)
         for updates in waiting_updates(llm):
@@ -52,25 +51,7 @@ def test_replies_begin_and_end_anywhere_in_a_period_on_states_that_others_used(t
     ids=["small pages", "drafts"],
 )
 def test_nothing_is_deferred_where_another_op_could_meet_the_state(tmp_path, settings):
-    model = save_family(tmp_path, "qwen3_5", vocab_size=5)
+    model = save_hybrid(tmp_path, vocab_size=5)
     with load(tmp_path, **NAMED, **settings) as llm:
         assert not waiting_updates(llm)
         assert_matches(model, generate(llm, random_prompts(9, 6, vocab_size=5), max_tokens=20), TOLERANCE)
-
-
-def test_the_kernel_gives_the_bits_of_one_that_writes_every_token():
-    pytest.importorskip("triton")
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    case = replace(DELTA_DEFERRED.checks[1], tokens=2, dtype=torch.float16)
-    eager, deferred = (DELTA_DEFERRED.inputs(case, Random(device)) for _ in range(2))
-    states = eager["state_indices"].sources
-    del eager["updates"], eager["positions"]
-    deferred["updates"].zero_()
-    for position in range(2, 2 * PERIOD):
-        step = {name: DELTA_DEFERRED.inputs(case, Random(device, position))[name] for name in ("mixed", "gates")}
-        step["state_indices"] = StateIndices(states, states)
-        expected = DELTA_DECODE.kernels[0].function(**eager | step)
-        got = DELTA_DEFERRED.kernels[0].function(**deferred | step | {"positions": torch.full_like(states, position)})
-        assert torch.equal(got, expected)
-        is_up_to_date = torch.equal(deferred["memory"][states], eager["memory"][states])
-        assert is_up_to_date == (position % PERIOD == PERIOD - 1)

@@ -11,7 +11,7 @@ from tokenloom.core.errors import ModelError
 from tokenloom.core.slices import end_to_end
 from tokenloom.kernels.batch import Batch, DecodeMetadata, PrefillMetadata
 from tokenloom.kernels.cache import StateCache
-from tokenloom.kernels.op import TOKEN_BUCKETS, Cost
+from tokenloom.kernels.op import Cost
 from tokenloom.kernels.ops.delta_deferred import DELTA_DEFERRED, PERIOD, updates_shape
 from tokenloom.kernels.ops.delta_net import DELTA_COMMIT, DELTA_DECODE, DELTA_PREFILL, DeltaCase, DeltaWeights, by_head
 from tokenloom.kernels.ops.output_gate import OUTPUT_GATE, OutputGateCase
@@ -106,7 +106,9 @@ class GatedDeltaNet(CachingLayer):
         if site.has_drafts or site.page_size % PERIOD:
             return None
         deferred = site.kernels.bind(DELTA_DEFERRED, self._case)
-        takes_all = all(deferred.stands_in_for(self._decode, tokens) for tokens in TOKEN_BUCKETS)
+        # It must take every step or none, and must not pass over a kernel that the user named or plugged in.
+        is_built_in = all(own.kernel in DELTA_DECODE.kernels and not own.named for own in self._decode.choices)
+        takes_all = all(own.named or (is_built_in and not own.is_reference) for own in deferred.choices)
         return deferred if takes_all else None
 
     def forward(self, x: Tensor, batch: Batch, norm: RMSNorm | None, residual: Tensor | None) -> Tensor:

@@ -8,12 +8,10 @@ from tokenloom.core import pages
 from tokenloom.kernels.batch import StateIndices
 from tokenloom.kernels.gpu.launch import only_if, pdl_kwargs, power_of_two, wait_for_inputs
 from tokenloom.kernels.ops import delta_net
-from tokenloom.kernels.ops.delta_deferred import PERIOD
 from tokenloom.kernels.ops.delta_net import DeltaWeights
 
 NULL_PAGE = tl.constexpr(pages.NULL_PAGE)
 UNIT_EPS = tl.constexpr(delta_net.UNIT_EPS)
-_PERIOD = tl.constexpr(PERIOD)
 _MOST_OVERLAPPED = 4  # requests; with more, dependent launch costs more than it gains (see launch.py)
 
 
@@ -40,47 +38,16 @@ def _row(tile: tl.tensor, index: tl.constexpr) -> tl.tensor:
     return tl.sum(tl.where(tl.arange(0, tile.shape[0])[:, None] == index, tile, 0.0), 0)
 
 
-@triton.jit
-def _catch_up(state: tl.tensor, updates: tl.tensor, count: tl.tensor, K: tl.constexpr, V: tl.constexpr) -> tl.tensor:
-    """The state after its first `count` deferred updates. All are loaded before the first is needed."""
-    d = tl.arange(0, state.shape[0])
-    waiting = ()  # type: tuple[tuple[tl.tensor, ...], ...]
-    for row in tl.static_range(_PERIOD - 1):
-        update = updates + row * (K + V + 4)
-        key = tl.load(update + d, only_if(row < count, d < K), 0.0)
-        write = tl.load(update + K + d, only_if(row < count, d < V), 0.0)
-        waiting += ((key, write, tl.load(update + K + V, row < count, 0.0)),)
-    for row in tl.static_range(_PERIOD - 1):
-        if row < count:
-            state *= tl.exp(waiting[row][2])
-            state += waiting[row][0][:, None] * waiting[row][1][None, :]
-    return state
-
-
-@triton.jit
-def _store_update(
-    update: tl.tensor, key: tl.tensor, write: tl.tensor, log_decay: tl.tensor, K: tl.constexpr, V: tl.constexpr
-) -> None:
-    d = tl.arange(0, key.shape[0])
-    tl.store(update + d, key, d < K)
-    tl.store(update + K + d, write, d < V)
-    tl.store(update + K + V + tl.arange(0, 4), log_decay)
-
-
-@triton.jit(do_not_specialize=["sources", "targets", "counts", "firsts", "positions"])
+@triton.jit(do_not_specialize=["sources", "targets", "counts", "firsts"])
 def _recur(
     mixed: tl.tensor, gates: tl.tensor, history: tl.tensor, memory: tl.tensor, out: tl.tensor,
     sources: tl.tensor, targets: tl.tensor, counts: tl.tensor, firsts: tl.tensor,
-    updates: tl.tensor, positions: tl.tensor,
     convolution: tl.tensor, decay_rate: tl.tensor, decay_bias: tl.tensor, norm: tl.tensor, eps: tl.tensor,
     mixed_stride: tl.tensor, gates_stride: tl.tensor, history_stride: tl.tensor, memory_stride: tl.tensor,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
     QUERY_LEN: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A request's rows start at `firsts`, if given. Without a `norm`, `out` is what the output gate takes.
-
-    With `updates`, it has one token, and defers as ops/delta_deferred.py says.
-    """
+    """A request's rows start at `firsts`, if given. Without a `norm`, `out` is what the output gate takes."""
     head, request = tl.program_id(0), tl.program_id(1).to(tl.int64)
     source = tl.load(sources + request).to(tl.int64)
     d = tl.arange(0, BLOCK)
@@ -107,47 +74,33 @@ def _recur(
         gain = tl.load(norm + d, d < V, 0.0).to(tl.float32)
     if targets is not None:
         target = tl.load(targets + request).to(tl.int64)
-    if updates is not None:
-        UPDATE: tl.constexpr = K + V + 4
-        phase = tl.load(positions + request) % _PERIOD
-        defers = (source == target) & (phase < _PERIOD - 1)
-        state = _catch_up(state, updates + (source * HEADS + head) * (_PERIOD - 1) * UPDATE, phase, K, V)
-        updates += (target * HEADS + head) * (_PERIOD - 1) * UPDATE
     wait_for_inputs(PDL)
 
     for token in range(QUERY_LEN if counts is None else tl.load(counts + request)):
         row = (request * QUERY_LEN if firsts is None else tl.load(firsts + request).to(tl.int64)) + token
         x3 = tl.load(mixed + row * mixed_stride + column, is_input, 0.0)
         beta = tl.sigmoid(tl.load(gates + row * gates_stride + head).to(tl.float32))
-        log_decay = rate * softplus(tl.load(gates + row * gates_stride + HEADS + head).to(tl.float32) + bias)
+        decay_factor = tl.exp(rate * softplus(tl.load(gates + row * gates_stride + HEADS + head).to(tl.float32) + bias))
         y = x0.to(tl.float32) * tap0 + x1.to(tl.float32) * tap1 + x2.to(tl.float32) * tap2 + x3.to(tl.float32) * tap3
         y = tl.where(part == 3, x3.to(tl.float32), y)
         y *= tl.sigmoid(y)
         y *= tl.where(part < 2, tl.rsqrt(tl.sum(y * y, 1) + UNIT_EPS)[:, None], 1.0)
         x0, x1, x2 = x1, x2, x3
 
-        key = _row(y, 1)
-        state *= tl.exp(log_decay)
-        write = beta * (_row(y, 2) - tl.sum(state * key[:, None], 0))
-        state += key[:, None] * write[None, :]
+        key = _row(y, 1)[:, None]
+        state *= decay_factor
+        state += key * (beta * (_row(y, 2) - tl.sum(state * key, 0)))[None, :]
         if out is not None:
             read_out = tl.sum(state * _row(y, 0)[:, None], 0) * K**-0.5
             if norm is not None:
                 read_out *= tl.rsqrt(tl.sum(read_out * read_out) / V + eps) * gain
                 read_out *= _row(y, 3)
             tl.store(out + (row * HEADS + head) * V + d, read_out, d < V)
-        if updates is not None:
-            if defers:
-                _store_update(updates + phase * UPDATE, key, write, log_decay, K, V)
-            else:
-                for cleared in tl.static_range(_PERIOD - 1):
-                    _store_update(updates + cleared * UPDATE, tl.zeros_like(key), 0.0, 0.0, K, V)
 
     if targets is not None:
         if firsts is not None:
             is_cell, is_convolved = only_if(target != NULL_PAGE, is_cell), only_if(target != NULL_PAGE, is_convolved)
-        if updates is None or not defers:
-            tl.store(cells + target * memory_stride, state, is_cell)
+        tl.store(cells + target * memory_stride, state, is_cell)
         written = earlier + target * history_stride
         tl.store(written, x0, is_convolved)
         tl.store(written + CHANNELS, x1, is_convolved)
@@ -164,13 +117,12 @@ def head_constants(mixed: Tensor, memory: Tensor) -> dict[str, int]:
 def _launch(
     mixed: Tensor, gates: Tensor, weights: DeltaWeights, history: Tensor, memory: Tensor,
     sources: Tensor, targets: Tensor | None, counts: Tensor | None, out: Tensor | None,
-    updates: Tensor | None = None, positions: Tensor | None = None,
 ) -> None:  # fmt: skip
     requests, block = len(sources), power_of_two(max(memory.shape[2:]))
     pdl = pdl_kwargs(mixed.device)
     pdl["launch_pdl"] &= requests <= _MOST_OVERLAPPED
     _recur[(memory.shape[1], requests)](
-        mixed, gates, history, memory, out, sources, targets, counts, None, updates, positions, *weights,
+        mixed, gates, history, memory, out, sources, targets, counts, None, *weights,
         mixed.stride(0), gates.stride(0), history.stride(0), memory.stride(0), **head_constants(mixed, memory),
         QUERY_LEN=len(mixed) // requests, BLOCK=block, num_warps=4, num_stages=1, **pdl,
     )  # fmt: skip
@@ -186,7 +138,7 @@ def advance_runs(
     """
     out = mixed.new_empty(len(mixed), memory.shape[1] * memory.shape[3])
     _recur[(memory.shape[1], len(counts))](
-        mixed, gates, history, memory, out, *state_indices, counts, firsts, None, None, *weights[:3], None, 0.0,
+        mixed, gates, history, memory, out, *state_indices, counts, firsts, *weights[:3], None, 0.0,
         mixed.stride(0), gates.stride(0), history.stride(0), memory.stride(0), **head_constants(mixed, memory),
         QUERY_LEN=0, BLOCK=power_of_two(max(memory.shape[2:])), num_warps=4, num_stages=1, **pdl_kwargs(mixed.device),
     )  # fmt: skip
@@ -200,15 +152,6 @@ def delta_decode(
     out = mixed.new_empty(len(mixed), memory.shape[1] * memory.shape[3])
     targets = state_indices.targets if len(mixed) == len(state_indices.targets) else None
     _launch(mixed, gates, weights, history, memory, state_indices.sources, targets, None, out)
-    return out
-
-
-def delta_deferred(
-    mixed: Tensor, gates: Tensor, weights: DeltaWeights, history: Tensor, memory: Tensor, state_indices: StateIndices,
-    updates: Tensor, positions: Tensor,
-) -> Tensor:  # fmt: skip
-    out = mixed.new_empty(len(mixed), memory.shape[1] * memory.shape[3])
-    _launch(mixed, gates, weights, history, memory, *state_indices, None, out, updates, positions)
     return out
 
 

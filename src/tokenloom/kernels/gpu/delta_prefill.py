@@ -13,7 +13,9 @@ from tokenloom.kernels.gpu.launch import blocks, card_of, only_if
 from tokenloom.kernels.ops.delta_net import CHUNK, DeltaWeights
 from tokenloom.kernels.tiles.attention import padded
 
-_VALUES = 32  # value channels of a state that one program of the scan takes
+# By the size of its operands: the value channels of a state that one program of the scan takes, and its warps.
+# Products in float32 take three times the registers.
+_SCAN_TILES = {2: (32, 4), 4: (16, 8)}
 
 
 @triton.jit
@@ -244,8 +246,10 @@ def delta_prefill(
     solved = solve_chunks(mixed, gates, weights, history, state_indices, spans, bounds, sizes)
     out = mixed.new_empty(len(mixed), heads * value_size)
     is_pipelined = solved.qkv.element_size() == 2 and card_of(mixed.device).shared_memory > 160 * 1024
-    _scan[(blocks(value_size, _VALUES), heads, len(spans))](
+    values, warps = _SCAN_TILES[solved.qkv.element_size()]
+    _scan[(blocks(value_size, values), heads, len(spans))](
         memory, *state_indices, bounds, *solved, out, memory.stride(0),
-        **sizes, VALUES=_VALUES, CHUNK=CHUNK, BLOCK=padded(key_size), num_warps=4, num_stages=3 if is_pipelined else 1,
+        **sizes, VALUES=values, CHUNK=CHUNK, BLOCK=padded(key_size),
+        num_warps=warps, num_stages=3 if is_pipelined else 1,
     )  # fmt: skip
     return out

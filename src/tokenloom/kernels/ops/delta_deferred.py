@@ -13,8 +13,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from tokenloom.core.pages import NULL_PAGE
 from tokenloom.kernels.batch import StateIndices
-from tokenloom.kernels.op import Cost, Inputs, Kernel, Op, Random
+from tokenloom.kernels.op import Cost, Inputs, Kernel, Op, Platform, Random
 from tokenloom.kernels.ops.delta_net import DELTA_DECODE, DeltaCase, DeltaWeights, advance, triton_refuses
 from tokenloom.kernels.ops.output_gate import output_gate
 
@@ -32,7 +33,7 @@ def delta_deferred(
 ) -> Tensor:  # fmt: skip
     """The gated output for one token of each request, at these positions."""
     sources, targets = state_indices
-    phase = (positions % PERIOD)[:, None, None, None]
+    phase = (positions % PERIOD).masked_fill(sources == NULL_PAGE, 0)[:, None, None, None]
     defers = (sources == targets)[:, None, None, None] & (phase < PERIOD - 1)
     waiting, rows = updates[sources], torch.arange(PERIOD - 1, device=mixed.device)[:, None]
 
@@ -53,12 +54,13 @@ def delta_deferred(
 
 
 def _inputs(case: DeltaCase, random: Random) -> Inputs:
-    """Requests are at every point of a period, but those that start from nothing are at its start."""
     inputs = DELTA_DECODE.inputs(replace(case, requests=case.tokens), random)
-    turn = torch.arange(case.tokens, dtype=torch.int32, device=random.device)
     shape = updates_shape(case.heads, case.key_size, case.value_size)
     updates = random.normal(len(inputs["memory"]), *shape, dtype=torch.float32, std=0.1)
-    return inputs | {"updates": updates, "positions": turn.masked_fill(turn % 3 == 2, 0)}
+    return inputs | {
+        "updates": updates,
+        "positions": torch.arange(case.tokens, dtype=torch.int32, device=random.device),
+    }
 
 
 def _cost(case: DeltaCase) -> Cost:
@@ -67,15 +69,21 @@ def _cost(case: DeltaCase) -> Cost:
     return replace(cost, activation_bytes=cost.activation_bytes - unwritten)
 
 
+def _gluon_refuses(platform: Platform, case: DeltaCase) -> str | None:
+    if platform.interprets_triton:
+        return "Gluon has no interpreter"
+    return triton_refuses(platform, case) if case.key_size == case.value_size == 128 else "takes heads of 128"
+
+
 DELTA_DEFERRED = Op(
     name="delta_deferred",
     reference=delta_deferred,
     inputs=_inputs,
     cost=_cost,
-    kernels=[Kernel("triton", "tokenloom.kernels.gpu.delta_decode:delta_deferred", refuses=triton_refuses)],
+    kernels=[Kernel("gluon", "tokenloom.kernels.gpu.delta_deferred:delta_deferred", refuses=_gluon_refuses)],
     checks=[
-        DeltaCase(tokens=12, heads=4, key_heads=2, key_size=24, value_size=40),
-        DeltaCase(tokens=7, heads=2, key_heads=1, key_size=128, value_size=128),
+        DeltaCase(tokens=12, heads=6, key_heads=2, key_size=128, value_size=128),
+        DeltaCase(tokens=1, heads=1, key_heads=1, key_size=128, value_size=128),
     ],
     benchmarks=[case for case in DELTA_DECODE.benchmarks if case.tokens == case.requests],
     mutates=["history", "memory", "updates"],

@@ -120,8 +120,8 @@ def gluon_cannot(platform: Platform, case: LinearCase) -> str | None:
 
 
 def _gluon_refuses(platform: Platform, case: LinearCase) -> str | None:
-    """Beyond Triton's GEMM, it gains on cuBLAS only by folding in the gate, and on long steps only for some shapes."""
-    most = 256 if case.gated else 64
+    """With more tokens it gains on cuBLAS only by folding in the gate, and then loses to cuBLAS's finer tile sizes."""
+    most = 128 if case.gated else 64
     return gluon_cannot(platform, case) or (f"cuBLAS is as fast above {most} tokens" if case.tokens > most else None)
 
 
@@ -132,7 +132,7 @@ LINEAR = Op(
     cost=_cost,
     kernels=[
         Kernel("triton_gemv", "tokenloom.kernels.gpu.gemv:linear", 20, gemv_refuses, tiling=GEMV_TILING),
-        Kernel("gluon", "tokenloom.kernels.gpu.hopper_gemm.launch:linear", 5, _gluon_refuses, tiling=HOPPER_TILING),
+        Kernel("gluon", "tokenloom.kernels.gpu.hopper_gemm.launch:linear", 15, _gluon_refuses, tiling=HOPPER_TILING),
         Kernel("triton_skinny", "tokenloom.kernels.gpu.gemm:linear", refuses=_skinny_refuses, tiling=GEMM_TILING),
         Kernel("onednn", onednn_linear, refuses=_onednn_refuses, needs_triton=False),
     ],

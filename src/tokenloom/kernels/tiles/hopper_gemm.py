@@ -153,7 +153,9 @@ def most_promising(platform: Platform, shape: GemmShape, tiles: Iterable[HopperT
 
 def rule(platform: Platform, shape: GemmShape) -> HopperTile:
     if not shape.experts:
-        return most_promising(platform, shape, candidates(platform, shape))
+        # For few tokens, 256 rows of 16 bits leave room for too few stages, which the model does not know.
+        most_rows = 128 if shape.format is None and shape.tokens <= 128 else 256
+        return most_promising(platform, shape, (own for own in candidates(platform, shape) if own.rows <= most_rows))
     tokens = token_tile(shape, 8, 128 if not shape.inputs and shape.load > 64 else 64)
     # Dequantising has long chains of instructions, which more warps hide.
     outlines = [(128, 2), (256, 1), (128, 1)] if not shape.inputs else [(256, 1), (128, 1)]
