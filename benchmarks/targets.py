@@ -10,9 +10,9 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from pathlib import Path
-from threading import Thread
 from typing import Any
 
 from tokenizers import Tokenizer, decoders, models
@@ -81,12 +81,13 @@ def run_over_http(folder: Path, model: str = "Qwen3-8B", workload: Workload = MA
         flags = ["--load-format", "dummy", "--tokenizer", files, "--port", "0"]
         command = [sys.executable, "-m", "tokenloom", "serve", model, *flags]
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as server:
-            try:
-                url = next(line.split()[-1] for line in server.stdout or () if "Serving" in line)
-                Thread(target=list, args=[server.stdout], daemon=True).start()  # a full pipe would stall the server
-                benchmark.run(Server(url, model, api_key=None), [workload])
-            finally:
-                server.terminate()
+            url = next(line.split()[-1] for line in server.stdout or () if "Serving" in line)
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(server.communicate)  # a log that nobody reads would fill the pipe, and stall the server
+                try:
+                    benchmark.run(Server(url, model, api_key=None), [workload])
+                finally:
+                    server.terminate()
     report("http", model, {}, benchmark, folder)
 
 

@@ -5,7 +5,13 @@ import torch
 
 from tests.models.tiny import save_family
 from tests.oracle import assert_matches, assert_matches_in_every_regime, generate, load, random_prompts
+from tokenloom.core.options import engine_options
+from tokenloom.kernels.op import Platform
 from tokenloom.kernels.ops.delta_deferred import PERIOD
+from tokenloom.kernels.registry import Registry
+from tokenloom.loading.config_files import ConfigFiles
+from tokenloom.loading.meta_model import MetaModel
+from tokenloom.models.describe import describe_model
 
 TOLERANCE = 3e-4
 NAMED = {"kernels": {"delta_deferred": "torch"}}  # a CPU gains nothing by it, and so does without
@@ -24,7 +30,7 @@ def waiting_updates(llm):
 
 @pytest.mark.parametrize("settings", WHERE)
 def test_a_hybrid_matches_transformers_in_every_regime(tmp_path, settings):
-    assert_matches_in_every_regime(save_hybrid(tmp_path), tmp_path, TOLERANCE, **settings)
+    assert_matches_in_every_regime(save_hybrid(tmp_path), tmp_path, TOLERANCE, max_num_seqs=8, **settings)
 
 
 @pytest.mark.parametrize("caching", [True, False])
@@ -55,3 +61,20 @@ def test_nothing_is_deferred_where_another_op_could_meet_the_state(tmp_path, set
     with load(tmp_path, **NAMED, **settings) as llm:
         assert not waiting_updates(llm)
         assert_matches(model, generate(llm, random_prompts(9, 6, vocab_size=5), max_tokens=20), TOLERANCE)
+
+
+@pytest.mark.parametrize(
+    ("head_size", "choices", "defers"),
+    [
+        (128, {}, True),
+        (64, {}, False),
+        (128, {"overrides": {"delta_decode": "triton"}}, False),
+        (128, {"batch_invariant": True}, False),
+    ],
+)
+def test_a_gpu_defers_where_it_can_and_keeps_its_graphs_where_it_cannot(head_size, choices, defers):
+    options = engine_options("Qwen3.5-35B-A3B", hf_overrides={"linear_key_head_dim": head_size})
+    kernels = Registry(Platform("cuda", (8, 9), has_triton=True), **choices)
+    model = MetaModel(describe_model(ConfigFiles(options, config_only=True)), options, "cuda", kernels=kernels)
+    assert {len(cache.parts) for cache in model.caches if hasattr(cache, "parts")} == {3 if defers else 2}
+    assert kernels.uncapturable(512) == []

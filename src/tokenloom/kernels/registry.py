@@ -178,6 +178,10 @@ class Registry:
             self.bound[op, case].used.update(range(len(TOKEN_BUCKETS)))
         return self.bound[op, case]
 
+    def is_named(self, op: Op[Any]) -> bool:
+        """Whether the user named a kernel for it."""
+        return op.name in self._overrides
+
     def plain(self, function: Function) -> Function:
         """For a layer's own sums and activations in plain PyTorch, which no op stands for."""
         return invariant(function) if self.batch_invariant else function

@@ -105,11 +105,11 @@ class GatedDeltaNet(CachingLayer):
         """
         if site.has_drafts or site.page_size % PERIOD:
             return None
-        deferred = site.kernels.bind(DELTA_DEFERRED, self._case)
-        # It must take every step or none, and must not pass over a kernel that the user named or plugged in.
+        # It does not pass over a kernel that the user named or plugged in. Unused, it is not bound, since its reference
+        # would keep steps out of CUDA graphs.
         is_built_in = all(own.kernel in DELTA_DECODE.kernels and not own.named for own in self._decode.choices)
-        takes_all = all(own.named or (is_built_in and not own.is_reference) for own in deferred.choices)
-        return deferred if takes_all else None
+        gains = is_built_in and not site.kernels.choose(DELTA_DEFERRED, self._case).is_reference
+        return site.kernels.bind(DELTA_DEFERRED, self._case) if gains or site.kernels.is_named(DELTA_DEFERRED) else None
 
     def forward(self, x: Tensor, batch: Batch, norm: RMSNorm | None, residual: Tensor | None) -> Tensor:
         return self.out_proj.forward(self.attend(batch, *self._project(x, norm)), residual=residual)
