@@ -119,8 +119,7 @@ def _launch(
     sources: Tensor, targets: Tensor | None, counts: Tensor | None, out: Tensor | None,
 ) -> None:  # fmt: skip
     requests, block = len(sources), power_of_two(max(memory.shape[2:]))
-    pdl = pdl_kwargs(mixed.device)
-    pdl["launch_pdl"] &= requests <= _MOST_OVERLAPPED
+    pdl = pdl_kwargs(mixed.device, overlaps=requests <= _MOST_OVERLAPPED)
     _recur[(memory.shape[1], requests)](
         mixed, gates, history, memory, out, sources, targets, counts, None, *weights,
         mixed.stride(0), gates.stride(0), history.stride(0), memory.stride(0), **head_constants(mixed, memory),

@@ -122,8 +122,7 @@ def delta_deferred(
 ) -> Tensor:  # fmt: skip
     heads, key_heads, _, size = head_constants(mixed, memory).values()
     out = mixed.new_empty(len(mixed), heads * size)
-    pdl = pdl_kwargs(mixed.device)
-    pdl["launch_pdl"] &= len(mixed) <= _MOST_OVERLAPPED
+    pdl = pdl_kwargs(mixed.device, overlaps=len(mixed) <= _MOST_OVERLAPPED)
     _recur_deferred[(heads, len(mixed))](
         mixed, gates, history, memory, updates, out, *state_indices, positions, *weights,
         mixed.stride(0), gates.stride(0), HEADS=heads, KEY_HEADS=key_heads, num_warps=4, **pdl,

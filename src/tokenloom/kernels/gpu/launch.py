@@ -30,10 +30,10 @@ def card_of(device: torch.device) -> Card:
     return Card(traits.multi_processor_count, traits.shared_memory_per_block_optin, traits.major)
 
 
-def pdl_kwargs(device: torch.device) -> dict[str, Any]:
-    """Launch keywords for a kernel that has a `PDL` parameter."""
+def pdl_kwargs(device: torch.device, overlaps: bool = True) -> dict[str, Any]:
+    """Launch keywords for a kernel that has a `PDL` parameter. Only if it `overlaps` does it start early itself."""
     has_pdl = card_of(device).generation >= 9
-    return {"PDL": has_pdl, "launch_pdl": has_pdl}
+    return {"PDL": has_pdl, "launch_pdl": has_pdl and overlaps}
 
 
 def power_of_two(n: int) -> int:

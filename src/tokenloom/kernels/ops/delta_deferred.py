@@ -16,10 +16,10 @@ from torch import Tensor
 from tokenloom.core.pages import NULL_PAGE
 from tokenloom.kernels.batch import StateIndices
 from tokenloom.kernels.op import Cost, Inputs, Kernel, Op, Platform, Random
-from tokenloom.kernels.ops.delta_net import DELTA_DECODE, DeltaCase, DeltaWeights, advance, triton_refuses
+from tokenloom.kernels.ops.delta_net import DELTA_DECODE, DeltaCase, DeltaWeights, advance, size_refusal
 from tokenloom.kernels.ops.output_gate import output_gate
 
-PERIOD = 4
+PERIOD = 4  # the Gluon kernel is written for this one
 
 
 def updates_shape(heads: int, key_size: int, value_size: int) -> tuple[int, int, int]:
@@ -72,7 +72,7 @@ def _cost(case: DeltaCase) -> Cost:
 def _gluon_refuses(platform: Platform, case: DeltaCase) -> str | None:
     if platform.interprets_triton:
         return "Gluon has no interpreter"
-    return triton_refuses(platform, case) if case.key_size == case.value_size == 128 else "takes heads of 128"
+    return size_refusal(platform, case) if case.key_size == case.value_size == 128 else "takes heads of 128"
 
 
 DELTA_DEFERRED = Op(

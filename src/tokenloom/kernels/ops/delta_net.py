@@ -193,7 +193,7 @@ def _cost(case: DeltaCase) -> Cost:
     return Cost(6 * case.tokens * cells, states + case.taps * convolved * size, states + rows)
 
 
-def triton_refuses(platform: Platform, case: DeltaCase) -> str | None:
+def size_refusal(platform: Platform, case: DeltaCase) -> str | None:
     if case.taps != 4:
         return "takes convolutions over 4 tokens"
     return "takes head sizes up to 128" if max(case.key_size, case.value_size) > 128 else None
@@ -204,7 +204,7 @@ def _hopper_refuses(platform: Platform, case: DeltaCase) -> str | None:
         return "needs compute capability 9.0"
     if (case.dtype, case.key_size, case.value_size) != (torch.bfloat16, 128, 128):
         return "takes heads of 128 in bfloat16"
-    return triton_refuses(platform, case)
+    return size_refusal(platform, case)
 
 
 def _uneven(tokens: int) -> DeltaCase:
@@ -225,7 +225,7 @@ DELTA_PREFILL = Op(
     inputs=_prefill_inputs,
     cost=_cost,
     kernels=[
-        Kernel("triton", "tokenloom.kernels.gpu.delta_prefill:delta_prefill", refuses=triton_refuses),
+        Kernel("triton", "tokenloom.kernels.gpu.delta_prefill:delta_prefill", refuses=size_refusal),
         Kernel("gluon", "tokenloom.kernels.gpu.hopper_delta:delta_prefill", priority=20, refuses=_hopper_refuses),
     ],
     checks=[
@@ -242,7 +242,7 @@ DELTA_DECODE = Op(
     reference=delta_decode,
     inputs=_inputs,
     cost=_cost,
-    kernels=[Kernel("triton", "tokenloom.kernels.gpu.delta_decode:delta_decode", refuses=triton_refuses)],
+    kernels=[Kernel("triton", "tokenloom.kernels.gpu.delta_decode:delta_decode", refuses=size_refusal)],
     checks=[_uneven(12), _wide(3)],
     benchmarks=[_like_35b(1, 1), _like_35b(5, 1), _like_35b(128, 128)],
     mutates=["history", "memory"],
@@ -253,7 +253,7 @@ DELTA_COMMIT = Op(
     reference=delta_commit,
     inputs=_commit_inputs,
     cost=_cost,
-    kernels=[Kernel("triton", "tokenloom.kernels.gpu.delta_decode:delta_commit", refuses=triton_refuses)],
+    kernels=[Kernel("triton", "tokenloom.kernels.gpu.delta_decode:delta_commit", refuses=size_refusal)],
     checks=[_uneven(20), _wide(6)],
     benchmarks=[_like_35b(5, 1), _like_35b(160, 32)],
     mutates=["history", "memory"],
