@@ -32,10 +32,10 @@ def microseconds(batch: int, context: int, cached_pages: int) -> float:
     for request in range(batch):
         add(str(request), context, STEPS + 2)
     step(scheduler)
-    start = time.process_time()
+    start = time.thread_time()  # the process's would count the threads that NumPy spins after its import
     for _ in range(STEPS):
         step(scheduler)
-    return (time.process_time() - start) / STEPS * 1e6
+    return (time.thread_time() - start) / STEPS * 1e6
 
 
 if __name__ == "__main__":

@@ -97,9 +97,8 @@ class Scheduler:
         if self.host_tier is not None and self.host_tier.end_loads():
             self._refused = None  # it may have waited for these pages
         self._plan_decodes(plan)
-        tokens, decodes = self.config.max_num_batched_tokens, len(plan.decodes)
-        budget = PrefillBudget(tokens, decodes, decodes > 0 or others_decode, self.config.costly_context)
-        self._plan_prefills(plan, budget)
+        if self._waiting or len(plan.decodes) < len(self._running):  # most steps only decode
+            self._plan_prefills(plan, others_decode)
         if self.host_tier is not None:
             self.host_tier.plan_copies(plan)
         return plan
@@ -166,11 +165,13 @@ class Scheduler:
             if len(plan.decodes) == self.config.max_num_batched_tokens:
                 return
             end = length - 1 + plan.max_query_len
-            if sequence.has_room(end) or self._reserve(plan, sequence, end):
+            if end <= sequence.num_reserved_tokens or self._reserve(plan, sequence, end):
                 sequence.num_computed_tokens = end
                 plan.decodes.append(self._plan_sample(plan, sequence, plan.max_query_len))
 
-    def _plan_prefills(self, plan: StepPlan, budget: PrefillBudget) -> None:
+    def _plan_prefills(self, plan: StepPlan, others_decode: bool) -> None:
+        tokens, decodes = self.config.max_num_batched_tokens, len(plan.decodes)
+        budget = PrefillBudget(tokens, decodes, decodes > 0 or others_decode, self.config.costly_context)
         prefilling = [s for s in self._running if not s.is_decoding and s.num_computed_tokens < len(s.token_ids)]
         if prefilling:  # what is nearly done goes first
             prefilling.sort(key=lambda s: len(s.token_ids) - s.num_computed_tokens > budget.left / 2)

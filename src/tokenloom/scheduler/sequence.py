@@ -40,6 +40,7 @@ class SequenceState:
         self.slot: int | None = None
         self.num_computed_tokens = 0  # at most; it counts the steps that are planned and not yet committed
         self.num_pending_tokens = 0  # the most that those steps will yield
+        self.num_reserved_tokens = 0  # that every block table has room for
         self.num_cached_tokens: int | None = None  # of the prompt, at the first admission
         self.is_decoding = False  # its next input is the last sample, which lies on the device
         self.prefill_cost = 0.0  # as of the last prefix look-up, which is too slow to repeat in every step
@@ -105,9 +106,6 @@ class SequenceState:
         else:
             self.states.start(hit.num_tokens, hit.state)
 
-    def has_room(self, end: int) -> bool:
-        return all(end <= len(table) * self._paging.page_size for table in self._all_tables())
-
     def reserve(self, end: int) -> bool:
         """Own pages for the positions below `end`, first returning those that left a window. All or nothing."""
         for group, window in enumerate(self._paging.windows):
@@ -123,6 +121,7 @@ class SequenceState:
             table += [self._pool.allocate() for _ in range(count)]
         if self.states:
             self.states.reserve(end, confirmed=len(self.token_ids) - 1)
+        self.num_reserved_tokens = min(map(len, self._all_tables())) * self._paging.page_size
         return True
 
     def take_block_table_updates(self) -> Iterator[BlockTableUpdate]:
@@ -152,7 +151,7 @@ class SequenceState:
             self.states.release(len(self.token_ids) - 1)
         slot = self.slot
         assert slot is not None
-        self.slot, self.num_computed_tokens, self.is_decoding = None, 0, False
+        self.slot, self.num_computed_tokens, self.num_reserved_tokens, self.is_decoding = None, 0, 0, False
         self.block_tables = [[] for _ in self.block_tables]
         return slot
 
