@@ -5,6 +5,7 @@ import torch
 
 from tests.models.tiny import save_family
 from tests.oracle import assert_matches, assert_matches_in_every_regime, generate, load, random_prompts
+from tokenloom.core.errors import ConfigError
 from tokenloom.core.options import engine_options
 from tokenloom.kernels.op import Platform
 from tokenloom.kernels.ops.delta_deferred import PERIOD
@@ -15,11 +16,13 @@ from tokenloom.models.describe import describe_model
 
 TOLERANCE = 3e-4
 NAMED = {"kernels": {"delta_deferred": "torch"}}  # a CPU gains nothing by it, and so does without
+SMALL_PAGES = {"block_size": PERIOD // 2}
+DRAFTS = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}
 WHERE = [pytest.param(NAMED, id="cpu"), pytest.param({"device": "cuda"}, id="cuda", marks=pytest.mark.gpu)]
 
 
-def save_hybrid(folder, **settings):
-    return save_family(folder, "qwen3_5", linear_key_head_dim=128, linear_value_head_dim=128, **settings)
+def save_hybrid(folder):
+    return save_family(folder, "qwen3_5", linear_key_head_dim=128, linear_value_head_dim=128)
 
 
 def waiting_updates(llm):
@@ -48,32 +51,26 @@ def test_replies_begin_and_end_anywhere_in_a_period_on_states_that_others_used(t
         assert [turn.num_cached_tokens for turn in second] == ([32, 32, 48, 48, 48, 96, 96] if caching else [0] * 7)
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {"block_size": PERIOD // 2},
-        {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1}},
-    ],
-    ids=["small pages", "drafts"],
-)
-def test_nothing_is_deferred_where_another_op_could_meet_the_state(tmp_path, settings):
-    model = save_hybrid(tmp_path, vocab_size=5)
-    with load(tmp_path, **NAMED, **settings) as llm:
-        assert not waiting_updates(llm)
-        assert_matches(model, generate(llm, random_prompts(9, 6, vocab_size=5), max_tokens=20), TOLERANCE)
+@pytest.mark.parametrize(("settings", "cause"), [(SMALL_PAGES, "--block-size 2"), (DRAFTS, "drafts")])
+def test_the_op_cannot_be_named_where_another_could_meet_the_state(tmp_path, settings, cause):
+    save_hybrid(tmp_path)
+    with pytest.raises(ConfigError, match=f"delta_deferred does not run with {cause}"):
+        load(tmp_path, **NAMED, **settings)
 
 
 @pytest.mark.parametrize(
-    ("head_size", "choices", "defers"),
+    ("head_size", "settings", "choices", "defers"),
     [
-        (128, {}, True),
-        (64, {}, False),
-        (128, {"overrides": {"delta_decode": "triton"}}, False),
-        (128, {"batch_invariant": True}, False),
+        (128, {}, {}, True),
+        (64, {}, {}, False),
+        (128, SMALL_PAGES, {}, False),
+        (128, DRAFTS, {}, False),
+        (128, {}, {"overrides": {"delta_decode": "triton"}}, False),
+        (128, {}, {"batch_invariant": True}, False),
     ],
 )
-def test_a_gpu_defers_where_it_can_and_keeps_its_graphs_where_it_cannot(head_size, choices, defers):
-    options = engine_options("Qwen3.5-35B-A3B", hf_overrides={"linear_key_head_dim": head_size})
+def test_a_gpu_defers_where_it_can_and_keeps_its_graphs_where_it_cannot(head_size, settings, choices, defers):
+    options = engine_options("Qwen3.5-35B-A3B", hf_overrides={"linear_key_head_dim": head_size}, **settings)
     kernels = Registry(Platform("cuda", (8, 9), has_triton=True), **choices)
     model = MetaModel(describe_model(ConfigFiles(options, config_only=True)), options, "cuda", kernels=kernels)
     assert {len(cache.parts) for cache in model.caches if hasattr(cache, "parts")} == {3 if defers else 2}

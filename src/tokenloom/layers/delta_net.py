@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from tokenloom.core.errors import ModelError
+from tokenloom.core.errors import ConfigError, ModelError
 from tokenloom.core.slices import end_to_end
 from tokenloom.kernels.batch import Batch, DecodeMetadata, PrefillMetadata
 from tokenloom.kernels.cache import StateCache
@@ -103,13 +103,19 @@ class GatedDeltaNet(CachingLayer):
 
         A request that decodes reads no more of its prompt, and snapshots are taken between pages.
         """
+        is_named = site.kernels.is_named(DELTA_DEFERRED)
         if site.has_drafts or site.page_size % PERIOD:
+            if is_named:
+                cause = "drafts" if site.has_drafts else f"--block-size {site.page_size}"
+                raise ConfigError(
+                    f"The op {DELTA_DEFERRED.name} does not run with {cause}, so --kernels cannot name it."
+                )
             return None
         # It does not pass over a kernel that the user named or plugged in. Unused, it is not bound, since its reference
         # would keep steps out of CUDA graphs.
         is_built_in = all(own.kernel in DELTA_DECODE.kernels and not own.named for own in self._decode.choices)
         gains = is_built_in and not site.kernels.choose(DELTA_DEFERRED, self._case).is_reference
-        return site.kernels.bind(DELTA_DEFERRED, self._case) if gains or site.kernels.is_named(DELTA_DEFERRED) else None
+        return site.kernels.bind(DELTA_DEFERRED, self._case) if gains or is_named else None
 
     def forward(self, x: Tensor, batch: Batch, norm: RMSNorm | None, residual: Tensor | None) -> Tensor:
         return self.out_proj.forward(self.attend(batch, *self._project(x, norm)), residual=residual)
