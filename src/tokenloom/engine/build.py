@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from threading import Thread
 
 import torch
 from torch import nn
@@ -80,6 +81,7 @@ def build_engine(
 ) -> Engine:
     """`graphs` stands in for CUDA graphs. With it, a CPU warms up and captures as a GPU does."""
     timer = _PhaseTimer(rank_info)
+    hashing = devices.start_hashing_triton(options.device, rank_info)  # first, as the config is still on its way
     description = describe_model(files)
     timer.begin("device")
     if (options.max_model_len or 0) > description.max_context:
@@ -105,7 +107,7 @@ def build_engine(
     check_host_tier(options, world)
     timer.begin("weights")
     try:
-        return _build(options, files, description, meta_model, world, share, graphs, timer)
+        return _build(options, files, description, meta_model, world, share, graphs, timer, hashing)
     except torch.OutOfMemoryError:
         raise NotEnoughMemoryError(
             f"{share.device} ran out of memory while loading {options.model}. Lower --max-num-batched-tokens, "
@@ -122,6 +124,7 @@ def _build(
     share: devices.DeviceShare,
     graphs: GraphCapture | None,
     timer: _PhaseTimer,
+    hashing: Thread | None,
 ) -> Engine:
     """Each phase needs those before it: the cache gets the memory that warm-up leaves, and graphs hold its address."""
     device, rank = share.device, world.rank
@@ -135,6 +138,8 @@ def _build(
         torch.cuda.empty_cache()  # what the weights passed through would count against the cache
     agreement.agree_on_exchanges([model, draft_model], world)
     timer.begin("warm-up")
+    if hashing is not None:
+        hashing.join()  # or the first launch would take the hash again
 
     kv_store = _make_kv_store(options, site, model, draft_model)
     max_num_seqs, max_tokens = sizing.batch_limits(options, kv_store.layout, share, world)

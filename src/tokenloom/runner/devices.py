@@ -1,9 +1,11 @@
 """Chooses a rank's device, and says what it has to offer."""
 
+import importlib.util
 import os
 import shutil
 import sysconfig
 from pathlib import Path
+from threading import Thread
 from typing import NamedTuple
 
 import psutil
@@ -70,6 +72,17 @@ def claim_device(asked: str, rank_info: RankInfo) -> DeviceShare:
     if share.is_own_gpu and rank_info.world_size > 1:
         return share._replace(outside_at_start=_outside_allocator(device))
     return share
+
+
+def start_hashing_triton(asked: str, rank_info: RankInfo) -> Thread | None:
+    """Triton's first launch waits for a hash of its compiler, some 400 MB. A thread takes it while the model loads."""
+    if choose_device(asked, rank_info).type != "cuda" or importlib.util.find_spec("triton") is None:
+        return None
+    from triton.runtime.cache import triton_key
+
+    thread = Thread(target=triton_key, name="hash-triton", daemon=True)
+    thread.start()
+    return thread
 
 
 def free_bytes(device: torch.device) -> int:

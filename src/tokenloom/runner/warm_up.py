@@ -17,6 +17,8 @@ def warm_up_plans(max_tokens: int, max_num_seqs: int, max_length: int, turning_p
     sizes = sorted({2**power for power in range(8)} | turning_points, reverse=True)
     return [
         _made_up_plan(max_tokens, max_num_seqs, max_length, costliest=True),
+        # Its requests again, with a token each. Sampling has one set of kernels with masks, and one without.
+        _made_up_plan(min(max_tokens, max_num_seqs), max_num_seqs, max_length, costliest=True),
         *(_made_up_plan(size, max_num_seqs, max_length) for size in sizes if size < max_tokens),
         _made_up_plan(1, max_num_seqs, max_length, past=min(_LONG_CONTEXT, max_length - 1)),
     ]
@@ -32,10 +34,9 @@ def pooling_plan(plan: StepPlan) -> StepPlan:
 
 @torch.inference_mode()
 def warm_up(runner: ModelRunner, plans: list[StepPlan]) -> None:
-    """The block tables are still blank, so every key goes to the null page."""
+    """The block tables are still blank, so every key goes to the null page. Only the first plan has masks."""
     groups, words = runner.executor.plan.layout.data_parallel, -(-runner.sampler.vocab_size // 32)
-    # Sampling has one set of kernels with masks, and one without.
-    steps = [(plan, [plan.num_tokens] * groups, at == 0) for at, plan in enumerate([plans[0], *plans])]
+    steps = [(plan, [plan.num_tokens] * groups, at == 0) for at, plan in enumerate(plans)]
     if groups > 1:  # a prompt in one group alone: shards are uneven, and experts get fewer tokens than there are groups
         is_first = runner.executor.group == 0
         steps += [(plan if is_first else StepPlan(), [plan.num_tokens] + [0] * (groups - 1), False) for plan in plans]
